@@ -1,0 +1,72 @@
+"""Load TensorRT safely beside PyTorch, then build and run engines.
+
+Make `import trtsafe` the first line. It installs an import hook and loads nothing yet.
+"""
+
+import os
+import sys
+
+from . import hook
+from .errors import BuildError, EngineError, InputError, LoadError, TrtsafeError
+
+__version__ = "0.1.0"
+
+TYPE_CHECKING = False  # importing `typing` would take most of the start-up budget
+if TYPE_CHECKING:
+    from .builder.pipeline import build
+    from .loader.activation import activate, configure, status
+    from .runtime.engine import Engine, load
+    from .runtime.timing import benchmark
+    from .torch2trt import wrap
+
+__all__ = [
+    "BuildError",
+    "Engine",
+    "EngineError",
+    "InputError",
+    "LoadError",
+    "TrtsafeError",
+    "activate",
+    "benchmark",
+    "build",
+    "configure",
+    "load",
+    "status",
+    "wrap",
+]
+
+_HOMES = {
+    "activate": "loader.activation",
+    "configure": "loader.activation",
+    "status": "loader.activation",
+    "Engine": "runtime.engine",
+    "load": "runtime.engine",
+    "benchmark": "runtime.timing",
+    "build": "builder.pipeline",
+    "wrap": "torch2trt",
+}
+FLAVOURS = ("tensorrt", "tensorrt_rtx", "tensorrt_lean", "tensorrt_dispatch")
+_WATCHED = {"torch", "pycuda", "onnxruntime"} | {
+    flavour + part for flavour in FLAVOURS for part in ("", "_libs", "_bindings")
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(__import__(_HOMES[name], globals(), fromlist=[name], level=1), name)
+    return value
+
+
+def __dir__() -> "list[str]":
+    return sorted({*globals(), *__all__})
+
+
+def _before_import(name: str) -> "hook.Runner":
+    from .loader.activation import before_import
+
+    return before_import(name)
+
+
+if os.environ.get("TRTSAFE_DISABLE") != "1" and sys.platform in ("linux", "win32"):
+    hook.install(_WATCHED, _before_import)

@@ -1,0 +1,244 @@
+"""Drives TensorRT's parser and builder."""
+
+from __future__ import annotations
+
+import warnings
+from contextlib import ExitStack
+from typing import Any, Mapping, Sequence
+
+from ..errors import BuildError
+from ..loader.activation import status
+from ..loader.problems import BUILDER
+from ..runtime import api, driver, dtypes, inputs
+from ..runtime.signature import LONGEST_NAME, Profile, Signature, TensorSpec
+from . import cache, calibration, precision, progress
+from .settings import Settings
+from .source import Source
+
+_first_builder: list[Any] = []
+
+
+def require_builder() -> None:
+    if not hasattr(api.tensorrt(), "Builder"):
+        raise BuildError(f"{api.tensorrt().__name__} only runs engines. Building needs tensorrt or tensorrt_rtx.")
+
+
+def create_builder() -> Any:
+    with api.Listening() as heard:
+        try:
+            builder = api.tensorrt().Builder(api.logger())
+        except TypeError as error:  # how the bindings report a null result
+            known = "".join(f"\n{problem}" for problem in status().blocking(BUILDER))
+            raise BuildError(f"TensorRT's builder cannot start. {heard}{known}") from error
+    builder.error_recorder = api.error_recorder()
+    if not _first_builder:  # while one lives, the next starts at once, not in several seconds
+        _first_builder.append(api.keep_forever(builder))
+    return builder
+
+
+def create_network(builder: Any) -> Any:
+    kinds = api.tensorrt().NetworkDefinitionCreationFlag
+    flag = getattr(kinds, "EXPLICIT_BATCH" if precision.has_flags() else "STRONGLY_TYPED", None)
+    return builder.create_network(0 if flag is None else 1 << int(flag))
+
+
+def parse(builder: Any, source: Source) -> tuple[Any, Any]:
+    """The network, and the parser, which owns its weights."""
+    trt = api.tensorrt()
+    network = create_network(builder)
+    parser = trt.OnnxParser(network, api.logger())
+    if hasattr(getattr(trt, "OnnxParserFlag", None), "NATIVE_INSTANCENORM"):
+        parser.set_flag(trt.OnnxParserFlag.NATIVE_INSTANCENORM)  # the plugin would need cuDNN
+    with api.Listening() as heard:
+        parsed = parser.parse(source.data, source.path) if source.external_files else parser.parse(source.data)
+    if not parsed:
+        faults = [_describe(parser.get_error(index), source) for index in range(parser.num_errors)]
+        raise BuildError("\n  ".join([f"{api.title()} cannot read {source.label}:", *faults[:5], str(heard)]))
+    return network, parser
+
+
+def _describe(error: Any, source: Source) -> str:
+    nodes = source.model.graph.node
+    if hasattr(error, "node_name") and error.node_name():
+        name, operator = error.node_name(), error.node_operator()
+    elif 0 <= error.node() < len(nodes):
+        name, operator = nodes[error.node()].name or f"number {error.node()}", nodes[error.node()].op_type
+    else:
+        return error.desc()
+    if "plugin" in error.desc().lower():
+        return f"node {name!r}: operator {operator} is not supported. Rewrite it, or name a library in plugins=."
+    return f"node {name!r} ({operator}): {error.desc()}"
+
+
+def compile_plan(
+    source: Source,
+    settings: Settings,
+    profiles: Sequence[Profile],
+    examples: Mapping[str, Any],
+    batches: Sequence[calibration.Batch],
+    device: driver.Device | None,
+    use_cache: bool,
+    show_progress: bool | None,
+) -> bytes:
+    with ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore", DeprecationWarning)  # TensorRT 10 on the flags that it still has
+        if device:
+            stack.enter_context(device)
+        builder = create_builder()
+        network, _parser = parse(builder, source)
+        config = builder.create_builder_config()
+        precision.configure(network, config, source, settings)
+        _apply_settings(config, settings)
+        library_tactics = _set_tactics(network, config)
+        ranges = _ranges(network, source, profiles, examples, lenient=settings.hook is not None)
+        for each in filter(None, ranges):
+            config.add_optimization_profile(_profile(builder, network, each))
+        calibrator = None
+        if batches:
+            memory = driver.Memory()
+            stack.callback(memory.free)
+            specs = _specs(network, source)[0]
+            stored = [[inputs.as_array(spec, array) for spec, array in zip(specs, batch)] for batch in batches]
+            names = [spec.name for spec in specs]
+            calibrator = calibration.calibrator(stored, names, settings.calibration_method, memory)
+            config.int8_calibrator = calibrator
+            if ranges[0]:
+                usual: Profile = {name: (bounds[1],) * 3 for name, bounds in ranges[0].items()}
+                config.set_calibration_profile(_profile(builder, network, usual))
+        # TensorRT-RTX times nothing, and cannot even attach a cache without a GPU.
+        timing_name = cache.key(device, []) + ".timing" if use_cache and device and not api.is_rtx() else None
+        timings = _attach_timings(config, timing_name) if timing_name else None
+        if settings.hook:
+            settings.hook(network, config)
+            if not config.num_optimization_profiles:
+                _ranges(network, source, profiles, examples, lenient=False)
+        _name_network(network, config, source, ranges)
+
+        with progress.monitored(config, source.label, show_progress), api.Listening() as heard:
+            plan = builder.build_serialized_network(network, config)
+            if plan is None and library_tactics and not batches and "could not find any impl" in str(heard).lower():
+                config.set_tactic_sources(config.get_tactic_sources() | library_tactics)
+                plan = builder.build_serialized_network(network, config)
+        if calibrator and calibrator.error:
+            raise BuildError(f"Calibration of {source.label} failed: {calibrator.error}") from calibrator.error
+        if plan is None:
+            raise BuildError(f"{api.title()} cannot build {source.label}. {heard}")
+        if timing_name and timings:
+            _store_timings(config, timings, timing_name)
+        return bytes(plan)
+
+
+def _apply_settings(config: Any, settings: Settings) -> None:
+    trt = api.tensorrt()
+    if settings.workspace is not None:
+        config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, settings.workspace)
+    if settings.optimization_level is not None:
+        if not hasattr(config, "builder_optimization_level"):
+            raise BuildError(f"{api.title()} has no optimization levels. They came with 8.6.")
+        config.builder_optimization_level = settings.optimization_level
+    if settings.version_compatible:
+        if not hasattr(trt.BuilderFlag, "VERSION_COMPATIBLE"):
+            raise BuildError(f"{api.title()} cannot build version-compatible engines. That came with 8.6.")
+        config.set_flag(trt.BuilderFlag.VERSION_COMPATIBLE)
+    if hasattr(getattr(trt, "PreviewFeature", None), "PROFILE_SHARING_0806"):  # for a graph per shape
+        config.set_preview_feature(trt.PreviewFeature.PROFILE_SHARING_0806, True)
+
+
+def _set_tactics(network: Any, config: Any) -> int:
+    """cuBLAS and cuDNN cost memory and bring the conflicts back. Returns the tactics that were turned off."""
+    sources = api.tensorrt().TacticSource
+    mask = sum(1 << int(getattr(sources, name)) for name in ("CUBLAS", "CUBLAS_LT", "CUDNN") if hasattr(sources, name))
+    # A plugin of the older kind is given its cuBLAS and cuDNN handles only if these tactics are on.
+    if any(network.get_layer(index).type.name in ("PLUGIN", "PLUGIN_V2") for index in range(network.num_layers)):
+        return 0
+    if mask:
+        config.set_tactic_sources(config.get_tactic_sources() & ~mask)
+    return mask
+
+
+def _ranges(
+    network: Any, source: Source, profiles: Sequence[Profile], examples: Mapping[str, Any], lenient: bool
+) -> list[Profile]:
+    """Each profile, with a range for exactly the inputs that vary. An example stands in for a missing one."""
+    ranges: list[Profile] = [{} for _ in profiles]
+    for tensor in map(network.get_input, range(network.num_inputs)):
+        name, shape, of_values = tensor.name, tuple(tensor.shape), tensor.is_shape_tensor
+        for given, complete in zip(profiles, ranges):
+            bounds = given.get(name)
+            if bounds is None and name in examples:
+                example = examples[name]
+                bounds = (tuple(example.reshape(-1).tolist() if of_values else example.shape),) * 3
+            if bounds is None and (of_values or -1 in shape):
+                if lenient:  # the hook may add profiles of its own
+                    return [{}]
+                what = "is a shape tensor" if of_values else f"has the dynamic shape {shape}"
+                raise BuildError(
+                    f"Input {name!r} of {source.label} {what}, and no range. Give its "
+                    f"{'values' if of_values else 'shapes'}: shapes={{{name!r}: (lowest, usual, highest)}}"
+                )
+            for bound in bounds if bounds and not of_values else ():
+                if len(bound) != len(shape) or any(want not in (-1, got) for want, got in zip(shape, bound)):
+                    raise BuildError(
+                        f"Input {name!r} of {source.label} has the shape {shape}, where only -1 may vary, so it "
+                        f"cannot be {bound}."
+                    )
+            if bounds and (of_values or -1 in shape):
+                complete[name] = bounds
+    return ranges
+
+
+def _profile(builder: Any, network: Any, ranges: Profile) -> Any:
+    profile = builder.create_optimization_profile()
+    for tensor in map(network.get_input, range(network.num_inputs)):
+        if tensor.name in ranges:
+            try:
+                (profile.set_shape_input if tensor.is_shape_tensor else profile.set_shape)(
+                    tensor.name, *ranges[tensor.name]
+                )
+            except (RuntimeError, ValueError) as error:
+                raise BuildError(f"The range of input {tensor.name!r} is refused: {error}") from error
+    return profile
+
+
+def _specs(network: Any, source: Source) -> tuple[tuple[TensorSpec, ...], tuple[TensorSpec, ...]]:
+    declared = {spec.name: spec.dtype for spec in source.inputs + source.outputs}
+
+    def spec(tensor: Any, is_input: bool) -> TensorSpec:
+        stored, on_host = dtypes.from_tensorrt(tensor.dtype), is_input and tensor.is_shape_tensor
+        dtype = dtypes.widened(stored, declared.get(tensor.name))
+        return TensorSpec(tensor.name, dtype, tuple(tensor.shape), stored, on_host)
+
+    return (
+        tuple(spec(network.get_input(index), True) for index in range(network.num_inputs)),
+        tuple(spec(network.get_output(index), False) for index in range(network.num_outputs)),
+    )
+
+
+def _name_network(network: Any, config: Any, source: Source, ranges: Sequence[Profile]) -> None:
+    """A plan forgets the order of its outputs and, in TensorRT 8, that they were int64. Its name remembers."""
+    sharing = getattr(getattr(api.tensorrt(), "PreviewFeature", None), "PROFILE_SHARING_0806", None)
+    shares = sharing is not None and config.get_preview_feature(sharing)
+    own = "" if network.name.startswith("Unnamed Network") else network.name
+    name = f"{own} {Signature(*_specs(network, source), tuple(ranges), shares).encode()} ".lstrip()
+    if len(name.encode()) > LONGEST_NAME:
+        raise BuildError(f"{source.label} has too many inputs and outputs: their description must compress to 3 kB.")
+    network.name = name
+
+
+def _attach_timings(config: Any, name: str) -> Any:
+    with api.Listening():
+        timings = config.create_timing_cache(cache.read(name) or b"")
+        if not timings or not config.set_timing_cache(timings, False):
+            timings = config.create_timing_cache(b"")
+            config.set_timing_cache(timings, False)
+    return timings
+
+
+def _store_timings(config: Any, timings: Any, name: str) -> None:
+    with api.Listening():
+        stored = cache.read(name)  # another process may have added to it meanwhile
+        others = config.create_timing_cache(stored) if stored else None
+        if others:
+            timings.combine(others, False)
+        cache.write(name, bytes(timings.serialize()))

@@ -1,0 +1,94 @@
+"""Honours `precision=`, or refuses it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..errors import BuildError
+from ..runtime import api, driver
+from .settings import Settings
+from .source import Source
+
+_DTYPES = {"fp16": "float16", "bf16": "bfloat16"}
+
+
+def has_flags() -> bool:
+    """TensorRT 11 and TensorRT-RTX have none: they compute in the graph's own types."""
+    return hasattr(api.tensorrt().BuilderFlag, "FP16")
+
+
+def check(source: Source, settings: Settings, has_calibration: bool, device: driver.Device | None) -> None:
+    precision, quantized = settings.precision, source.is_quantized()
+    calibrates = precision == "int8" and not quantized
+    if calibrates and not has_calibration:
+        raise BuildError('precision="int8" needs calibration=, a few hundred real inputs in batches.')
+    if has_calibration and not calibrates:
+        raise BuildError(
+            f"{source.label} is quantized already, so it takes no calibration=."
+            if quantized
+            else 'calibration= is used only with precision="int8".'
+        )
+    narrow = source.float_types() & set(_DTYPES.values())
+    clashing = narrow - {_DTYPES.get(str(precision))} if precision in ("fp32", "fp16", "bf16") else set()
+    if clashing or (quantized and precision == "fp32"):
+        raise BuildError(
+            f"{source.label} has {min(clashing, default='quantized')} weights or values, so it cannot be built in "
+            f"{precision}. Leave precision= out to keep its own types, or start from the fp32 model."
+        )
+    if precision == "bf16" and has_flags() and not hasattr(api.tensorrt().BuilderFlag, "BF16"):
+        raise BuildError(f"{api.title()} has no bf16. Use fp16, or TensorRT 10 or later.")
+    if precision == "bf16" and device and device.capability < (8, 0):
+        raise BuildError(f"The {device.name} has no bf16, which came with Ampere. Use fp16.")
+    if source.select(settings.keep_fp32) and narrow and not has_flags():
+        raise BuildError(
+            f"keep_fp32 needs an fp32 model with {api.title()}, and {source.label} has {min(narrow)} in it."
+        )
+
+
+def needs_conversion(source: Source, settings: Settings) -> bool:
+    if has_flags() or settings.precision in (None, "fp32"):
+        return False
+    if settings.precision == "int8":
+        return not source.is_quantized()
+    return _DTYPES[str(settings.precision)] not in source.float_types() or "float32" in source.weight_types()
+
+
+def configure(network: Any, config: Any, source: Source, settings: Settings) -> None:
+    flags = api.tensorrt().BuilderFlag
+    if settings.precision in (None, "fp32"):
+        config.clear_flag(flags.TF32)  # on by default, and it keeps only 10 bits
+    if not has_flags():
+        return
+    types = source.float_types()
+    wanted = {
+        "FP16": settings.precision == "fp16" or "float16" in types,
+        "BF16": settings.precision == "bf16" or "bfloat16" in types,
+        "INT8": settings.precision == "int8" or source.is_quantized(),
+    }
+    for name in wanted:
+        if wanted[name] and hasattr(flags, name):
+            config.set_flag(getattr(flags, name))
+    if settings.keep_fp32:
+        _keep_in_fp32(network, source, source.select(settings.keep_fp32))
+        config.set_flag(flags.OBEY_PRECISION_CONSTRAINTS)
+
+
+def _keep_in_fp32(network: Any, source: Source, places: list[int]) -> None:
+    """One node becomes several layers: those between its outputs and the values of other nodes."""
+    trt = api.tensorrt()
+    nodes = source.model.graph.node
+    values = {name for node in nodes if node.op_type != "Constant" for name in node.output}
+    layers = [network.get_layer(index) for index in range(network.num_layers)]
+    producers = {layer.get_output(index).name: layer for layer in layers for index in range(layer.num_outputs)}
+    pending = [name for place in places for name in nodes[place].output]
+    while pending:
+        layer = producers.pop(pending.pop(), None)
+        if layer is None:
+            continue
+        outputs = [layer.get_output(index) for index in range(layer.num_outputs)]
+        if all(output.dtype == trt.float32 for output in outputs):
+            layer.precision = trt.float32
+            for index in range(len(outputs)):
+                layer.set_output_type(index, trt.float32)
+        taken = (layer.get_input(index) for index in range(layer.num_inputs))
+        pending += [tensor.name for tensor in taken if tensor is not None and tensor.name not in values]

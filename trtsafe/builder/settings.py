@@ -1,0 +1,36 @@
+"""The options that decide what a plan contains. Their `repr` is part of the cache's key."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Callable
+
+from ..errors import BuildError
+
+PRECISIONS = ("fp32", "fp16", "bf16", "int8")
+Hook = Callable[[Any, Any], object]
+
+
+@dataclass(frozen=True)
+class Settings:
+    precision: str | None = None  # None keeps the model's own types
+    keep_fp32: tuple[str, ...] = ()
+    plugins: tuple[str, ...] = ()
+    workspace: int | None = None
+    optimization_level: int | None = None
+    version_compatible: bool = False
+    calibration_method: str | None = None  # "entropy", "entropy2" or "minmax"
+    hook: Hook | None = field(default=None, repr=False)
+    hook_key: str | None = None  # all that the hook's effect depends on; without it, a hook rules out the cache
+
+    def __post_init__(self) -> None:
+        if self.precision not in (None, *PRECISIONS):
+            raise BuildError(f"precision={self.precision!r} is not one of {', '.join(map(repr, PRECISIONS))}.")
+        if self.workspace is not None and not (isinstance(self.workspace, int) and 0 <= self.workspace < 1 << 63):
+            raise BuildError(f"workspace={self.workspace!r} is not a number of bytes.")
+        if self.optimization_level not in (None, *range(6)):
+            raise BuildError(f"optimization_level={self.optimization_level!r} is not one of 0 to 5.")
+        if not all(isinstance(pattern, str) for pattern in self.keep_fp32):
+            raise BuildError("keep_fp32 takes names: of submodules, ONNX nodes or operators.")
+        if self.hook is not None and not callable(self.hook):
+            raise BuildError("hook must be a function that takes TensorRT's network and config.")

@@ -1,0 +1,153 @@
+"""An ONNX model, read and checked."""
+
+from __future__ import annotations
+
+import os
+from fnmatch import fnmatchcase
+from typing import Any, Iterator, Sequence
+
+from ..errors import BuildError
+from ..runtime import plans
+from ..runtime.signature import TensorSpec
+
+LARGEST_FILE = (1 << 31) - 1  # protobuf's limit
+WRAPPED = "trtsafe_model"  # the exporter's attribute for the user's module, which shows in node names
+_DTYPES = {1: "float32", 2: "uint8", 3: "int8", 6: "int32", 7: "int64", 9: "bool", 10: "float16", 11: "float64"}
+_DTYPES[16] = "bfloat16"
+
+
+def import_onnx() -> Any:
+    try:
+        import onnx
+    except ModuleNotFoundError as error:
+        raise BuildError("Building needs the onnx package: pip install onnx") from error
+    return onnx
+
+
+class Source:
+    """`model` has no external data loaded; that lies beside `path`."""
+
+    def __init__(self, data: bytes, label: str, path: str | None = None) -> None:
+        onnx = import_onnx()
+        self.data, self.label, self.path = data, label, path
+        self.model = onnx.ModelProto()
+        looks_right = data[:1] == b"\x08"
+        try:
+            self.model.ParseFromString(data)
+            whole = bool(self.model.graph.output and self.model.opset_import)
+        except Exception:  # protobuf's DecodeError, whose module differs between its back ends
+            whole = False
+        if not whole:
+            reason = "it is cut off or damaged." if looks_right else plans.what_it_is(data[:64])
+            raise BuildError(f"{label} is not an ONNX model: {reason}")
+        weights = {tensor.name for tensor in self.model.graph.initializer}
+        self.inputs = [_spec(value) for value in self.model.graph.input if value.name not in weights]
+        self.outputs = [_spec(value) for value in self.model.graph.output]
+        self.external_files = self._find_external_files()
+
+    @classmethod
+    def read(cls, path: str | os.PathLike[str], label: str | None = None) -> Source:
+        label, full = label or os.fspath(path), os.path.abspath(os.path.expanduser(path))
+        try:
+            if os.path.getsize(full) > LARGEST_FILE:
+                raise BuildError(f"{label} is over 2 GiB, the most that an ONNX file holds. Use external data.")
+            with open(full, "rb") as file:
+                return cls(file.read(), label, full)
+        except OSError as error:
+            raise BuildError(f"{label} cannot be read: {error.strerror}.") from error
+
+    def nodes(self, graph: Any = None) -> Iterator[Any]:
+        """Those within loops and branches too."""
+        for node in (graph or self.model.graph).node:
+            yield node
+            for attribute in node.attribute:
+                if attribute.HasField("g"):
+                    yield from self.nodes(attribute.g)
+
+    def tensors(self) -> Iterator[Any]:
+        yield from self.model.graph.initializer
+        for attribute in (attribute for node in self.nodes() for attribute in node.attribute):
+            yield from attribute.g.initializer
+            if attribute.HasField("t"):
+                yield attribute.t
+
+    def _find_external_files(self) -> list[str]:
+        ends: dict[str, int] = {}
+        for tensor in self.tensors():
+            entry = {item.key: item.value for item in tensor.external_data}
+            if tensor.data_location and entry:
+                end = int(entry.get("offset", 0)) + int(entry.get("length", 1))
+                ends[entry["location"]] = max(end, ends.get(entry["location"], 0))
+        if ends and not self.path:
+            raise BuildError(f"{self.label} keeps its weights in {next(iter(ends))}. Pass its path, not its bytes.")
+        files = []
+        for location, end in sorted(ends.items()):
+            file = os.path.join(os.path.dirname(str(self.path)), location)
+            where = f"{self.label} keeps its weights in {file}"
+            if os.path.isabs(location) or ".." in location.replace("\\", "/").split("/"):
+                raise BuildError(f"{where}, outside its own folder, which ONNX forbids.")
+            if not os.path.isfile(file):
+                raise BuildError(f"{where}, which is missing.")
+            if os.path.getsize(file) < end:
+                raise BuildError(f"{where}, which is cut off or a Git LFS pointer: it should have {end} bytes.")
+            files.append(file)
+        return files
+
+    def weight_types(self) -> set[str]:
+        return {_DTYPES.get(tensor.data_type, "") for tensor in self.model.graph.initializer if tensor.dims}
+
+    def float_types(self) -> set[str]:
+        """The types of the weights, inputs and casts."""
+        casts = (item.i for node in self.nodes() if node.op_type == "Cast" for item in node.attribute)
+        found = {_DTYPES.get(kind, "") for kind in (*casts, *(tensor.data_type for tensor in self.tensors()))}
+        return {name for name in found | {spec.dtype for spec in self.inputs} if "float" in name}
+
+    def is_quantized(self) -> bool:
+        return any(node.op_type == "DequantizeLinear" for node in self.nodes())
+
+    def has_custom_operators(self) -> bool:
+        defs, local = import_onnx().defs, {(function.domain, function.name) for function in self.model.functions}
+        return any(
+            not defs.has(node.op_type, node.domain) and (node.domain, node.op_type) not in local
+            for node in self.nodes()
+        )
+
+    def select(self, patterns: Sequence[str]) -> list[int]:
+        """The places of the nodes that each pattern names, by node name, operator or submodule."""
+        names = [{node.name, node.op_type, *_module_paths(node)} for node in self.model.graph.node]
+        chosen: set[int] = set()
+        for pattern in patterns:
+            found = {i for i, own in enumerate(names) if any(it == pattern or fnmatchcase(it, pattern) for it in own)}
+            if not found:
+                from difflib import get_close_matches
+
+                close = get_close_matches(pattern, set().union(*names))
+                hint = f" Did you mean {', '.join(map(repr, close))}?" if close else ""
+                raise BuildError(f"keep_fp32: {self.label} has no submodule, node or operator {pattern!r}.{hint}")
+            chosen |= found
+        return sorted(chosen)
+
+
+def _spec(value: Any) -> TensorSpec:
+    tensor = value.type.tensor_type
+    shape = tuple(dim.dim_value if dim.HasField("dim_value") else -1 for dim in tensor.shape.dim)
+    dtype = _DTYPES.get(tensor.elem_type, "")
+    return TensorSpec(value.name, dtype, shape, dtype)
+
+
+def _module_paths(node: Any) -> Iterator[str]:
+    """`/layer1/layer1.0/relu_1/Relu` lies in `layer1`, `layer1.0` and `layer1.0.relu`."""
+    path = parent = ""
+    for scope in node.name.split("/")[1:-1]:
+        if scope != WRAPPED:
+            # A numbered child repeats its parent's name, and a second call of a module gets a suffix.
+            path += scope[len(parent) :] if parent and scope.startswith(parent + ".") else f".{scope}"
+            parent = scope
+            base, _, call = path.rpartition("_")
+            parts = path[1:].split(".")
+            yield from (".".join(parts[: end + 1]) for end in range(len(parts)))
+            if base and call.isdigit():
+                yield base[1:]
+    for item in getattr(node, "metadata_props", ()):  # the newer exporter's record
+        if item.key == "pkg.torch.onnx.name_scopes":
+            yield from (scope[len(WRAPPED) + 1 :] for scope in item.value.split("'") if scope.startswith(WRAPPED))

@@ -1,0 +1,92 @@
+"""Build an engine from an ONNX file."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import time
+from typing import Any
+
+from ..builder.settings import PRECISIONS
+from ..errors import BuildError
+from . import options as shared
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL.onnx")
+    parser.add_argument("-o", "--output", metavar="FILE", help="default: MODEL.engine")
+    parser.add_argument("--precision", choices=PRECISIONS)
+    parser.add_argument(
+        "--shape",
+        action="append",
+        default=[],
+        type=shared.named_shapes,
+        metavar="NAME=LOWEST,USUAL,HIGHEST",
+        help="such as x=1x3,4x3,8x3; naming an input again starts another profile",
+    )
+    parser.add_argument("--examples", metavar="FILE", help="a .npy, or a .npz by input name, to check the engine on")
+    parser.add_argument(
+        "--calibration", metavar="FILE", help="a .npy or .npz of samples along the first axis, for int8"
+    )
+    parser.add_argument(
+        "--keep-fp32", action="append", default=[], metavar="NAME", help="a node or operator; repeatable"
+    )
+    parser.add_argument("--tolerance", type=float, help="the relative error that the check allows")
+    parser.add_argument("--workspace", type=int, metavar="MIB")
+    parser.add_argument("--optimization-level", type=int, choices=range(6))
+    parser.add_argument("--version-compatible", action="store_true")
+    parser.add_argument("--no-cache", action="store_true")
+    shared.add_plugins_and_device(parser)
+
+
+def main(options: argparse.Namespace) -> int:
+    from .. import build
+    from ..runtime.driver import has_gpu
+
+    output = os.path.expanduser(options.output or os.path.splitext(options.model)[0] + ".engine")
+    if os.path.exists(output) and os.path.exists(options.model) and os.path.samefile(output, options.model):
+        raise BuildError(f"{output} is the model itself. Name another file with -o.")
+    if os.path.isdir(output) or not os.access(os.path.dirname(output) or ".", os.W_OK):
+        raise BuildError(f"{output} cannot be written: it must be a file in a writable folder.")
+    profiles: list[dict[str, Any]] = [{}]
+    for name, shapes in options.shape:
+        if name in profiles[-1]:
+            profiles.append({})
+        profiles[-1][name] = shapes if len(shapes) == 3 else shapes[0]
+
+    start = time.perf_counter()
+    engine = build(
+        options.model,
+        _arrays(options.examples),
+        precision=options.precision,
+        shapes=profiles,
+        calibration=[_arrays(options.calibration)] if options.calibration else None,
+        keep_fp32=options.keep_fp32,
+        tolerance=options.tolerance,
+        plugins=options.plugin,
+        workspace=None if options.workspace is None else options.workspace << 20,
+        optimization_level=options.optimization_level,
+        version_compatible=options.version_compatible,
+        cache=not options.no_cache,
+        device=options.device,
+    )
+    engine.save(output)
+    checked = (
+        "checked against the model"
+        if options.examples and has_gpu()
+        else "not checked: that takes --examples and a GPU"
+    )
+    print(f"Wrote {output}: {len(engine.plan) / 1e6:.1f} MB in {time.perf_counter() - start:.1f} s, {checked}")
+    return 0
+
+
+def _arrays(path: str | None) -> Any:
+    import numpy as np
+
+    if path is None:
+        return None
+    try:
+        loaded = np.load(path, allow_pickle=False)
+        return loaded if isinstance(loaded, np.ndarray) else dict(loaded)
+    except Exception as error:  # NumPy, zipfile and the system each have their own
+        raise BuildError(f"{path} cannot be read as .npy or .npz: {error}") from error

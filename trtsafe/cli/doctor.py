@@ -1,0 +1,76 @@
+"""Show which libraries load and why, then try them on a tiny engine."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import platform
+import subprocess
+import sys
+import tempfile
+from typing import Any
+
+from .. import __version__
+from ..loader.activation import status
+from ..loader.checks import driver_cuda_version
+from ..loader.report import render
+
+MARK = "trtsafe-trial "
+STEPS = ("find a GPU", "import TensorRT", "import torch", "build an engine", "run it", "check the result")
+_VARIABLES = ("PATH", "LD_LIBRARY_PATH", "LD_PRELOAD", "CONDA_PREFIX", "CUDA_HOME", "CUDA_VISIBLE_DEVICES")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print a snapshot for bug reports")
+    parser.add_argument("--require-gpu", action="store_true", help="fail unless the engine ran on a GPU")
+    parser.add_argument("--timeout", type=float, default=120, metavar="SECONDS", help="for the trial (default: 120)")
+
+
+def main(options: argparse.Namespace) -> int:
+    plan = status().as_dict()
+    cuda = ".".join(map(str, driver_cuda_version() or ())) or None
+    if not options.json:
+        print(f"trtsafe {__version__}, Python {platform.python_version()}, {platform.platform()}")
+        print(f"Driver    {f'runs CUDA up to {cuda}' if cuda else 'none found'}\n{render(plan)}\n", flush=True)
+    trial = _trial(options.timeout)
+    results = {step["step"]: step["result"] for step in trial}
+    ok = plan["ok"] and not plan["problems"] and "failed" not in results.values()
+    ok = ok and (results[STEPS[-1]] == "ok" or not options.require_gpu)
+    if options.json:
+        variables = (name for name in os.environ if name in _VARIABLES or name.startswith(("TRTSAFE_", "CUDA_PATH")))
+        snapshot = {
+            "trtsafe": __version__,
+            "python": {"version": platform.python_version(), "executable": sys.executable},
+            "system": platform.platform(),
+            "driver_cuda": cuda,
+            "environment": {name: os.environ[name] for name in sorted(variables)},
+        }
+        print(json.dumps({**snapshot, **plan, "trial": trial, "ok": ok}, indent=2))
+    else:
+        known = [problem["cause"] for problem in plan["problems"]]
+        for step in trial:
+            detail = "see the problem above" if any(cause in step["detail"] for cause in known) else step["detail"]
+            print(f"{step['result']:<9} {step['step']}{f': {detail}' if detail else ''}")
+    return 0 if ok else 1
+
+
+def _trial(timeout: float) -> list[dict[str, Any]]:
+    """In a child process, because a wrong library crashes or hangs the one that loads it."""
+    # The child gets our own path, so that it sees exactly the packages that the plan describes.
+    code = "import sys; sys.path[:] = sys.argv[1:]; from trtsafe.cli.trial import main; main()"
+    with tempfile.TemporaryFile() as log:  # not a pipe, which a stuck grandchild would hold open
+        try:
+            command = [sys.executable, "-c", code, *sys.path]
+            ending = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, timeout=timeout)
+            death = f"the process died with status {ending.returncode}" if ending.returncode else None
+        except subprocess.TimeoutExpired:
+            death = f"no answer within {timeout:g} s"
+        log.seek(0)
+        lines = log.read().decode(errors="replace").splitlines()
+    steps = [json.loads(line[len(MARK) :]) for line in lines if line.startswith(MARK)]
+    if death or len(steps) < len(STEPS):
+        said = [line for line in lines if line.strip() and not line.startswith(MARK)][-5:]
+        detail = "\n  ".join([death or "the process ended early", *said])
+        steps.append({"step": (*STEPS, "exit")[len(steps)], "result": "failed", "detail": detail})
+    return steps + [{"step": step, "result": "skipped", "detail": "not reached"} for step in STEPS[len(steps) :]]

@@ -1,0 +1,30 @@
+"""Options that several commands share."""
+
+from __future__ import annotations
+
+import argparse
+import re
+from typing import Any
+
+
+def add_plugins_and_device(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--plugin", action="append", default=[], metavar="LIBRARY", help="a plugin library; repeatable")
+    parser.add_argument("--device", type=int, default=0, help="the GPU's number")
+
+
+def add_loading(parser: argparse.ArgumentParser) -> None:
+    add_plugins_and_device(parser)
+    parser.add_argument("--allow-host-code", action="store_true", help="load a plan that embeds host code")
+
+
+def loading(options: argparse.Namespace) -> dict[str, Any]:
+    return {"device": options.device, "plugins": options.plugin, "allow_host_code": options.allow_host_code}
+
+
+def named_shapes(text: str) -> tuple[str, list[tuple[int, ...]]]:
+    """`x=1x3x224x224`, or several shapes joined by commas. trtexec's `x:1x3x224x224` works too."""
+    match = re.fullmatch(r"(.+)[=:](\d+(?:[x,]\d+)*)", text.strip(), re.IGNORECASE)
+    shapes = [tuple(map(int, shape.split("x"))) for shape in match[2].lower().split(",")] if match else []
+    if not match or len(shapes) not in (1, 3):
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=1x3x224x224, or NAME=LOWEST,USUAL,HIGHEST")
+    return match[1], shapes

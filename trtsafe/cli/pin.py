@@ -1,0 +1,83 @@
+"""Write the working set of libraries to trtsafe.toml."""
+
+from __future__ import annotations
+
+import argparse
+import os
+from pathlib import Path
+
+from ..errors import LoadError
+from ..loader import pins
+from ..loader.catalog import FAMILIES
+from ..loader.plan import Plan
+from ..loader.problems import BUILDER
+from ..loader.report import NO_TENSORRT
+from ..storage import write_atomically
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """It has none."""
+
+
+def main(options: argparse.Namespace) -> int:
+    import tomlkit
+
+    plan = Plan()
+    problems = [it for it in plan.blocking(str(plan.flavour), "torch") if it not in plan.drift]
+    if problems or not plan.flavour:
+        raise LoadError("There is no working set to pin.\n" + "\n\n".join(map(str, problems or [NO_TENSORRT])))
+    root = next(filter(pins.is_project_root, pins.project_folders(os.getcwd())), os.getcwd())
+    path = plan.pins.file or os.path.join(root, pins.FILE_NAME)
+    before = pins.read_text(path) if plan.pins.file else ""
+    document = tomlkit.parse(before)
+
+    for kind, folder in _folders(plan).items():
+        pin = plan.pins.paths.get(kind)
+        if kind not in document:
+            document[kind] = _portable(pin.path if pin else folder, os.path.dirname(path))
+        elif pin and pin.source != path:
+            print(f"Kept {kind} as the file has it, although {pin.source} overrides that now.")
+    versions = document.setdefault("versions", tomlkit.table())
+    found = plan.versions()
+    for key in dict.fromkeys((*versions, *found)):
+        written, version = versions.get(key), found.get(key)
+        if written is not None and pins.allows(written, version):
+            continue
+        if written is not None and (not version or not written.startswith("==") or set(written) & set(",*")):
+            raise LoadError(f'{path} asks for {key} "{written}", and it is {version or "not found"}. Edit that line.')
+        if version:
+            versions[key] = f"=={version}"
+
+    text = tomlkit.dumps(document)
+    if "\r\n" in before:
+        text = text.replace("\r\n", "\n").replace("\n", "\r\n")
+    try:
+        write_atomically(path, text.encode())
+    except OSError as error:
+        raise LoadError(f"{path} cannot be written: {error.strerror}.") from error
+    print(f"Wrote {path}:\n\n{text}")
+    for problem in plan.blocking(BUILDER):
+        print(f"Problem: {problem}")
+    return 0
+
+
+def _folders(plan: Plan) -> dict[str, str]:
+    """One folder a pin."""
+    copies = {
+        "tensorrt": plan.in_use(str(plan.flavour)),
+        "cuda": plan.in_use("cublas") or plan.in_use("cuda"),
+        "cudnn": plan.in_use("cudnn"),
+    }
+    folders = {kind: copy.folder for kind, copy in copies.items() if copy}
+    # The cuda pin governs all of CUDA's families that its folder holds, so it must not displace a chosen one.
+    chosen = {group: copy.folder for group, copy in plan.choice.items() if copy and group.family != "cudnn"}
+    held = (copy for group in chosen for copy in plan.copies.get(group, ()) if copy.folder == folders.get("cuda"))
+    if any(chosen[copy.group] != copy.folder and FAMILIES[copy.group.family].pin == "cuda" for copy in held):
+        del folders["cuda"]
+    return folders
+
+
+def _portable(folder: str, base: str) -> str:
+    """Relative within the project, and with forward slashes, which need no escaping."""
+    path, project = Path(folder), Path(os.path.realpath(base))
+    return (path.relative_to(project) if project in path.parents else path).as_posix()

@@ -1,0 +1,113 @@
+"""Start an unchanged script, module or native program with the chosen libraries."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import shutil
+import signal
+import subprocess
+import sys
+
+from ..errors import LoadError, TrtsafeError
+from ..loader import apply, discover, pins, system
+from ..loader.catalog import WINDOWS
+from ..loader.folders import absolute_entries, identity
+from ..loader.packages import from_binaries
+from ..loader.plan import Plan
+from ..loader.resolve import search_orders
+
+_NOT_FOUND, _NOT_RUNNABLE = 127, 126
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "trtsafe run (SCRIPT.py | -m MODULE | PROGRAM) [ARGUMENT ...]"
+
+
+def main(options: argparse.Namespace) -> int:
+    return start([])
+
+
+def start(command: list[str]) -> int:
+    command = command[1:] if command[:1] == ["--"] else command
+    if not command:
+        raise TrtsafeError("run needs a script, -m MODULE, or a program.")
+    is_script = command[0].lower().endswith((".py", ".pyw", ".pyz"))
+    if is_script:
+        pins.script_to_run = command[0]
+    plan = Plan()
+    name = plan.flavour
+    if is_script or command[0].startswith("-"):
+        command = [sys.executable, *command]
+    else:
+        program = _find_program(command[0], plan)
+        if not program:
+            print(f"trtsafe: {command[0]} was not found, or may not be run.", file=sys.stderr)
+            return _NOT_FOUND
+        if WINDOWS and program.lower().endswith((".bat", ".cmd")):
+            raise TrtsafeError(f"{program} would need a shell, which rewrites arguments. Use: trtsafe run cmd /c ...")
+        command = [program, *command[1:]]
+        real = os.path.realpath(program)
+        package = from_binaries(os.path.basename(real), os.path.dirname(real), [real], _beside(real))
+        if package.demands:
+            plan, name = Plan(program=package), package.name
+    # A broken Python package is reported when the program imports it, which it may never do.
+    fatal = plan.problems if not plan.flavour and name else plan.pin_problems
+    if fatal:
+        raise LoadError("\n\n".join(map(str, fatal)))
+    _prepare_environment(plan, name, _beside(os.path.realpath(command[0])) if command[0] != sys.executable else ())
+    return _execute(command)
+
+
+def _beside(program: str) -> tuple[str, ...]:
+    folder = os.path.dirname(program)
+    return folder, os.path.join(os.path.dirname(folder), "lib")
+
+
+def _find_program(name: str, plan: Plan) -> str | None:
+    """A pinned or chosen TensorRT's own tools come before those on PATH."""
+    pin, core = plan.pins.paths.get("tensorrt"), plan.in_use(str(plan.flavour))
+    installs = [*(pin.folders if pin else ()), *([core.folder] if core and core.origin != discover.SYSTEM else ())]
+    tools = [os.path.join(os.path.dirname(folder), "bin") for folder in installs]
+    found = shutil.which(name, path=os.pathsep.join([*tools, os.environ.get("PATH", ""), "/usr/src/tensorrt/bin"]))
+    return found and os.path.abspath(found)
+
+
+def _prepare_environment(plan: Plan, name: str | None, beside: tuple[str, ...]) -> None:
+    files = plan.files(name) if name else {}
+    order, _ = search_orders(plan.copies, plan.choice, files)[0]
+    # Newer trtexec opens TensorRT by name, so its import table does not lead to its libraries.
+    own = [folder for folder in beside if "tensorrt" in pins.kinds_in(folder)]
+    folders = list(dict.fromkeys([*order, *apply.folders_for(plan, name or ""), *own]))
+    apply.export_to_children(plan)
+    if not WINDOWS:
+        # System folders are searched anyway, and ahead of other programs' run paths they would do harm.
+        searched = set(map(os.path.realpath, system.system_folders()))
+        folders = [folder for folder in folders if folder not in searched]
+        if not plan.flavour:  # a Python program preloads for itself
+            ahead = [*folders, *absolute_entries(os.environ.get(system.SEARCH_VARIABLE, ""))]
+            shadowed = [path for key, path in files.items() if _first_found(key, ahead) not in (None, identity(path))]
+            apply.prepend_to("LD_PRELOAD", shadowed)
+    apply.prepend_to(system.SEARCH_VARIABLE, folders)
+    apply.prepend_to("PYTHONPATH", [os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")])
+
+
+def _first_found(name: str, folders: list[str]) -> str | None:
+    return next(map(identity, filter(os.path.exists, (os.path.join(folder, name) for folder in folders))), None)
+
+
+def _execute(command: list[str]) -> int:
+    try:
+        if sys.platform == "win32":  # it has no exec; the console sends Ctrl-C to the program too
+            child = subprocess.Popen(command)
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+            signal.signal(signal.SIGBREAK, signal.SIG_IGN)
+            status = child.wait()
+            return status - (1 << 32) if status >= 1 << 31 else status  # `sys.exit` takes a signed number
+        else:
+            for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+                signal.signal(ignored_by_python, signal.SIG_DFL)
+            os.execv(command[0], command)
+    except OSError as error:
+        print(f"trtsafe: {command[0]} cannot be started: {error.strerror}.", file=sys.stderr)
+        return _NOT_RUNNABLE

@@ -1,0 +1,109 @@
+"""The child process of `doctor`. It reports each step as it ends, so that a crash shows how far it got."""
+
+from __future__ import annotations
+
+import ctypes
+import json
+from contextlib import nullcontext, suppress
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+
+from ..builder import compile as compiler
+from ..loader.activation import import_tensorrt
+from ..loader.catalog import WINDOWS
+from ..runtime import api, driver, general
+from ..runtime.engine import Engine
+from .doctor import MARK, STEPS
+
+_INPUT = np.arange(-4, 4, dtype=np.float32).reshape(1, 8)
+
+
+class _Skipped(Exception):
+    pass
+
+
+class _Trial:
+    def __init__(self) -> None:
+        self.device: driver.Device | None = None
+        self.trt: Any = None
+        self.torch: Any = None
+        self.plan: bytes | None = None
+        self.results: dict[str, Any] = {}
+
+    def find_gpu(self) -> str:
+        if not driver.has_gpu():
+            raise _Skipped("there is none")
+        self.device = driver.device(0)
+        return f"{self.device.name}, compute capability {'.'.join(map(str, self.device.capability))}{_driver_release()}"
+
+    def import_tensorrt(self) -> str:
+        self.trt = import_tensorrt()
+        return f"{self.trt.__name__} {getattr(self.trt, '__version__', '')}"
+
+    def import_torch(self) -> str:
+        if not find_spec("torch"):
+            raise _Skipped("it is not installed")
+        import torch
+
+        self.torch = torch
+        return str(getattr(torch, "__version__", ""))
+
+    def build(self) -> str:
+        if not hasattr(self.trt, "Builder"):
+            raise _Skipped("there is no TensorRT with a builder")
+        if not hasattr(self.trt.IExecutionContext, "execute_async_v3"):
+            raise _Skipped("trtsafe builds with TensorRT 8.5 or later")
+        if not self.device and not api.is_rtx():
+            raise _Skipped("this TensorRT needs a GPU to build")
+        with self.device or nullcontext(), api.Listening() as heard:
+            builder = compiler.create_builder()
+            network = compiler.create_network(builder)
+            x = network.add_input("x", self.trt.float32, _INPUT.shape)
+            network.mark_output(network.add_activation(x, self.trt.ActivationType.RELU).get_output(0))
+            plan = builder.build_serialized_network(network, builder.create_builder_config())
+        if plan is None:
+            raise RuntimeError(str(heard))
+        self.plan = bytes(plan)
+        return ""
+
+    def run(self) -> str:
+        if not self.plan or not self.device:
+            raise _Skipped("running needs a GPU" if self.plan else "there is no engine")
+        with Engine(self.plan) as engine:
+            self.results["the driver"] = general.call(engine.executor, [_INPUT], None)
+            if self.torch and self.torch.cuda.is_available():
+                self.results["torch"] = engine(self.torch.from_numpy(_INPUT).cuda()).cpu().numpy()
+            if find_spec("pycuda"):
+                self.results["pycuda"] = engine(_INPUT)
+        return "through " + ", ".join(self.results)
+
+    def check(self) -> str:
+        if not self.results:
+            raise _Skipped("nothing ran")
+        for way, result in self.results.items():
+            if not np.array_equal(result, np.maximum(_INPUT, 0)):
+                raise RuntimeError(f"through {way}, ReLU of {_INPUT} gave {result}")
+        return ""
+
+
+def _driver_release() -> str:
+    with suppress(OSError, AttributeError):
+        nvml, text = ctypes.CDLL("nvml.dll" if WINDOWS else "libnvidia-ml.so.1"), ctypes.create_string_buffer(80)
+        if not nvml.nvmlInit_v2() and not nvml.nvmlSystemGetDriverVersion(text, len(text)):
+            return f", driver {text.value.decode()}"
+    return ""
+
+
+def main() -> None:
+    trial = _Trial()
+    actions = (trial.find_gpu, trial.import_tensorrt, trial.import_torch, trial.build, trial.run, trial.check)
+    for step, action in zip(STEPS, actions):
+        try:
+            result, detail = "ok", action()
+        except _Skipped as reason:
+            result, detail = "skipped", str(reason)
+        except Exception as error:
+            result, detail = "failed", f"{type(error).__name__}: {error}"
+        print(f"\n{MARK}{json.dumps({'step': step, 'result': result, 'detail': detail})}", flush=True)

@@ -1,0 +1,84 @@
+"""Runs a callback before named modules load. Knows nothing of CUDA."""
+
+from __future__ import annotations
+
+import sys
+from _thread import get_ident
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any, Callable, Collection
+
+    # The callback answers with a runner, which is handed the module and the function that executes its body.
+    Runner = Callable[[ModuleType, Callable[[], None]], None]
+
+_searching: set[tuple[int, str]] = set()
+
+
+def install(names: Collection[str], callback: Callable[[str], Runner]) -> None:
+    uninstall()
+    sys.meta_path.insert(0, _Finder(names, callback))
+
+
+def uninstall() -> None:
+    sys.meta_path[:] = [finder for finder in sys.meta_path if type(finder).__module__ != __name__]
+
+
+def find_unhooked(name: str, path: Any = None, target: ModuleType | None = None) -> ModuleSpec | None:
+    """Asks every finder, editable installs' too. Other hooks delegate like this, hence the guard."""
+    key = (get_ident(), name)
+    _searching.add(key)
+    try:
+        for finder in list(sys.meta_path):
+            spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
+            if spec is not None:
+                return spec
+        return None
+    finally:
+        _searching.discard(key)
+
+
+class _Finder:
+    def __init__(self, names: Collection[str], callback: Callable[[str], Runner]) -> None:
+        self._names = names
+        self._callback = callback
+
+    def find_spec(self, name: str, path: Any = None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name not in self._names or (get_ident(), name) in _searching:
+            return None
+        spec = find_unhooked(name, path, target)
+        # Libraries probe with `find_spec`, so nothing may happen until the module is created.
+        if spec is not None and hasattr(spec.loader, "exec_module"):
+            spec.loader = _Loader(spec, self._callback)  # type: ignore[assignment]
+        return spec
+
+
+class _Loader:
+    def __init__(self, spec: ModuleSpec, callback: Callable[[str], Runner]) -> None:
+        self._real: Any = spec.loader
+        self._spec = spec
+        self._callback = callback
+        self._runner: Runner = lambda module, body: body()
+        self._finished_spec: ModuleSpec | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__dict__.get("_real"), name)
+
+    def create_module(self, spec: ModuleSpec) -> ModuleType | None:
+        was_imported = spec.name in sys.modules
+        self._runner = self._callback(spec.name)
+        if not was_imported and spec.name in sys.modules:  # the callback imported it
+            module = sys.modules[spec.name]
+            self._finished_spec = module.__spec__
+            return module
+        return self._real.create_module(spec)
+
+    def exec_module(self, module: ModuleType) -> None:
+        # `importlib.resources` and `pkg_resources` need the real loader.
+        self._spec.loader = module.__loader__ = self._real
+        if self._finished_spec:
+            module.__spec__ = self._finished_spec
+        else:
+            self._runner(module, lambda: self._real.exec_module(module))

@@ -1,0 +1,81 @@
+"""Facts about NVIDIA's libraries, as data."""
+
+from __future__ import annotations
+
+import re
+import sys
+from functools import lru_cache
+from typing import NamedTuple
+
+WINDOWS = sys.platform == "win32"
+
+
+class Family(NamedTuple):
+    title: str
+    pin: str  # the pin that governs it
+    stems: str  # a pattern for its file names, without prefix, version or suffix
+    symbols: tuple[str, ...] = ()  # how its exported names begin
+    wheel: str = ""
+    together: bool = False  # its files open each other by name, so all of them load
+
+
+_TENSORRT_SYMBOLS = ("createInfer", "createNvOnnx", "getInferLib", "getNvOnnx", "initLibNvInfer", "getPluginRegistry")
+FAMILIES = {
+    "tensorrt": Family("TensorRT", "tensorrt", "nvinfer|nvinfer_plugin|nvonnxparser|nvparsers", _TENSORRT_SYMBOLS),
+    "tensorrt_rtx": Family("TensorRT-RTX", "tensorrt", "tensorrt_rtx|tensorrt_onnxparser_rtx", _TENSORRT_SYMBOLS),
+    "tensorrt_lean": Family("TensorRT lean", "tensorrt", "nvinfer_lean", _TENSORRT_SYMBOLS),
+    "tensorrt_dispatch": Family("TensorRT dispatch", "tensorrt", "nvinfer_dispatch", _TENSORRT_SYMBOLS),
+    "myelin": Family("TensorRT 7's Myelin", "tensorrt", "myelin"),
+    "cudnn": Family("cuDNN", "cudnn", "cudnn(?:_[a-z_]+?)?", ("cudnn",), "nvidia-cudnn", together=True),
+    "cublas": Family("cuBLAS", "cuda", "cublas|cublaslt", ("cublas",), "nvidia-cublas", together=True),
+    "cuda": Family("CUDA runtime", "cuda", "cudart", (), "nvidia-cuda-runtime"),
+    "nvrtc": Family("NVRTC", "cuda", "nvrtc", ("nvrtc",), "nvidia-cuda-nvrtc"),
+    "nvjitlink": Family("nvJitLink", "cuda", "nvjitlink", ("__nvJitLink", "nvJitLink"), "nvidia-nvjitlink"),
+    "curand": Family("cuRAND", "cuda", "curand", ("curand",), "nvidia-curand"),
+    "cufft": Family("cuFFT", "cuda", "cufft", ("cufft",), "nvidia-cufft"),
+    "cusparse": Family("cuSPARSE", "cuda", "cusparse", (), "nvidia-cusparse"),
+    "cusolver": Family("cuSOLVER", "cuda", "cusolver", ("cusolver",), "nvidia-cusolver"),
+    "zlib": Family("zlib", "", "zlibwapi"),
+}
+# A cheap first test for the thousands of other files in a system folder.
+NAME_STARTS = tuple(("" if WINDOWS else "lib") + start for start in ("cu", "nv", "tensorrt", "myelin", "zlibw"))
+
+ZLIB = "zlibwapi.dll"  # cuDNN 8 opens it by name at the first convolution
+BUILDER_RESOURCE = "nvinfer_builder_resource"  # TensorRT opens it by name in `Builder()`
+BUILDER_RESOURCE_SINCE = (8, 2)
+OLDEST_DRIVER = {11: 450, 12: 525, 13: 580}  # by CUDA major version
+DRIVER = "nvcuda.dll" if WINDOWS else "libcuda.so.1"
+
+_STEMS = "|".join(f"(?P<{name}>{family.stems})" for name, family in FAMILIES.items())
+_NAME = re.compile(
+    rf"(?:{_STEMS})(?:64)?(?:_(?P<tag>[0-9_]+))?\.dll" if WINDOWS else rf"lib(?:{_STEMS})\.so\.(?P<tag>\d+(?:\.\d)?)"
+)
+
+
+class Group(NamedTuple):
+    """The files of one family and ABI version. They come from one folder; cuBLAS 11 and 12 live side by side."""
+
+    family: str
+    tag: str
+
+    def __str__(self) -> str:
+        return f"{FAMILIES[self.family].title} {self.tag}".strip()
+
+
+def normal(name: str) -> str:
+    """A file name as the system's loader compares it."""
+    return name.lower() if WINDOWS else name
+
+
+@lru_cache(maxsize=4096)
+def group_of(name: str) -> Group | None:
+    match = _NAME.fullmatch(name.lower())
+    if not match:
+        return None
+    return Group(next(family for family in FAMILIES if match[family]), match["tag"] or "")
+
+
+def numbers(version: str | None) -> tuple[int, ...]:
+    """`10.16.1.post1` as (10, 16, 1); empty if unknown."""
+    match = re.match(r"\d+(?:\.\d+)*", version or "")
+    return tuple(map(int, match[0].split("."))) if match else ()

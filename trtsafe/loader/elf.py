@@ -1,0 +1,93 @@
+"""Reads a Linux shared library or program."""
+
+from __future__ import annotations
+
+import mmap
+import os
+import re
+import struct
+from typing import Any, Iterator
+
+from elftools.common.exceptions import ELFError
+from elftools.elf.elffile import ELFFile
+
+from .catalog import DRIVER, FAMILIES, group_of
+from .library import Defect, Demand, Library, tensorrt_version
+
+_MACHINES = {"x86_64": "EM_X86_64", "aarch64": "EM_AARCH64"}
+_C_RUNTIME = ("libc.", "libm.", "libdl.", "librt.", "libpthread.", "libstdc++.", "libgcc_s.", "libutil.", "ld-linux")
+_GLOBAL = 1
+
+
+def parse(path: str, data: mmap.mmap) -> Library:
+    if data[:4] != b"\x7fELF":
+        raise Defect("it is not a shared library")
+    try:
+        return _parse(path, data, ELFFile(data))
+    except (ELFError, ValueError, struct.error) as error:
+        raise Defect("it is cut off") from error
+
+
+def _parse(path: str, data: mmap.mmap, image: Any) -> Library:
+    if image.elfclass != 64:
+        raise Defect("it is 32-bit")
+    if image["e_machine"] != _MACHINES.get(os.uname().machine, image["e_machine"]):
+        raise Defect("it is for another processor")
+    if image["e_shoff"] + image["e_shnum"] * image["e_shentsize"] > len(data):
+        raise Defect("it is cut off")
+    sections = {section["sh_type"]: section for section in image.iter_sections()}
+    tags = list(sections["SHT_DYNAMIC"].iter_tags()) if "SHT_DYNAMIC" in sections else []
+    needed = [tag.needed for tag in tags if hasattr(tag, "needed")]
+    soname = next((tag.soname for tag in tags if hasattr(tag, "soname")), None)
+    search = ":".join(getattr(tag, "runpath", getattr(tag, "rpath", "")) for tag in tags)
+    runpath = [re.sub(r"\$ORIGIN|\$\{ORIGIN\}", lambda _: os.path.dirname(path), part) for part in search.split(":")]
+
+    provides = group_of(soname or "") or group_of(os.path.basename(path))
+    exports: set[str] = set()
+    imports: dict[str | None, list[str]] = {}
+    if provides or any(map(group_of, needed)):
+        for name, defined, file in _symbols(image, sections, with_exports=bool(provides)):
+            if defined:
+                exports.add(name)
+            else:
+                imports.setdefault(file, []).append(name)
+    full_name = re.search(r"\.so\.(\d+\.\d+\.[\d.]+)$", os.path.realpath(path))
+    return Library(
+        tuple(_demands(path, needed, imports)),
+        frozenset(exports),
+        tensorrt_version(exports) or (full_name[1] if full_name else None),
+        soname,
+        tuple(os.path.normpath(folder) for folder in runpath if os.path.isabs(folder)),
+        DRIVER in needed,
+    )
+
+
+def _symbols(image: Any, sections: dict[str, Any], with_exports: bool) -> Iterator[tuple[str, bool, str | None]]:
+    """Each name, whether it is defined here, and the file that its version names.
+
+    The table is unpacked in bulk: pyelftools takes seconds over torch's, one symbol at a time.
+    """
+    table = sections["SHT_DYNSYM"]
+    strings = image.get_section(table["sh_link"]).data()
+    files = {}
+    if "SHT_GNU_verneed" in sections:
+        for need, entries in sections["SHT_GNU_verneed"].iter_versions():
+            files.update({entry["vna_other"]: need.name for entry in entries})
+    versions = memoryview(sections["SHT_GNU_versym"].data()).cast("H") if files else None
+    for index, (start, info, section) in enumerate(struct.iter_unpack("<IBxH16x", table.data())):
+        if with_exports if section else info >> 4 == _GLOBAL:  # a weak import may stay unresolved
+            name = strings[start : strings.index(0, start)].decode("latin-1")
+            yield name, bool(section), files.get(versions[index] & 0x7FFF) if versions else None
+
+
+def _demands(path: str, needed: list[str], imports: dict[str | None, list[str]]) -> Iterator[Demand]:
+    """ELF does not say which file an unversioned symbol comes from, so its name has to."""
+    ours = {name: FAMILIES[group.family].symbols for name in needed for group in [group_of(name)] if group}
+    loose = imports.get(None, [])
+    for name, starts in ours.items():
+        yield Demand(path, (name,), (*imports.get(name, []), *(item for item in loose if item.startswith(starts))))
+    if ours and all(name in ours or name.startswith(_C_RUNTIME) for name in needed):
+        accounted = ("Py", "_Py", *(start for family in FAMILIES.values() for start in family.symbols))
+        rest = tuple(item for item in loose if not item.startswith(accounted))
+        if rest:
+            yield Demand(path, tuple(ours), rest, guessed=True)

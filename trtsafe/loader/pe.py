@@ -1,0 +1,87 @@
+"""Reads a Windows DLL."""
+
+from __future__ import annotations
+
+import mmap
+import os
+import re
+import sysconfig
+from typing import Any
+
+import pefile
+
+from .catalog import DRIVER, ZLIB, Group, group_of
+from .library import Defect, Demand, Library, tensorrt_version
+
+_EXPORTS, _IMPORTS, _RESOURCES = 0, 1, 2
+_MACHINES = {"win32": 0x14C, "win-amd64": 0x8664, "win-arm64": 0xAA64}
+_ALL_SYMBOLS = 1 << 20  # pefile drops exports beyond 8,192 in silence
+
+
+def parse(path: str, data: mmap.mmap) -> Library:
+    try:
+        image = pefile.PE(data=data, fast_load=True, max_symbol_exports=_ALL_SYMBOLS)
+    except pefile.PEFormatError as error:
+        raise Defect("it is cut off" if data[:2] == b"MZ" else "it is not a DLL") from error
+    if image.FILE_HEADER.Machine != _MACHINES.get(sysconfig.get_platform(), image.FILE_HEADER.Machine):
+        raise Defect("it is 32-bit" if image.FILE_HEADER.Machine == 0x14C else "it is for another processor")
+    if len(image.sections) < image.FILE_HEADER.NumberOfSections or any(
+        section.PointerToRawData + section.SizeOfRawData > len(data) for section in image.sections
+    ):
+        raise Defect("it is cut off")
+
+    group = group_of(os.path.basename(path))
+    image.parse_data_directories([_IMPORTS], import_dllnames_only=True)
+    needed = [_dll(entry) for entry in getattr(image, "DIRECTORY_ENTRY_IMPORT", [])]
+    demands = _demands(path, image) if any(map(group_of, needed)) else []
+    if group == Group("cudnn", "8") and ZLIB not in needed:
+        demands.append(Demand(path, (ZLIB,), optional=not _mentions(image, data, ZLIB)))
+    exports = _exports(image) if group else frozenset()
+    version = tensorrt_version(exports) or _version(image)
+    return Library(tuple(demands), exports, version, needs_driver=DRIVER in needed)
+
+
+def _dll(entry: Any) -> str:
+    return entry.dll.decode("latin-1").lower()
+
+
+def _symbol(name: bytes | None, ordinal: int) -> str:
+    return name.decode("latin-1") if name else f"#{ordinal}"
+
+
+def _demands(path: str, image: Any) -> list[Demand]:
+    image.parse_data_directories([_IMPORTS])
+    return [
+        Demand(path, (_dll(entry),), tuple(_symbol(item.name, item.ordinal) for item in entry.imports))
+        for entry in image.DIRECTORY_ENTRY_IMPORT
+        if group_of(_dll(entry))
+    ]
+
+
+def _exports(image: Any) -> frozenset[str]:
+    image.parse_data_directories([_EXPORTS])
+    symbols = image.DIRECTORY_ENTRY_EXPORT.symbols if hasattr(image, "DIRECTORY_ENTRY_EXPORT") else []
+    return frozenset(_symbol(name, item.ordinal) for item in symbols for name in (item.name, None))
+
+
+def _mentions(image: Any, data: mmap.mmap, text: str) -> bool:
+    """Searches the constants only: the rest of the file is hundreds of megabytes of kernels."""
+    return any(
+        data.find(text.encode(), section.PointerToRawData, section.PointerToRawData + section.SizeOfRawData) >= 0
+        for section in image.sections
+        if section.Name.startswith(b".rdata")
+    )
+
+
+def _version(image: Any) -> str | None:
+    image.parse_data_directories([_RESOURCES])
+    for block in getattr(image, "FileInfo", [[]])[0]:
+        for table in getattr(block, "StringTable", []):
+            described = re.search(rb"Version (\d+(?:\.\d+)+)", table.entries.get(b"FileDescription", b""))
+            if described:
+                return described[1].decode()
+    for fixed in getattr(image, "VS_FIXEDFILEINFO", []):
+        parts = (*divmod(fixed.FileVersionMS, 1 << 16), *divmod(fixed.FileVersionLS, 1 << 16))
+        if parts[:2] != (6, 14):  # CUDA's libraries all carry this driver-style number
+            return ".".join(map(str, parts))
+    return None

@@ -1,0 +1,184 @@
+"""Chooses one folder per group so that every import resolves. Pure: the machine is seen only through arguments."""
+
+from __future__ import annotations
+
+from collections import deque
+from itertools import chain, permutations
+from typing import Callable, Dict, Iterable, Mapping, NamedTuple, Optional, Sequence
+
+from .catalog import FAMILIES, Group, group_of, numbers
+from .discover import Copy
+from .library import Demand, Library
+
+Choice = Dict[Group, Optional[Copy]]  # None: the group is not loaded at all
+
+
+class Machine(NamedTuple):
+    options: Callable[[Group], Sequence[Copy]]  # best first
+    copies: Mapping[Group, Sequence[Copy]]  # all that exist, allowed or not
+    read: Callable[[str], Library]
+    version: Callable[[Copy], str | None]
+
+
+class Flaw(NamedTuple):
+    """Why `copy` cannot meet `demand`. It stands for as long as the choices for `blame` do."""
+
+    kind: str  # "absent", "defect", "version" or "symbol"
+    demand: Demand
+    name: str
+    copy: Copy | None
+    detail: str
+    blame: frozenset[Group]
+
+
+class Walk(NamedTuple):
+    files: dict[str, str]  # what would load, by name
+    flaw: Flaw | None
+    undecided: tuple[Group, frozenset[Group]] | None  # a group that is needed, and the groups that led to it
+
+
+class Outcome(NamedTuple):
+    choice: Choice | None
+    path_order: tuple[str, ...]
+    rejected: list[tuple[Copy | None, Flaw]]  # each copy tried in vain
+
+
+def resolve(machine: Machine, demands: Sequence[Demand], from_path: Sequence[str] = ()) -> Outcome:
+    """The first working choice in order of preference.
+
+    A dead end jumps back to the latest choice that had a part in it, so unrelated copies are never tried in
+    combination.
+    """
+    rejected: list[tuple[Copy | None, Flaw]] = []
+
+    def search(choice: Choice, latest: Copy | None) -> Outcome | frozenset[Group]:
+        files, flaw, undecided = walk(machine, demands, choice)
+        order: tuple[str, ...] = ()
+        if not flaw and not undecided:
+            order, flaw = _path_order(machine, choice, {name: files[name] for name in from_path if name in files})
+        if flaw:
+            rejected.append((latest, flaw))
+            return flaw.blame
+        if not undecided:
+            return Outcome(choice, order, rejected)
+        group, blame = undecided
+        for copy in (*machine.options(group), None):
+            result = search({**choice, group: copy}, copy)
+            if isinstance(result, Outcome) or group not in result:
+                return result
+            blame |= result
+        return blame - {group}
+
+    result = search({}, None)
+    return result if isinstance(result, Outcome) else Outcome(None, (), rejected)
+
+
+def walk(machine: Machine, demands: Iterable[Demand], choice: Choice) -> Walk:
+    """Follows the demands through the chosen files, as the system's loader would."""
+    files: dict[str, str] = {}
+    undecided = None
+    queue: deque[tuple[Demand, frozenset[Group]]] = deque((demand, frozenset()) for demand in demands)
+    while queue:
+        demand, via = queue.popleft()
+        groups = {name: group for name in demand.names for group in [group_of(name)] if group}
+        still_open = [group for group in groups.values() if group not in choice]
+        if still_open:
+            undecided = undecided or (still_open[0], via)
+            continue
+        blame = via.union(groups.values())
+        providers = {}
+        for name, group in groups.items():
+            copy = choice[group]
+            if copy is None or name not in copy.files:
+                if demand.optional:
+                    continue
+                return Walk(files, Flaw("absent", demand, name, copy, "", blame), None)
+            providers[name] = copy
+            for member in copy.files if FAMILIES[group.family].together else (name,):
+                if member not in files:
+                    files[member] = copy.files[member]
+                    if member in copy.loaded:  # its own imports are bound already
+                        continue
+                    library = machine.read(files[member])
+                    if library.defect:
+                        return Walk(files, Flaw("defect", demand, member, copy, library.defect, blame), None)
+                    queue.extend((further, blame) for further in library.demands)
+        flaw = _mismatch(machine, demand, providers, blame)
+        if flaw:
+            return Walk(files, flaw, None)
+    return Walk(files, None, undecided)
+
+
+def _mismatch(machine: Machine, demand: Demand, providers: dict[str, Copy], blame: frozenset[Group]) -> Flaw | None:
+    if not providers:
+        return None
+    name, copy = next(iter(providers.items()))
+    version = machine.version(copy) if demand.version else None
+    have, want = numbers(version)[:3], numbers(demand.version)[:3]
+    if have and want and (have[0] != want[0] or have < want[: len(have)]):
+        return Flaw("version", demand, name, copy, str(version), blame)
+
+    paths: Iterable[str] = [provider.files[named] for named, provider in providers.items()]
+    if ".so" in name:  # ELF takes a symbol from any loaded file; PE only from the one named
+        paths = chain(paths, *(provider.files.values() for provider in providers.values()))
+    missing = set(demand.symbols)
+    for path in paths:
+        if not missing:
+            break
+        library = machine.read(path)
+        if library.defect and name in copy.loaded:  # replaced on disk since it loaded
+            return None
+        missing -= library.exports
+    if missing and demand.guessed:
+        rivals = (rival for provider in providers.values() for rival in machine.copies.get(provider.group, ()))
+        libraries = (machine.read(path) for rival in rivals for path in rival.files.values())
+        missing = {symbol for library in libraries for symbol in missing & library.exports}
+    if not missing:
+        return None
+    more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
+    return Flaw("symbol", demand, name, copy, min(missing) + more, blame)
+
+
+def _path_order(machine: Machine, choice: Choice, files: dict[str, str]) -> tuple[tuple[str, ...], Flaw | None]:
+    """An order of `PATH` under which all that TensorRT's own search loads still resolves."""
+    flaw = None
+    for order, strays in search_orders(machine.copies, choice, files):
+        extra = [(name, machine.read(copy.files[name]), copy) for name, copy in strays.items()]
+        blame = frozenset(choice)
+        defects = [
+            Flaw("defect", Demand("TensorRT", (name,)), name, copy, library.defect, blame)
+            for name, library, copy in extra
+            if library.defect
+        ]
+        demands = (demand for _, library, _ in extra for demand in library.demands)
+        flaw = defects[0] if defects else walk(machine, demands, choice).flaw
+        if not flaw:
+            return order, None
+        flaw = flaw._replace(blame=blame)
+    return (), flaw
+
+
+def search_orders(
+    copies: Mapping[Group, Sequence[Copy]], choice: Choice, names: Iterable[str]
+) -> list[tuple[tuple[str, ...], dict[str, Copy]]]:
+    """Orders of the chosen folders, each with the unchosen copies that a search would meet first; fewest first."""
+    chosen = {name: copy for name in names for group in [group_of(name)] if group for copy in [choice[group]] if copy}
+    folders = list(dict.fromkeys(copy.folder for copy in chosen.values()))
+    rivals = {
+        (other.folder, name): other
+        for name, copy in chosen.items()
+        for other in copies.get(copy.group, ())
+        if other.folder != copy.folder and other.folder in folders and name in other.files
+    }
+    contested = [folder for folder in folders if any(folder == place for place, _ in rivals)]
+    orders = []
+    for tail in permutations(contested):
+        order = (*(folder for folder in folders if folder not in contested), *tail)
+        strays = {
+            name: rivals[folder, name]
+            for name, copy in chosen.items()
+            for folder in reversed(order[: order.index(copy.folder)])
+            if (folder, name) in rivals
+        }
+        orders.append((order, strays))
+    return sorted(orders, key=lambda item: len(item[1]))

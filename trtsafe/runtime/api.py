@@ -1,0 +1,186 @@
+"""TensorRT itself: the module, its messages, and the differences between versions, detected by attribute."""
+
+from __future__ import annotations
+
+import ctypes
+import logging
+import os
+import threading
+import warnings
+from functools import lru_cache
+from typing import Any, Iterable
+
+from ..errors import EngineError, LoadError
+from ..loader.activation import import_tensorrt
+from ..loader.catalog import numbers
+
+log = logging.getLogger("trtsafe.tensorrt")
+_thread = threading.local()
+_plugins: dict[str, object] = {}
+
+
+@lru_cache(maxsize=None)
+def tensorrt() -> Any:
+    trt = import_tensorrt()
+    if not hasattr(getattr(trt, "IExecutionContext", None), "execute_async_v3"):
+        raise LoadError(
+            f"Building and running need TensorRT 8.5 or later, and this is {getattr(trt, '__version__', trt)}. "
+            "`import trtsafe` still loads it safely for your own code."
+        )
+    return trt
+
+
+def is_rtx() -> bool:
+    return "rtx" in tensorrt().__name__
+
+
+def version() -> tuple[int, ...]:
+    return numbers(tensorrt().__version__)
+
+
+def title() -> str:
+    return f"{'TensorRT-RTX' if is_rtx() else 'TensorRT'} {tensorrt().__version__}"
+
+
+class Listening:
+    """Collects the errors that TensorRT reports on this thread. It returns only False or None itself."""
+
+    def __init__(self, echo_level: int | None = None) -> None:
+        self.errors: list[str] = []
+        self.echo_level = echo_level
+
+    def __enter__(self) -> Listening:
+        self._outer = getattr(_thread, "listener", None)
+        if self._outer and self.echo_level is None:
+            self.echo_level = self._outer.echo_level
+        _thread.listener = self
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        _thread.listener = self._outer
+
+    def __str__(self) -> str:
+        return "TensorRT says: " + "\n  ".join(list(dict.fromkeys(self.errors))[:6] or ["nothing."])
+
+
+def _hear(severity: int, message: str) -> None:
+    listener = getattr(_thread, "listener", None)
+    if listener is None:  # TensorRT has one logger per process, so this may be about the user's own objects
+        log.log((logging.CRITICAL, logging.ERROR, logging.WARNING, logging.DEBUG, logging.DEBUG)[severity], message)
+        return
+    if severity <= 1:
+        listener.errors.append(message.strip())
+    if listener.echo_level is not None and 1 < severity <= listener.echo_level:
+        log.warning(message)
+    else:
+        log.log(logging.INFO if severity <= 2 else logging.DEBUG, message)
+
+
+def keep_forever(value: Any) -> Any:
+    """For what native code points at, even while the interpreter shuts down."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+    return value
+
+
+@lru_cache(maxsize=None)
+def logger() -> Any:
+    trt = tensorrt()
+
+    class Logger(trt.ILogger):  # type: ignore[name-defined]
+        def log(self, severity: Any, message: str) -> None:
+            _hear(int(severity), message)
+
+    instance = keep_forever(Logger())
+    if hasattr(trt, "init_libnvinfer_plugins") and trt.__name__ in ("tensorrt", "tensorrt_bindings"):
+        trt.init_libnvinfer_plugins(instance, "")
+    return instance
+
+
+@lru_cache(maxsize=None)
+def error_recorder() -> Any:
+    """Errors reach this even when the program gave TensorRT a logger of its own first."""
+
+    class Recorder(tensorrt().IErrorRecorder):  # type: ignore[misc]
+        def report_error(self, code: Any, message: str) -> bool:
+            _hear(1, message)
+            return False
+
+        def num_errors(self) -> int:
+            return 0
+
+        def has_overflowed(self) -> bool:
+            return False
+
+        def clear(self) -> None:
+            """It keeps nothing."""
+
+    return keep_forever(Recorder())
+
+
+def load_plugins(paths: Iterable[str]) -> None:
+    logger()
+    for path in paths:
+        if path in _plugins:
+            continue
+        try:
+            library = ctypes.CDLL(path)  # the older kind registers itself as it loads
+        except OSError as error:
+            raise EngineError(f"The plugin library {path} cannot be loaded: {error}") from error
+        if hasattr(library, "getCreators") or hasattr(library, "getPluginCreators"):
+            with Listening() as heard:
+                if not tensorrt().get_plugin_registry().load_library(path):
+                    raise EngineError(f"The plugin library {path} cannot be registered. {heard}")
+        _plugins[path] = library
+
+
+def plugin_paths(plugins: str | os.PathLike[str] | Iterable[str | os.PathLike[str]]) -> tuple[str, ...]:
+    listed = [plugins] if isinstance(plugins, (str, os.PathLike)) else plugins
+    return tuple(os.path.abspath(os.path.expanduser(path)) for path in listed)
+
+
+def create_runtime(allow_host_code: bool) -> Any:
+    runtime = tensorrt().Runtime(logger())
+    runtime.error_recorder = error_recorder()
+    if allow_host_code and hasattr(runtime, "engine_host_code_allowed"):
+        runtime.engine_host_code_allowed = True
+    return runtime
+
+
+def create_context(engine: Any) -> Any:
+    """Without memory of its own for activations."""
+    strategy = getattr(tensorrt(), "ExecutionContextAllocationStrategy", None)
+    if strategy:
+        return engine.create_execution_context(strategy.USER_MANAGED)
+    return engine.create_execution_context_without_device_memory()
+
+
+def workspace_size(engine: Any) -> int:
+    return engine.device_memory_size_v2 if hasattr(engine, "device_memory_size_v2") else engine.device_memory_size
+
+
+def set_workspace(context: Any, address: int, size: int) -> None:
+    if hasattr(context, "set_device_memory"):
+        context.set_device_memory(address, size)
+    else:
+        context.device_memory = address
+
+
+def tensor_formats(engine: Any, name: str) -> list[Any]:
+    """One for each profile; TensorRT 8 tells only the first."""
+    if hasattr(engine, "get_tensor_profile_values"):
+        return [engine.get_tensor_format(name, profile) for profile in range(engine.num_optimization_profiles)]
+    return [engine.get_tensor_format(name)]
+
+
+def profile_range(engine: Any, name: str, profile: int, of_values: bool) -> tuple[tuple[int, ...], ...]:
+    """The lowest, usual and highest shape of an input, or values of a shape tensor."""
+    if not of_values:
+        found = engine.get_tensor_profile_shape(name, profile)
+    elif hasattr(engine, "get_tensor_profile_values"):
+        found = engine.get_tensor_profile_values(profile, name)
+    else:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)  # TensorRT 8 has no successor to it
+            first = engine.num_bindings // engine.num_optimization_profiles * profile
+            found = engine.get_profile_shape_input(profile, first + engine.get_binding_index(name))
+    return tuple(tuple(bound) for bound in found)

@@ -1,0 +1,270 @@
+"""An engine on its GPU: runs it on given addresses, through a graph where it has one.
+
+Every method but `close` expects the caller to hold `lock`, with the device's context current.
+"""
+
+from __future__ import annotations
+
+import threading
+from contextlib import suppress
+from ctypes import c_void_p
+from typing import Any, Callable, Sequence
+
+from ..errors import EngineError
+from . import api, driver, plans, signature
+from .contexts import Context, Layout, output_allocator
+from .graphs import Graph, GraphCache
+from .signature import Shape
+
+MOST_LAYOUTS = 1024
+CLOSED = "This engine is closed."
+
+
+class Executor:
+    def __init__(self, plan: bytes, label: str, device: driver.Device, allow_host_code: bool, graphs: bool) -> None:
+        self.device = device
+        self.lock = threading.RLock()
+        self.use_graphs = graphs
+        self.closed = False
+        self.cache = GraphCache(self.wait)
+        self.workspace, self.staging = driver.Memory(), driver.Memory()
+        self.on_close: list[Callable[[], None]] = []
+        self.allocators: dict[str, Any] = {}
+        self._plan, self._label = plan, label
+        self._layouts: dict[object, Layout] = {}
+        self._context: Context | None = None
+        self._context_is_exposed = False
+        self._recorded: dict[object, tuple[Context, Any]] = {}
+        with device:
+            self._runtime = api.create_runtime(allow_host_code)
+            self.engine = plans.deserialize(self._runtime, plan, label, device)
+            self.signature = signature.of_engine(self.engine, plans.shares_profiles(plan))
+            self.stream = self.last_stream = driver.create_stream()
+            self.event = driver.create_event()
+
+    def layout(self, shapes: Sequence[Shape], values: dict[str, Shape] | None = None) -> Layout:
+        """Checks the shapes, or raises `InputError`."""
+        if self.closed:
+            raise EngineError(CLOSED)
+        key = (*shapes, *(values or {}).values())
+        layout = self._layouts.get(key)
+        if layout is None:
+            layout = Layout(self.signature, shapes, values or {})
+            layout.complete(self._shared_context(layout).output_shapes(layout))
+            if len(self._layouts) >= MOST_LAYOUTS:
+                self._layouts = {known: kept for known, kept in self._layouts.items() if kept.graphs}
+            self._layouts[key] = layout
+        return layout
+
+    def follow(self, stream: int) -> None:
+        """All calls share one workspace, so each waits for the one before, on whichever stream that ran."""
+        if stream != self.last_stream:
+            if not driver.is_capturing(self.last_stream):  # torch waits for the GPU before it captures
+                driver.order(self.last_stream, stream, self.event)
+            self.last_stream = stream
+
+    def wait(self) -> None:
+        self.follow(self.stream)
+        driver.synchronize(self.stream)
+
+    def staged_addresses(self, layout: Layout) -> tuple[int, ...]:
+        if layout.total > self.staging.size:
+            self.forget_graphs()
+            self.staging.reserve(roomy(layout.total, self.staging.size))
+        return layout.addresses_at(self.staging.address)
+
+    def forget_graphs(self) -> None:
+        """Before buffers that graphs point at are freed."""
+        self.wait()
+        self.cache.drop(self.cache.graphs)
+
+    def stop_using_graphs(self) -> None:
+        """Takes the lock and the context itself."""
+        if self.use_graphs:
+            with self.lock, self.device:
+                self.use_graphs = False
+                self.forget_graphs()
+
+    def launch(self, graph: Graph, stream: int) -> None:
+        graph.used = True
+        driver.call("cuGraphLaunch", graph.handle, c_void_p(stream))
+
+    def run(self, layout: Layout, addresses: tuple[int, ...], stream: int, mirror: int = 0) -> None:
+        """Runs on buffers of ours. With `mirror`, a pinned twin of them, it copies in before and out after."""
+        key = (*addresses, mirror)
+        self.follow(stream)
+        graph = layout.graphs.get(key)
+        if graph:
+            self.launch(graph, stream)
+        elif not self._run_and_capture(layout, addresses, stream, key, mirror, in_place=False):
+            _enqueue(self._shared_context(layout), layout, addresses, stream, mirror)
+
+    def run_in_place(self, layout: Layout, addresses: tuple[int, ...], stream: int) -> None:
+        """Runs on the caller's device memory, for which there is no graph yet."""
+        self.follow(stream)
+        usable = layout.usable_in_place(addresses)
+        if usable and self.signature.shares_profiles and self._run_and_capture(layout, addresses, stream, addresses):
+            return
+        staged = self.staged_addresses(layout) if self.use_graphs or not usable else ()
+        key = (*staged, 0)
+        if usable and key not in layout.graphs and not self._wants_graph(layout, key, in_place=False):
+            context = self._shared_context(layout)
+            self.follow(stream)
+            context.enqueue(layout, addresses, stream)
+            return
+        # Two small copies cost less than launching kernel by kernel.
+        self.follow(stream)
+        for index in range(layout.input_count):
+            driver.copy(staged[index], addresses[index], layout.sizes[index], stream)
+        self.run(layout, staged, stream)
+        for index in range(layout.input_count, len(staged)):
+            driver.copy(addresses[index], staged[index], layout.sizes[index], stream)
+
+    def _wants_graph(self, layout: Layout, key: tuple[int, ...], in_place: bool) -> bool:
+        if not (self.use_graphs and layout.plain) or (self._context_is_exposed and not self.signature.shares_profiles):
+            return False
+        return self.cache.worth_capturing(layout, key, in_place)
+
+    def _run_and_capture(
+        self,
+        layout: Layout,
+        addresses: tuple[int, ...],
+        stream: int,
+        key: tuple[int, ...],
+        mirror: int = 0,
+        in_place: bool = True,
+    ) -> bool:
+        """Returns whether it ran the call."""
+        if not self._wants_graph(layout, key, in_place):
+            return False
+        if self.signature.shares_profiles:
+            try:
+                context = self._new_context(self.engine, layout)
+            except EngineError:  # no memory for one more: the shared context can still run the call
+                self.cache.postpone()
+                return False
+        else:  # the only context is lent to the graph, until another shape needs it
+            context = self._shared_context(layout)
+        self.follow(stream)
+        _enqueue(context, layout, addresses, stream, mirror)
+        self.cache.capture(context, layout, key, in_place, lambda on: _enqueue(context, layout, addresses, on, mirror))
+        self.follow(stream)
+        return True
+
+    def _new_context(self, engine: Any, layout: Layout) -> Context:
+        context = Context(engine, self.workspace)
+        if context.trt.active_optimization_profile != layout.profile:
+            context.select_profile(layout.profile, self.stream)
+        context.set_shapes(layout)
+        return context
+
+    def _own_context(self) -> Context:
+        if self._context is None:
+            self.workspace.reserve(api.workspace_size(self.engine))
+            self._context = Context(self.engine, self.workspace)
+        if self.cache.graphs and not self.signature.shares_profiles:
+            stream = self.last_stream
+            self.cache.drop(self.cache.graphs)
+            self.cache.postpone()
+            self.follow(stream)
+        return self._context
+
+    def _shared_context(self, layout: Layout) -> Context:
+        """The context for calls without a graph, set to these shapes."""
+        context = self._own_context()
+        if context.layout is not layout or self._context_is_exposed:
+            if context.trt.active_optimization_profile != layout.profile:
+                stream = self.last_stream
+                self.wait()
+                context.select_profile(layout.profile, self.stream)
+                self.follow(stream)
+            context.set_shapes(layout)
+        return context
+
+    def expose_context(self) -> Any:
+        """Hands out TensorRT's own context, whose state is therefore set anew for every call."""
+        self._context_is_exposed = True
+        return self._own_context().trt
+
+    def run_data_dependent(self, layout: Layout, addresses: tuple[int, ...], stream: int) -> dict[int, Any]:
+        """Runs and waits. Returns the allocator, with its memory and shape, of each output of unknown size."""
+        context = self._shared_context(layout)
+        allocators = {}
+        for index in layout.data_dependent:
+            name = layout.specs[index].name
+            if name not in self.allocators:
+                self.allocators[name] = output_allocator()
+                if not context.trt.set_output_allocator(name, self.allocators[name]):
+                    raise EngineError(f"TensorRT refused an allocator for output {name!r}.")
+            allocators[index] = self.allocators[name]
+            allocators[index].shape = allocators[index].error = None
+        self.follow(stream)
+        try:
+            context.enqueue(layout, addresses, stream)
+        finally:
+            for allocator in allocators.values():
+                if allocator.error:
+                    raise allocator.error
+        driver.synchronize(stream)
+        for index, allocator in allocators.items():
+            if allocator.shape is None:
+                raise EngineError(f"TensorRT reported no shape for output {layout.specs[index].name!r}.")
+        return allocators
+
+    def record(self, layout: Layout, addresses: tuple[int, ...], workspace: int, stream: int) -> None:
+        """Adds the engine to a graph that the caller is capturing. Its context then stays as it is until `close`."""
+        key = (layout, addresses, workspace)
+        if key not in self._recorded:
+            engine = self.engine
+            if not self.signature.shares_profiles:
+                engine = plans.deserialize(self._runtime, self._plan, self._label, self.device)
+            context = self._new_context(engine, layout)
+            # TensorRT needs one real run first, and the caller's inputs do not exist yet.
+            scratch = driver.Memory()
+            try:
+                self.wait()
+                driver.zero(scratch.reserve(layout.total), layout.total, self.stream)
+                context.enqueue(layout, layout.addresses_at(scratch.address), self.stream)
+                self.wait()
+            finally:
+                scratch.free()
+            api.set_workspace(context.trt, workspace, self.workspace.size)
+            self._recorded[key] = (context, engine)
+        self._recorded[key][0].enqueue(layout, addresses, stream)
+
+    def close(self) -> None:
+        if driver.forked():  # the parent's resources: touching them here would crash
+            api.keep_forever(self)
+            return
+        with self.lock:
+            if self.closed:
+                return
+            self.closed = True
+            # After a fault on the GPU every call fails, and there is nothing left to free.
+            with suppress(EngineError), self.device, driver.beside_capture():
+                self.forget_graphs()
+                while self.on_close:
+                    self.on_close.pop()()
+                for context, _ in self._recorded.values():
+                    context.trt = None  # a context must go before its engine
+                self._recorded.clear()
+                self._layouts.clear()
+                self._context = self.engine = self._runtime = None
+                for memory in (self.workspace, self.staging, *(each.memory for each in self.allocators.values())):
+                    memory.free()
+                driver.destroy_event(self.event)
+                driver.destroy_stream(self.stream)
+            self._plan = b""
+
+
+def roomy(needed: int, held: int) -> int:
+    """Exact at first, which suits a fixed shape; then with room, so that rising shapes rarely reallocate."""
+    return max(needed, held + held // 2)
+
+
+def _enqueue(context: Context, layout: Layout, addresses: tuple[int, ...], stream: int, mirror: int) -> None:
+    if mirror:
+        driver.copy(addresses[0], mirror, layout.split, stream)
+    context.enqueue(layout, addresses, stream)
+    if mirror:
+        driver.copy(mirror + layout.split, addresses[0] + layout.split, layout.total - layout.split, stream)

@@ -1,0 +1,194 @@
+"""The call that takes anything, by copying through staging memory and waiting.
+
+It serves `__cuda_array_interface__`, torch on the CPU, mixed inputs, shape tensors, outputs whose shape depends on
+the data, and threads on which another CUDA context is current.
+"""
+
+from __future__ import annotations
+
+from ctypes import byref, c_int, c_void_p
+from typing import Any, Callable, NamedTuple, Sequence
+
+import numpy as np
+
+from ..errors import InputError
+from . import driver, dtypes, inputs
+from .executor import Executor
+from .results import pack
+from .signature import Shape, TensorSpec
+
+_DEVICE_ORDINAL = 9
+
+
+class DeviceArray(NamedTuple):
+    """Another library's array on the GPU."""
+
+    owner: Any
+    address: int
+    shape: Shape
+    dtype: Any
+    strides: Shape | None  # None if row-major
+    read_only: bool
+
+
+def on_gpu(value: Any) -> bool:
+    return value.is_cuda if inputs.is_tensor(value) else hasattr(value, "__cuda_array_interface__")
+
+
+def view_device_array(name: str, value: Any, device: driver.Device) -> DeviceArray:
+    """Also waits for whatever is still writing to it."""
+    interface = value.__cuda_array_interface__
+    address, read_only = interface["data"]
+    shape, dtype = tuple(interface["shape"]), np.dtype(interface["typestr"])
+    if interface.get("mask") is not None:
+        raise InputError(f"{name!r} is a masked array.")
+    ordinal = c_int(device.index)
+    driver.library().cuPointerGetAttribute(byref(ordinal), _DEVICE_ORDINAL, c_void_p(address))
+    if ordinal.value != device.index:
+        raise InputError(f"{name!r} is on GPU {ordinal.value}, and the engine on GPU {device.index}.")
+    with device:  # pycuda names no stream. The default one waits for all of its own.
+        driver.synchronize(interface.get("stream") or 0)
+    strides, dense = interface.get("strides"), []
+    for axis in range(len(shape)):
+        dense.append(int(np.prod(shape[axis + 1 :])) * dtype.itemsize)
+    if strides is not None and all(size < 2 or got == want for size, got, want in zip(shape, strides, dense)):
+        strides = None
+    return DeviceArray(value, address or 0, shape, dtype, None if 0 in shape else strides, read_only)
+
+
+def _download(array: DeviceArray, device: driver.Device) -> Any:
+    strides = array.strides or np.empty(array.shape, array.dtype).strides
+    reaches = [(size - 1) * stride for size, stride in zip(array.shape, strides)]
+    low, high = sum(reach for reach in reaches if reach < 0), sum(reach for reach in reaches if reach > 0)
+    span = np.empty(high - low + array.dtype.itemsize, np.uint8)
+    if 0 not in array.shape:
+        with device:
+            driver.copy(span.ctypes.data, array.address + low, span.size, 0)
+            driver.synchronize(0)
+    return np.ndarray(array.shape, array.dtype, span.data, -low, strides)
+
+
+def _source(spec: TensorSpec, value: Any, device: driver.Device) -> Any:
+    if inputs.is_tensor(value):
+        tensor = inputs.as_tensor(spec, value, device.index)
+        return tensor.cpu().numpy() if spec.on_host else tensor
+    if on_gpu(value):
+        array = view_device_array(spec.name, value, device)
+        if array.strides is None and not spec.on_host and array.dtype == dtypes.for_numpy(spec.stored):
+            return array
+        value = _download(array, device)  # we have no kernels of our own, so the host converts
+    return inputs.as_array(spec, value)
+
+
+def _address(value: Any) -> int:
+    if isinstance(value, DeviceArray):
+        return value.address
+    return value.data_ptr() if inputs.is_tensor(value) else value.ctypes.data
+
+
+def _allocator(values: Sequence[Any], device: driver.Device) -> Callable[[Shape, str], Any]:
+    """Results are of the inputs' kind, and on the GPU if any input is."""
+    leader: Any = min(values, key=lambda value: (not on_gpu(value), not inputs.is_tensor(value)), default=None)
+    library = type(leader).__module__.partition(".")[0]
+    if inputs.is_tensor(leader):
+        import torch
+
+        return lambda shape, dtype: torch.empty(shape, dtype=dtypes.for_torch(dtype), device=leader.device)
+    if library == "cupy":
+        import cupy
+
+        def empty(shape: Shape, dtype: str) -> Any:
+            with cupy.cuda.Device(device.index):
+                return cupy.empty(shape, dtypes.for_numpy(dtype))
+
+        return empty
+    if library == "pycuda":
+        from pycuda import gpuarray
+
+        return lambda shape, dtype: gpuarray.empty(shape, dtypes.for_numpy(dtype))
+    return lambda shape, dtype: np.empty(shape, dtypes.for_numpy(dtype))
+
+
+def _settle(values: Sequence[Any], device: driver.Device) -> None:
+    """Waits for torch's stream, and for both contexts if there are two: no stream orders one against the other."""
+    if device.has_rival_context():
+        driver.call("cuCtxSynchronize")
+        with device:
+            driver.call("cuCtxSynchronize")
+    elif any(inputs.is_tensor(value) and value.is_cuda for value in values):
+        import torch
+
+        stream = torch.cuda.current_stream(device.index)
+        if driver.is_capturing(stream.cuda_stream):
+            raise InputError(
+                "This call has to wait for the GPU, so no CUDA graph can hold it. Pass only GPU tensors, to an "
+                "engine whose output shapes do not depend on its data."
+            )
+        stream.synchronize()
+
+
+def _deliver(spec: TensorSpec, shape: Shape, source: int, target: Any, executor: Executor) -> None:
+    device, size = executor.device, dtypes.byte_size(spec.stored, shape)
+    is_tensor = inputs.is_tensor(target)
+    place = view_device_array(spec.name, target, device) if on_gpu(target) and not is_tensor else target
+    inputs.check_target(spec, shape, dtypes.name_of(place.dtype), place.shape)
+    if isinstance(place, DeviceArray):
+        dense = True
+        if place.strides is not None or place.read_only or not place.dtype.isnative:
+            raise InputError(f"out= for {spec.name!r} must be writable and row-major.")
+    else:
+        dense = target.is_contiguous() if is_tensor else target.flags.c_contiguous and target.dtype.isnative
+
+    def copy(to: int, origin: int, count: int) -> None:
+        with device:
+            driver.copy(to, origin, count, executor.stream)
+            driver.synchronize(executor.stream)
+
+    if dense and spec.dtype == spec.stored:
+        _settle([target], device)  # a block fresh from torch's allocator may still be in use on its stream
+        copy(_address(place), source, size)
+        return
+    landing = _allocator([target] if is_tensor else [], device)(dtypes.carried_shape(spec.stored, shape), spec.stored)
+    _settle([landing], device)
+    copy(_address(landing), source, size)
+    if isinstance(place, DeviceArray):
+        landing = landing.astype(place.dtype)
+        copy(place.address, _address(landing), landing.nbytes)
+    else:
+        (target.detach() if is_tensor else target)[...] = landing
+
+
+def call(executor: Executor, values: Sequence[Any], out: Sequence[Any] | None) -> Any:
+    device, stream, signature = executor.device, executor.stream, executor.signature
+    _settle([*values, *(out or ())], device)
+    sources = [_source(spec, value, device) for spec, value in zip(signature.inputs, values)]
+    _settle(sources, device)
+    pairs = zip(signature.inputs, sources)
+    shape_values = {spec.name: tuple(source.ravel().tolist()) for spec, source in pairs if spec.on_host}
+    with executor.lock:
+        with device:
+            layout = executor.layout(inputs.shapes_of(signature.inputs, sources), shape_values)
+            addresses = executor.staged_addresses(layout)
+            executor.follow(stream)
+            found = {}
+            try:
+                for address, source, size in zip(addresses, sources, layout.sizes):
+                    driver.copy(address, _address(source), size, stream)
+                if layout.data_dependent:
+                    found = executor.run_data_dependent(layout, addresses, stream)
+                else:
+                    executor.run(layout, addresses, stream)
+            finally:
+                driver.synchronize(stream)
+        # Outside our context, so that each library allocates in the one that it expects.
+        allocate, results = _allocator(values, device), []
+        for position, spec in enumerate(signature.outputs):
+            index = layout.input_count + position
+            shape, address = layout.shapes[index], addresses[index]
+            if index in found:
+                shape, address = found[index].shape, found[index].memory.address
+            elif spec.on_host:
+                address = layout.host[spec.name].ctypes.data
+            results.append(out[position] if out else allocate(dtypes.carried_shape(spec.dtype, shape), spec.dtype))
+            _deliver(spec, shape, address, results[-1], executor)
+    return pack([spec.name for spec in signature.outputs], results)

@@ -1,0 +1,122 @@
+"""What an engine takes and returns, and whether a call's shapes fit."""
+
+from __future__ import annotations
+
+import base64
+import json
+import re
+import zlib
+from typing import Any, Dict, NamedTuple, Sequence, Tuple
+
+from ..errors import EngineError, InputError
+from . import api, dtypes
+
+Shape = Tuple[int, ...]
+Profile = Dict[str, Tuple[Shape, ...]]  # lowest, usual and highest, by input name
+
+# `build` writes the signature into the network's name, which TensorRT keeps in the plan. The digit is the format.
+_MARK = "trtsafe1:"
+LONGEST_NAME = 4095
+
+
+class TensorSpec(NamedTuple):
+    name: str
+    dtype: str
+    shape: Shape  # -1 where it varies
+    stored: str  # the type inside the engine: TensorRT 8 keeps int64 as int32
+    on_host: bool = False  # a shape tensor, whose values decide other shapes
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.dtype} {self.shape}" + (" (shape tensor)" if self.on_host else "")
+
+
+class Signature(NamedTuple):
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    profiles: tuple[Profile, ...]
+    shares_profiles: bool  # whether several contexts may use one profile
+
+    def encode(self) -> str:
+        return _MARK + base64.b64encode(zlib.compress(json.dumps(self).encode(), 9)).decode()
+
+    def choose_profile(self, shapes: Sequence[Shape], values: dict[str, Shape]) -> int:
+        """Of the profiles that fit, the one tuned for the nearest shapes."""
+        given = {}
+        for spec, shape in zip(self.inputs, shapes):
+            if len(shape) != len(spec.shape) or any(want not in (-1, got) for want, got in zip(spec.shape, shape)):
+                raise self._refusal(spec, shape)
+            given[spec.name] = values[spec.name] if spec.on_host else shape
+        fitting = [
+            (sum(abs(a - b) for name in profile for a, b in zip(profile[name][1], given[name])), index)
+            for index, profile in enumerate(self.profiles)
+            if all(_within(given[name], bounds) for name, bounds in profile.items())
+        ]
+        if fitting:
+            return min(fitting)[1]
+        for spec in self.inputs:
+            if not any(spec.name not in each or _within(given[spec.name], each[spec.name]) for each in self.profiles):
+                raise self._refusal(spec, given[spec.name], "values" if spec.on_host else "shape")
+        takes = "; or ".join(
+            ", ".join(f"{name} {bounds[0]} to {bounds[2]}" for name, bounds in profile.items())
+            for profile in self.profiles
+        )
+        raise InputError(f"No single profile takes the inputs {given} together. The engine takes {takes}.")
+
+    def _refusal(self, spec: TensorSpec, got: Shape, what: str = "shape") -> InputError:
+        ranges = [profile[spec.name] for profile in self.profiles if spec.name in profile]
+        takes = " or ".join(dict.fromkeys(f"{low} to {high}" for low, _, high in ranges))
+        if not ranges or (spec.on_host and what == "shape"):
+            takes = f"only {spec.shape}"
+        return InputError(f"Input {spec.name!r} has {what} {got}, but the engine takes {takes}.")
+
+
+def _within(shape: Shape, bounds: tuple[Shape, ...]) -> bool:
+    return all(low <= size <= high for low, size, high in zip(bounds[0], shape, bounds[2]))
+
+
+def embedded_in(data: bytes) -> Signature | None:
+    """The signature that `build` left in a plan or an engine's name."""
+    start = data.find(_MARK.encode())
+    match = re.compile(rb"[A-Za-z0-9+/]+=*").match(data, start + len(_MARK)) if start >= 0 else None
+    try:
+        text = match[0][: len(match[0]) // 4 * 4] if match else b""
+        inputs, outputs, profiles, shares = json.loads(zlib.decompress(base64.b64decode(text)))
+    except (ValueError, zlib.error):
+        return None
+
+    def specs(rows: list[Any]) -> tuple[TensorSpec, ...]:
+        return tuple(TensorSpec(name, dtype, tuple(shape), *rest) for name, dtype, shape, *rest in rows)
+
+    ranges = tuple({name: tuple(map(tuple, bounds)) for name, bounds in profile.items()} for profile in profiles)
+    return Signature(specs(inputs), specs(outputs), ranges, shares)
+
+
+def of_engine(engine: Any, shares_profiles: bool) -> Signature:
+    """TensorRT is the authority. What `build` noted adds only the source's order and wider dtypes."""
+    trt = api.tensorrt()
+    noted = embedded_in((engine.name or "").encode())
+    source = {spec.name: spec.dtype for spec in noted.inputs + noted.outputs} if noted else {}
+    names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
+    if set(names) <= set(source):
+        names = [name for name in source if name in names]
+    inputs: list[TensorSpec] = []
+    outputs: list[TensorSpec] = []
+    for name in names:
+        shape = tuple(engine.get_tensor_shape(name))
+        for layout in api.tensor_formats(engine, name):
+            if layout != trt.TensorFormat.LINEAR:
+                raise EngineError(
+                    f"Tensor {name!r} has the memory format {layout.name}, and trtsafe passes only row-major "
+                    "tensors. Build the engine with linear input and output formats, which is TensorRT's default."
+                )
+        stored = dtypes.from_tensorrt(engine.get_tensor_dtype(name))
+        on_host = engine.get_tensor_location(name) == trt.TensorLocation.HOST
+        spec = TensorSpec(name, dtypes.widened(stored, source.get(name)), shape, stored, on_host)
+        (inputs if engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT else outputs).append(spec)
+    varying = [spec for spec in inputs if spec.on_host or -1 in spec.shape]
+    profiles = tuple(
+        {spec.name: api.profile_range(engine, spec.name, index, spec.on_host) for spec in varying}
+        for index in range(engine.num_optimization_profiles)
+    )
+    shares = shares_profiles or not varying or bool(noted and noted.shares_profiles)
+    return Signature(tuple(inputs), tuple(outputs), profiles or ({},), shares)

@@ -1,0 +1,201 @@
+"""`benchmark`: the figures that trtexec reports, for engines and torch modules."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import time
+from contextlib import ExitStack
+from typing import Any, Callable, Mapping, Sequence
+
+import numpy as np
+
+from .. import __version__
+from ..errors import InputError
+from ..loader.checks import driver_cuda_version
+from . import api, driver, dtypes, inputs
+from .engine import Engine, load
+from .report import Report, Timings
+from .signature import Shape, TensorSpec
+
+_QUEUED = 32  # calls queued at once, so that the GPU does not wait for Python between the events
+_Step = Callable[[], None]
+
+
+def benchmark(
+    *subjects: Any,
+    shapes: Mapping[str, Sequence[int]] | Sequence[Sequence[int]] | None = None,
+    seconds: float = 1.0,
+    warm_up: float = 0.2,
+    graphs: bool = True,
+    transfers: bool = True,
+) -> Report:
+    """Times engines, plan files and torch modules on random data. A dict gives them names.
+
+    `shapes` defaults to the first profile's usual ones. A module gets the inputs of the first engine.
+    """
+    if not 0 < seconds <= 3600 or not 0 <= warm_up <= 3600:
+        raise InputError("seconds must be above 0, warm_up at least 0, and neither above 3600.")
+    with ExitStack() as stack:
+        named = {
+            name: stack.enter_context(load(subject)) if isinstance(subject, (str, os.PathLike)) else subject
+            for name, subject in _named(subjects).items()
+        }
+        first = next((subject for subject in named.values() if isinstance(subject, Engine)), None)
+        if first is None:
+            raise InputError("benchmark() needs at least one engine: it says what the inputs are.")
+        results = [
+            _time_engine(name, subject, _random_inputs(subject, shapes), seconds, warm_up, graphs, transfers)
+            if isinstance(subject, Engine)
+            else _time_module(name, subject, first, _random_inputs(first, shapes), seconds, warm_up, transfers)
+            for name, subject in named.items()
+        ]
+        cuda = ".".join(map(str, driver_cuda_version() or ()))
+        versions = {"tensorrt": api.title(), "driver_cuda": cuda, "trtsafe": __version__}
+        return Report(first.executor.device.name, versions, results)
+
+
+def _named(subjects: Sequence[Any]) -> dict[str, Any]:
+    if len(subjects) == 1 and isinstance(subjects[0], Mapping):
+        return dict(subjects[0])
+    named: dict[str, Any] = {}
+    for subject in subjects[0] if len(subjects) == 1 and isinstance(subjects[0], (list, tuple)) else subjects:
+        name = os.fspath(subject) if isinstance(subject, (str, os.PathLike)) else type(subject).__name__
+        named[f"{name} {len(named) + 1}" if name in named else name] = subject
+    return named
+
+
+def _random_inputs(engine: Engine, shapes: Any) -> list[Any]:
+    specs = engine.executor.signature.inputs
+    given: Any = shapes if isinstance(shapes, Mapping) else dict(enumerate(shapes or ()))
+    unknown = set(given) - {spec.name for spec in specs} - set(range(len(specs)))
+    if unknown:
+        raise InputError(f"There is no input {unknown.pop()!r}. The inputs are {'; '.join(map(str, specs))}.")
+    usual = {name: bounds[1] for name, bounds in engine.profiles[0].items()}
+    wanted = [
+        tuple(given.get(spec.name, given.get(index, usual.get(spec.name, spec.shape))))
+        for index, spec in enumerate(specs)
+    ]
+    values = {spec.name: each for spec, each in zip(specs, wanted) if spec.on_host}
+    # Refuse a wrong shape before making data for it.
+    engine.executor.signature.choose_profile(
+        [it.shape if it.on_host else each for it, each in zip(specs, wanted)], values
+    )
+    random, arrays = np.random.default_rng(0), []
+    for spec, shape in zip(specs, wanted):
+        if spec.on_host:
+            arrays.append(np.array(shape, spec.stored).reshape(spec.shape))
+            continue
+        shape = dtypes.carried_shape(spec.stored, shape)
+        # Integers are often indices, for which only 0 and 1 are sure to be valid.
+        data = random.standard_normal(shape) if dtypes.kind(spec.stored) == "float" else random.integers(0, 2, shape)
+        arrays.append(np.asarray(data).astype(dtypes.for_numpy(spec.stored)))
+    return arrays
+
+
+def _shapes(specs: Sequence[TensorSpec], arrays: Sequence[Any]) -> dict[str, Shape]:
+    return {spec.name: array.shape for spec, array in zip(specs, arrays)}
+
+
+def _time_engine(
+    name: str, engine: Engine, arrays: list[Any], seconds: float, warm_up: float, graphs: bool, transfers: bool
+) -> Timings:
+    executor = engine.executor
+    specs, stream = executor.signature.inputs, executor.stream
+    values = {spec.name: tuple(array.ravel().tolist()) for spec, array in zip(specs, arrays) if spec.on_host}
+    with executor.lock, executor.device, ExitStack() as stack:
+        layout = executor.layout(inputs.shapes_of(specs, arrays), values)
+        addresses = executor.staged_addresses(layout)
+        host = stack.enter_context(driver.pinned_memory(layout.total))
+        stack.callback(executor.wait)
+        stack.callback(setattr, executor, "use_graphs", executor.use_graphs)
+        executor.forget_graphs()  # makes room for this one, or takes it away
+        executor.use_graphs = graphs and executor.use_graphs
+        for array, offset in zip(arrays, layout.offsets):
+            ctypes.memmove(host + offset, array.ctypes.data, array.nbytes)
+
+        def upload() -> None:
+            driver.copy(addresses[0], host, layout.split, stream)
+
+        def compute() -> None:
+            (executor.run_data_dependent if layout.data_dependent else executor.run)(layout, addresses, stream)
+
+        def download() -> None:
+            driver.copy(host + layout.split, addresses[0] + layout.split, layout.total - layout.split, stream)
+
+        upload()
+        steps = (upload, compute, download) if transfers else (None, compute, None)
+        throughput, samples = _measure(steps, stream, seconds, warm_up)
+        return Timings(name, _shapes(specs, arrays), bool(layout.graphs), transfers, throughput, samples)
+
+
+def _time_module(
+    name: str, module: Any, engine: Engine, arrays: list[Any], seconds: float, warm_up: float, transfers: bool
+) -> Timings:
+    import torch
+    from torch.utils._pytree import tree_flatten
+
+    if not callable(module):
+        raise InputError(f"benchmark() takes engines, plan files and torch modules, not {type(module).__name__}.")
+    specs, device = engine.inputs, engine.executor.device
+    hosts = [
+        torch.from_numpy(array.astype("float32" if dtypes.kind(spec.dtype) == "float" else spec.dtype))
+        .to(dtypes.for_torch(spec.dtype))
+        .pin_memory()
+        for spec, array in zip(specs, arrays)
+    ]
+    with device, torch.no_grad():
+        tensors = [host.to(f"cuda:{device.index}") for host in hosts]
+        outputs: list[Any] = []
+
+        def upload() -> None:
+            for tensor, host in zip(tensors, hosts):
+                tensor.copy_(host, non_blocking=True)
+
+        def compute() -> None:
+            outputs[:] = filter(torch.is_tensor, tree_flatten(module(*tensors))[0])
+
+        def download() -> None:
+            for output in outputs:
+                output.to("cpu", non_blocking=True)
+
+        steps = (upload, compute, download) if transfers else (None, compute, None)
+        throughput, samples = _measure(steps, torch.cuda.current_stream(device.index).cuda_stream, seconds, warm_up)
+    return Timings(name, _shapes(specs, arrays), False, transfers, throughput, samples)
+
+
+def _measure(
+    steps: tuple[_Step | None, _Step, _Step | None], stream: int, seconds: float, warm_up: float
+) -> tuple[float, dict[str, list[float]]]:
+    """Calls per second, and each call's times in milliseconds."""
+    events = [[driver.create_event(timed=True) for _ in range(4)] for _ in range(_QUEUED)]
+    try:
+        for duration in (warm_up, seconds):
+            samples: dict[str, list[float]] = {key: [] for key in ("latency", "enqueue", "h2d", "compute", "d2h")}
+            busy, queued = 0.0, 4  # few at first: one call may take seconds
+            while not busy or busy < duration:
+                start = time.perf_counter()
+                for marks in events[:queued]:
+                    driver.record(marks[0], stream)
+                    for step, mark in zip(steps, marks[1:]):
+                        before = time.perf_counter()
+                        if step:
+                            step()
+                            if step is steps[1]:
+                                samples["enqueue"].append((time.perf_counter() - before) * 1e3)
+                            driver.record(mark, stream)
+                driver.synchronize(stream)
+                busy += time.perf_counter() - start
+                for first, uploaded, computed, downloaded in events[:queued]:
+                    times = (
+                        driver.milliseconds(first, uploaded) if steps[0] else 0.0,
+                        driver.milliseconds(uploaded if steps[0] else first, computed),
+                        driver.milliseconds(computed, downloaded) if steps[2] else 0.0,
+                    )
+                    for key, value in zip(("h2d", "compute", "d2h", "latency"), (*times, sum(times))):
+                        samples[key].append(value)
+                queued = _QUEUED if busy / len(samples["latency"]) * _QUEUED < duration else 4
+        return len(samples["latency"]) / busy, samples
+    finally:
+        for event in (event for marks in events for event in marks):
+            driver.destroy_event(event)

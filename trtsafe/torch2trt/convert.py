@@ -1,0 +1,202 @@
+"""`torch2trt()`: its arguments, mapped onto trtsafe's builder."""
+
+from __future__ import annotations
+
+from contextlib import nullcontext
+from functools import partial
+from typing import Any, NoReturn, Sequence
+
+import torch
+
+from ..builder import compile as compiler
+from ..builder import precision, shapes
+from ..builder.export import FlatModule
+from ..builder.pipeline import Job
+from ..builder.settings import Settings
+from ..builder.source import Source
+from ..errors import BuildError, InputError
+from ..runtime import api, driver
+from .dataset import Dataset, ListDataset
+from .flattener import Flattener
+from .module import TRTModule
+
+trt = api.tensorrt()
+SizeWrapper = torch.Size  # what `Tensor.size()` returns during conversion
+
+_METHODS = {"ENTROPY_CALIBRATION": "entropy", "ENTROPY_CALIBRATION_2": "entropy2", "MINMAX_CALIBRATION": "minmax"}
+# Where TensorRT has no calibrators, and so no names for them, the names serve as text.
+DEFAULT_CALIBRATION_ALGORITHM = getattr(
+    getattr(trt, "CalibrationAlgoType", None), "ENTROPY_CALIBRATION_2", "ENTROPY_CALIBRATION_2"
+)
+_GPU = getattr(getattr(trt, "DeviceType", None), "GPU", None)
+_DEFAULT_WORKSPACE = 1 << 25
+_OUR_OPTIONS = {"check", "tolerance", "keep_fp32", "optimization_level", "plugins", "cache", "progress"}
+
+
+def tensorrt_converter(method: object, *args: object, **kwargs: object) -> NoReturn:
+    raise BuildError(
+        f"A custom converter for {method} cannot be used: trtsafe converts through ONNX. Try without it. If it is "
+        "needed, convert with torch2trt itself and pass the result to trtsafe.wrap()."
+    )
+
+
+class _InCheckpointOrder(FlatModule):
+    """Numbers the tensors as the flatteners do: dicts by sorted key."""
+
+    def __init__(self, module: Any, arguments: Sequence[Any]) -> None:
+        super().__init__(module, arguments)
+        self.input_flattener = Flattener.from_value(arguments)
+        self.output_flattener = Flattener(None, 0)
+        self.examples = self.input_flattener.flatten(arguments)
+        self._places = _places_in_given_order(arguments, self.input_flattener.schema)
+
+    def call(self, tensors: Sequence[Any]) -> Any:
+        return super().call([tensors[place] for place in self._places])
+
+    def flatten_result(self, result: Any) -> list[tuple[str, Any]]:
+        flattener = Flattener.from_value(result)
+        if not self.output_flattener.size:
+            self.output_flattener = flattener
+        return [(f"output_{index}", tensor) for index, tensor in enumerate(flattener.flatten(result))]
+
+
+def _places_in_given_order(value: Any, schema: Any) -> list[int]:
+    if isinstance(schema, int):
+        return [schema]
+    keys = value if isinstance(schema, dict) else range(len(schema or ()))
+    return [place for key in keys for place in _places_in_given_order(value[key], schema[key])]
+
+
+def torch2trt(
+    module: Any,
+    inputs: Any,
+    input_names: Sequence[str] | None = None,
+    output_names: Sequence[str] | None = None,
+    log_level: Any = trt.Logger.ERROR,
+    fp16_mode: bool = False,
+    max_workspace_size: int = _DEFAULT_WORKSPACE,
+    strict_type_constraints: bool = False,
+    keep_network: bool = True,
+    int8_mode: bool = False,
+    int8_calib_dataset: Any = None,
+    int8_calib_algorithm: Any = DEFAULT_CALIBRATION_ALGORITHM,
+    use_onnx: bool = False,
+    default_device_type: Any = _GPU,
+    dla_core: int = 0,
+    gpu_fallback: bool = True,
+    device_types: dict[Any, Any] = {},  # noqa: B006 (torch2trt's default; never changed)
+    min_shapes: Any = None,
+    max_shapes: Any = None,
+    opt_shapes: Any = None,
+    onnx_opset: int | None = None,
+    max_batch_size: int | None = None,
+    avg_timing_iterations: int | None = None,
+    **kwargs: Any,
+) -> TRTModule:
+    """Converts a module, with torch2trt's arguments. docs/torch2trt.md says what each one does here."""
+    if set(kwargs) - _OUR_OPTIONS:
+        raise BuildError(f"{min(set(kwargs) - _OUR_OPTIONS)}= cannot be honoured: only torch2trt's converters read it.")
+    if device_types:
+        raise BuildError("device_types= cannot be honoured. Use default_device_type=, or trtsafe.build(hook=...).")
+    method = _METHODS.get(getattr(int8_calib_algorithm, "name", int8_calib_algorithm))
+    if int8_mode and not method:
+        raise BuildError(f"int8_calib_algorithm={int8_calib_algorithm} is not one of {', '.join(_METHODS)}.")
+    if int8_mode and fp16_mode and not precision.has_flags():
+        raise BuildError(f"int8_mode with fp16_mode cannot be honoured with {api.title()}. Choose one.")
+
+    dataset = inputs if hasattr(inputs, "median_numel_shapes") else ListDataset([inputs])
+    if not len(dataset):
+        raise InputError("The dataset is empty: it needs at least one example.")
+    arguments = dataset[0]
+    if not isinstance(arguments, (list, tuple)):
+        raise BuildError("inputs= must be a list of the module's arguments, such as [x].")
+    flat = _InCheckpointOrder(module if isinstance(module, torch.nn.Module) else _Function(module), arguments)
+    flat.input_names = list(input_names or (f"input_{index}" for index in range(len(flat.examples))))
+    ranges = _ranges(dataset, flat.input_flattener, min_shapes, opt_shapes, max_shapes, max_batch_size)
+
+    tuning = (fp16_mode, strict_type_constraints, default_device_type, dla_core, gpu_fallback, avg_timing_iterations)
+    keep_fp32 = kwargs.pop("keep_fp32", ())
+    # torch2trt applies its 32 MiB only before TensorRT 10, and later versions often need more.
+    unlimited = max_workspace_size == _DEFAULT_WORKSPACE and (api.is_rtx() or api.version() >= (10,))
+    settings = Settings(
+        "int8" if int8_mode else "fp16" if fp16_mode else None,
+        (keep_fp32,) if isinstance(keep_fp32, str) else tuple(keep_fp32),
+        api.plugin_paths(kwargs.pop("plugins", ())),
+        None if unlimited else int(max_workspace_size),
+        kwargs.pop("optimization_level", None),
+        calibration_method=method if int8_mode else None,
+        hook=partial(_tune, *tuning),
+        hook_key=repr(tuning),
+    )
+    data = dataset if int8_calib_dataset is None else int8_calib_dataset
+    batches = (flat.input_flattener.flatten(data[index]) for index in range(len(data))) if int8_mode else None
+    job = Job(settings, batches, **kwargs)
+    with api.Listening(echo_level=int(log_level)):
+        runner = job.from_module(flat, shapes.parse(ranges, flat.input_names, flat.label), output_names, onnx_opset)
+
+    outputs = [spec.name for spec in runner.outputs]
+    converted = TRTModule(runner, flat.input_names, outputs, flat.input_flattener, flat.output_flattener)
+    converted.constants = {
+        place: value for place, value in enumerate(arguments) if isinstance(value, (int, float, str, type(None)))
+    }
+    if keep_network:
+        converted.parse_network = partial(_parse, job.exported, flat.label, runner.device)
+    return converted
+
+
+class _Function(torch.nn.Module):
+    """torch2trt takes any callable."""
+
+    def __init__(self, function: Any) -> None:
+        super().__init__()
+        self.function = function
+        self.owner = getattr(function, "__self__", None)  # a method's module, so that its weights are exported
+
+    def forward(self, *arguments: Any) -> Any:
+        return self.function(*arguments)
+
+
+def _ranges(dataset: Dataset, flattener: Flattener, low: Any, usual: Any, high: Any, batch: int | None) -> list[Any]:
+    lows = dataset.min_shapes(flat=True) if low is None else flattener.flatten(low)
+    usuals = dataset.median_numel_shapes(flat=True) if usual is None else flattener.flatten(usual)
+    highs = dataset.max_shapes(flat=True) if high is None else flattener.flatten(high)
+    if batch is not None:
+        lows = [(1, *shape[1:]) if shape else () for shape in lows]
+        highs = [(batch, *shape[1:]) if shape else () for shape in highs]
+    return [tuple(map(tuple, bounds)) if bounds[0] else None for bounds in zip(lows, usuals, highs)]
+
+
+def _tune(
+    fp16: bool,
+    strict: bool,
+    device_type: Any,
+    dla_core: int,
+    gpu_fallback: bool,
+    timing_iterations: int | None,
+    network: Any,
+    config: Any,
+) -> None:
+    flags = trt.BuilderFlag
+    config.set_flag(flags.TF32)  # torch2trt leaves it on
+    if precision.has_flags():  # otherwise the types are in the graph, and always strict
+        if fp16:
+            config.set_flag(flags.FP16)
+        if strict:
+            config.set_flag(flags.OBEY_PRECISION_CONSTRAINTS)
+    if timing_iterations is not None:
+        config.avg_timing_iterations = timing_iterations
+    if device_type != _GPU:
+        if dla_core >= network.builder.num_DLA_cores:
+            raise BuildError(f"default_device_type={device_type} cannot be honoured: there is no DLA core {dla_core}.")
+        config.default_device_type, config.DLA_core = device_type, dla_core
+        if gpu_fallback:
+            config.set_flag(flags.GPU_FALLBACK)
+
+
+def _parse(model: bytes | None, label: str, device: int) -> tuple[Any, ...]:
+    """A cached build parses nothing, so the network is made when it is first asked for."""
+    if model is None:
+        raise BuildError(f"The network of {label} was not kept: its weights are over 2 GiB.")
+    with driver.device(device) if driver.has_gpu() else nullcontext():
+        builder = compiler.create_builder()
+        return (*compiler.parse(builder, Source(model, label)), builder)
