@@ -11,7 +11,7 @@ from ..loader.activation import status
 from ..loader.problems import BUILDER
 from ..runtime import api, driver, dtypes, inputs
 from ..runtime.signature import LONGEST_NAME, Profile, Signature, TensorSpec
-from . import cache, calibration, precision, progress
+from . import cache, calibration, instance_norm, precision, progress
 from .settings import Settings
 from .source import Source
 
@@ -30,7 +30,6 @@ def create_builder() -> Any:
         except TypeError as error:  # how the bindings report a null result
             known = "".join(f"\n{problem}" for problem in status().blocking(BUILDER))
             raise BuildError(f"TensorRT's builder cannot start. {heard}{known}") from error
-    builder.error_recorder = api.error_recorder()
     if not _first_builder:  # while one lives, the next starts at once, not in several seconds
         _first_builder.append(api.keep_forever(builder))
     return builder
@@ -38,23 +37,23 @@ def create_builder() -> Any:
 
 def create_network(builder: Any) -> Any:
     kinds = api.tensorrt().NetworkDefinitionCreationFlag
-    flag = getattr(kinds, "EXPLICIT_BATCH" if precision.has_flags() else "STRONGLY_TYPED", None)
+    flag = getattr(kinds, "EXPLICIT_BATCH" if api.has_precision_flags() else "STRONGLY_TYPED", None)
     return builder.create_network(0 if flag is None else 1 << int(flag))
 
 
-def parse(builder: Any, source: Source) -> tuple[Any, Any]:
-    """The network, and the parser, which owns its weights."""
+def parse(builder: Any, source: Source) -> Any:
+    """The network. It keeps its parser, which owns the weights, alive."""
     trt = api.tensorrt()
     network = create_network(builder)
     parser = trt.OnnxParser(network, api.logger())
-    if hasattr(getattr(trt, "OnnxParserFlag", None), "NATIVE_INSTANCENORM"):
-        parser.set_flag(trt.OnnxParserFlag.NATIVE_INSTANCENORM)  # the plugin would need cuDNN
+    if instance_norm.native_flag() is not None:
+        parser.set_flag(instance_norm.native_flag())
     with api.Listening() as heard:
         parsed = parser.parse(source.data, source.path) if source.external_files else parser.parse(source.data)
     if not parsed:
         faults = [_describe(parser.get_error(index), source) for index in range(parser.num_errors)]
-        raise BuildError("\n  ".join([f"{api.title()} cannot read {source.label}:", *faults[:5], str(heard)]))
-    return network, parser
+        raise BuildError("\n  ".join([f"{api.title()} cannot read {source.label}:", *(faults[:5] or [str(heard)])]))
+    return network
 
 
 def _describe(error: Any, source: Source) -> str:
@@ -86,9 +85,13 @@ def compile_plan(
         if device:
             stack.enter_context(device)
         builder = create_builder()
-        network, _parser = parse(builder, source)
+        kept = [name for place in source.select(settings.keep_fp32) for name in source.model.graph.node[place].output]
+        source, squaring = instance_norm.spell_out(source)
+        network = parse(builder, source)
+        # Only now: a parser whose network inherited a recorder crashes when it is destroyed.
+        builder.error_recorder = api.error_recorder()
         config = builder.create_builder_config()
-        precision.configure(network, config, source, settings)
+        precision.configure(network, config, source, settings, [*kept, *squaring])
         _apply_settings(config, settings)
         library_tactics = _set_tactics(network, config)
         ranges = _ranges(network, source, profiles, examples, lenient=settings.hook is not None)

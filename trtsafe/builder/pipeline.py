@@ -82,7 +82,7 @@ def _read(model: Any) -> Source:
         model = model.SerializeToString()
     if not isinstance(model, (bytes, bytearray, memoryview)):
         raise BuildError(f"build() takes a torch module, or an ONNX path, bytes or model, not {type(model).__name__}.")
-    return Source(bytes(model), "The ONNX model")
+    return Source(bytes(model), "the ONNX model")
 
 
 @dataclass

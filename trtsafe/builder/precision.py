@@ -12,11 +12,6 @@ from .source import Source
 _DTYPES = {"fp16": "float16", "bf16": "bfloat16"}
 
 
-def has_flags() -> bool:
-    """TensorRT 11 and TensorRT-RTX have none: they compute in the graph's own types."""
-    return hasattr(api.tensorrt().BuilderFlag, "FP16")
-
-
 def check(source: Source, settings: Settings, has_calibration: bool, device: driver.Device | None) -> None:
     precision, quantized = settings.precision, source.is_quantized()
     calibrates = precision == "int8" and not quantized
@@ -35,29 +30,30 @@ def check(source: Source, settings: Settings, has_calibration: bool, device: dri
             f"{source.label} has {min(clashing, default='quantized')} weights or values, so it cannot be built in "
             f"{precision}. Leave precision= out to keep its own types, or start from the fp32 model."
         )
-    if precision == "bf16" and has_flags() and not hasattr(api.tensorrt().BuilderFlag, "BF16"):
+    if precision == "bf16" and api.has_precision_flags() and not hasattr(api.tensorrt().BuilderFlag, "BF16"):
         raise BuildError(f"{api.title()} has no bf16. Use fp16, or TensorRT 10 or later.")
     if precision == "bf16" and device and device.capability < (8, 0):
         raise BuildError(f"The {device.name} has no bf16, which came with Ampere. Use fp16.")
-    if source.select(settings.keep_fp32) and narrow and not has_flags():
+    if source.select(settings.keep_fp32) and narrow and not api.has_precision_flags():
         raise BuildError(
             f"keep_fp32 needs an fp32 model with {api.title()}, and {source.label} has {min(narrow)} in it."
         )
 
 
 def needs_conversion(source: Source, settings: Settings) -> bool:
-    if has_flags() or settings.precision in (None, "fp32"):
+    if api.has_precision_flags() or settings.precision in (None, "fp32"):
         return False
     if settings.precision == "int8":
         return not source.is_quantized()
     return _DTYPES[str(settings.precision)] not in source.float_types() or "float32" in source.weight_types()
 
 
-def configure(network: Any, config: Any, source: Source, settings: Settings) -> None:
+def configure(network: Any, config: Any, source: Source, settings: Settings, in_fp32: list[str]) -> None:
+    """`in_fp32` names the values whose nodes are to stay in fp32."""
     flags = api.tensorrt().BuilderFlag
     if settings.precision in (None, "fp32"):
         config.clear_flag(flags.TF32)  # on by default, and it keeps only 10 bits
-    if not has_flags():
+    if not api.has_precision_flags():
         return
     types = source.float_types()
     wanted = {
@@ -68,19 +64,19 @@ def configure(network: Any, config: Any, source: Source, settings: Settings) -> 
     for name in wanted:
         if wanted[name] and hasattr(flags, name):
             config.set_flag(getattr(flags, name))
-    if settings.keep_fp32:
-        _keep_in_fp32(network, source, source.select(settings.keep_fp32))
+    if in_fp32:
+        _keep_in_fp32(network, source, in_fp32)
         config.set_flag(flags.OBEY_PRECISION_CONSTRAINTS)
 
 
-def _keep_in_fp32(network: Any, source: Source, places: list[int]) -> None:
+def _keep_in_fp32(network: Any, source: Source, names: list[str]) -> None:
     """One node becomes several layers: those between its outputs and the values of other nodes."""
     trt = api.tensorrt()
     nodes = source.model.graph.node
     values = {name for node in nodes if node.op_type != "Constant" for name in node.output}
     layers = [network.get_layer(index) for index in range(network.num_layers)]
     producers = {layer.get_output(index).name: layer for layer in layers for index in range(layer.num_outputs)}
-    pending = [name for place in places for name in nodes[place].output]
+    pending = list(names)
     while pending:
         layer = producers.pop(pending.pop(), None)
         if layer is None:

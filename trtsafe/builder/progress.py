@@ -31,7 +31,7 @@ def monitored(config: Any, label: str, show: bool | None) -> Iterator[None]:
         is_terminal = bool(sys.stderr and sys.stderr.isatty())
         bar = stack.enter_context(_ticking_bar(label)) if (is_terminal if show is None else show) else None
         if can_stop and config.progress_monitor is None:
-            config.progress_monitor = monitor = _monitor(trt, bar, interrupted)  # noqa: F841 (keeps it alive)
+            config.progress_monitor = _monitor(trt, bar, interrupted)
         yield
     if interrupted.is_set():
         raise KeyboardInterrupt

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import logging
 import os
 import re
 from typing import Any, Sequence
@@ -40,6 +41,9 @@ def convert(source: Source, settings: Settings, batches: Sequence[Batch], folder
         taken.add(node.name)
     kept = [model.graph.node[index].name for index in source.select(settings.keep_fp32)]
     path = os.path.join(folder, "typed.onnx")
+    # ONNX Runtime's advice is for its own users, and logging it would configure the program's root logger.
+    root, quiet = logging.getLogger(), logging.NullHandler()
+    root.addHandler(quiet)
     try:
         if source.external_files:
             onnx.load_external_data_for_model(model, os.path.dirname(str(source.path)))
@@ -52,6 +56,8 @@ def convert(source: Source, settings: Settings, batches: Sequence[Batch], folder
         raise
     except Exception as error:
         raise BuildError(f"{source.label} cannot be converted to {settings.precision}: {error}") from error
+    finally:
+        root.removeHandler(quiet)
     return Source.read(path, source.label)
 
 

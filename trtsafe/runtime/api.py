@@ -38,6 +38,11 @@ def version() -> tuple[int, ...]:
     return numbers(tensorrt().__version__)
 
 
+def has_precision_flags() -> bool:
+    """TensorRT 11 and TensorRT-RTX have none: they compute in the graph's own types."""
+    return hasattr(tensorrt().BuilderFlag, "FP16")
+
+
 def title() -> str:
     return f"{'TensorRT-RTX' if is_rtx() else 'TensorRT'} {tensorrt().__version__}"
 

@@ -9,7 +9,7 @@ from typing import Any, NoReturn, Sequence
 import torch
 
 from ..builder import compile as compiler
-from ..builder import precision, shapes
+from ..builder import shapes
 from ..builder.export import FlatModule
 from ..builder.pipeline import Job
 from ..builder.settings import Settings
@@ -101,7 +101,7 @@ def torch2trt(
     method = _METHODS.get(getattr(int8_calib_algorithm, "name", int8_calib_algorithm))
     if int8_mode and not method:
         raise BuildError(f"int8_calib_algorithm={int8_calib_algorithm} is not one of {', '.join(_METHODS)}.")
-    if int8_mode and fp16_mode and not precision.has_flags():
+    if int8_mode and fp16_mode and not api.has_precision_flags():
         raise BuildError(f"int8_mode with fp16_mode cannot be honoured with {api.title()}. Choose one.")
 
     dataset = inputs if hasattr(inputs, "median_numel_shapes") else ListDataset([inputs])
@@ -178,7 +178,7 @@ def _tune(
 ) -> None:
     flags = trt.BuilderFlag
     config.set_flag(flags.TF32)  # torch2trt leaves it on
-    if precision.has_flags():  # otherwise the types are in the graph, and always strict
+    if api.has_precision_flags():  # otherwise the types are in the graph, and always strict
         if fp16:
             config.set_flag(flags.FP16)
         if strict:
@@ -193,10 +193,9 @@ def _tune(
             config.set_flag(flags.GPU_FALLBACK)
 
 
-def _parse(model: bytes | None, label: str, device: int) -> tuple[Any, ...]:
+def _parse(model: bytes | None, label: str, device: int) -> Any:
     """A cached build parses nothing, so the network is made when it is first asked for."""
     if model is None:
         raise BuildError(f"The network of {label} was not kept: its weights are over 2 GiB.")
     with driver.device(device) if driver.has_gpu() else nullcontext():
-        builder = compiler.create_builder()
-        return (*compiler.parse(builder, Source(model, label)), builder)
+        return compiler.parse(compiler.create_builder(), Source(model, label))

@@ -72,7 +72,7 @@ class TRTModule(torch.nn.Module):
             self._network = self.parse_network()
         if self._network is None:
             raise AttributeError("network")
-        return self._network[0]
+        return self._network
 
     def enable_profiling(self) -> None:
         self._require_runner()

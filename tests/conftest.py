@@ -1,0 +1,44 @@
+import os
+
+import trtsafe  # noqa: F401 (first, as in a user's program)
+from trtsafe.runtime.driver import has_gpu
+
+import pytest
+from hypothesis import settings
+
+NO_GPU = "needs a GPU"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="fail a test that skips for anything but a missing GPU")
+
+
+def pytest_collection_modifyitems(items):
+    on_gpu = [item for item in items if item.get_closest_marker("gpu")]
+    if on_gpu and not has_gpu():
+        for item in on_gpu:
+            item.add_marker(pytest.mark.skip(reason=NO_GPU))
+
+
+def _fail_if_skipped(report, config):
+    if report.skipped and config.getoption("--no-skips") and NO_GPU not in str(report.longrepr):
+        report.outcome, report.longrepr = "failed", f"skipped under --no-skips: {report.longrepr}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return _fail_if_skipped((yield), item.config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return _fail_if_skipped((yield), collector.config)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["TRTSAFE_CACHE"] = str(tmp_path_factory.mktemp("cache"))

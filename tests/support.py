@@ -1,0 +1,55 @@
+"""Helpers that all test folders share."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import trtsafe
+
+import numpy as np
+
+ROOT = Path(__file__).resolve().parent.parent
+SOURCE = str(Path(trtsafe.__file__).parent.parent)
+
+
+def python(*arguments, env=(), **options):
+    """Runs this Python, with trtsafe importable."""
+    path = os.pathsep.join(filter(None, [SOURCE, os.environ.get("PYTHONPATH")]))
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        env={**os.environ, "PYTHONPATH": path, **dict(env)},
+        capture_output=True,
+        text=True,
+        timeout=300,
+        **options,
+    )
+
+
+def script(folder, code, *arguments, **options):
+    path = Path(folder, "program.py")
+    path.write_text(textwrap.dedent(code))
+    return python(path, *arguments, **options)
+
+
+def output_of(process):
+    assert process.returncode == 0, process.stdout + process.stderr
+    return process.stdout
+
+
+def relative_error(got, expected):
+    got, expected = (
+        np.asarray(it.detach().cpu().double() if hasattr(it, "cpu") else it, float) for it in (got, expected)
+    )
+    assert got.shape == expected.shape
+    return np.linalg.norm(got - expected) / np.linalg.norm(expected)
+
+
+def onnx_model(text, **weights):
+    """A model from ONNX's own text form."""
+    import onnx
+
+    model = onnx.parser.parse_model('<ir_version: 8, opset_import: ["": 17]>\n' + text)
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(value, name) for name, value in weights.items())
+    return model
