@@ -9,6 +9,7 @@ import itertools
 import json
 import statistics
 import time
+from contextlib import ExitStack
 from importlib.util import find_spec
 
 import trtsafe
@@ -21,6 +22,7 @@ import torchvision
 from torch import nn
 
 trt = api.tensorrt()
+CLEAN_UP = ExitStack()
 ROUNDS = 5
 IMAGE = (3, 224, 224)
 MODELS = {
@@ -81,7 +83,8 @@ def polygraphy(engine, **options):
 
     runner, (given,), (made,) = TrtRunner(deserialize(engine)), engine.inputs, engine.outputs
     runner.activate()
-    return lambda x, keep=runner: runner.infer({given.name: x}, **options)[made.name]
+    CLEAN_UP.callback(runner.deactivate)
+    return lambda x: runner.infer({given.name: x}, **options)[made.name]
 
 
 def torch2trt(engine):
@@ -181,7 +184,7 @@ def main():
     context, stream = cuda.Device(0).retain_primary_context(), torch.cuda.Stream()
     context.push()
     try:
-        with torch.no_grad(), torch.cuda.stream(stream):
+        with CLEAN_UP, torch.no_grad(), torch.cuda.stream(stream):
             for name in options.model or MODELS:
                 figures = results["models"][name] = measure(name, stream, options.optimization_level)
                 if name in ("MLP", "ResNet-18"):

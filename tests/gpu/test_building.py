@@ -37,7 +37,7 @@ def test_an_overflow_in_fp16_is_caught_and_can_be_mended():
     with pytest.raises(trtsafe.BuildError, match=r"(?s)fp16 engine for Overflowing is wrong.*keep_fp32") as caught:
         build(model, [x], **options)
     print(caught.value)
-    assert relative_error(build(model, [x], keep_fp32=["norm"], **options)(x), model(x)) < 1e-2
+    assert relative_error(build(model, [x], keep_fp32=["first", "norm"], **options)(x), model(x)) < 1e-2
 
 
 def test_an_onnx_model_is_checked_too():

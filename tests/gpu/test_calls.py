@@ -176,7 +176,7 @@ def test_scalars_and_empty_tensors(make):
 @each_kind
 def test_outputs_whose_shape_depends_on_the_data(make):
     engine = zoo.load("nonzero")
-    for x in (np.float32([0, 1, 0, 2]), np.zeros(4, np.float32), np.ones(4096, np.float32), np.float32([3, 0, 0, 0])):
+    for x in (np.float32([0, 1, 0, 2]), np.zeros(4, np.float32), np.ones(4096, np.float32), np.float32([3, 0, 0])):
         found = host(engine(make(x)))
         assert found.dtype == np.int64
         assert found.tolist() == [np.flatnonzero(x).tolist()]
@@ -196,6 +196,8 @@ def test_shape_tensors(make):
         assert host(engine(x, make(np.array(size)))).tolist() == np.full(size, 7).tolist()
     with pytest.raises(trtsafe.InputError, match=r"values \(9, 1\), but the engine takes \(1, 1\) to \(8, 8\)"):
         engine(x, [9, 1])
+    with pytest.raises(trtsafe.InputError, match=r"values \(1, 9\)"):
+        engine(x, [1, 9])
 
 
 @each_kind

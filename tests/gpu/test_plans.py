@@ -19,10 +19,10 @@ NEGATE = "g (float[4] x) => (float[4] y) { y = Neg(x) }"
 
 
 def test_a_plan_from_another_version_names_both():
-    plan = bytearray(zoo.plan("static"))
-    plan[24:27] = bytes([7, 1, 3])
+    ours = zoo.plan("static")
+    plan = ours[:24] + bytes([7, 1, 3]) + bytes(len(ours) - 27)
     with pytest.raises(trtsafe.EngineError, match=rf"built by TensorRT\S* 7\.1\.3.*this is {api.title()}"):
-        trtsafe.load(bytes(plan))
+        trtsafe.load(plan)
 
 
 def test_a_damaged_plan_names_this_gpu():
@@ -43,14 +43,15 @@ def test_a_vectorized_format_is_refused_rather_than_misread():
         network.get_input(0).allowed_formats = 1 << int(api.tensorrt().TensorFormat.CHW32)
 
     model = onnx_model("g (float[1,32,2,2] x) => (float[1,32,2,2] y) { y = Relu(x) }")
-    with pytest.raises(trtsafe.EngineError, match="CHW32"):
+    with pytest.raises(trtsafe.EngineError, match="only row-major"):
         trtsafe.load(trtsafe.build(model, hook=vectorize, optimization_level=0).plan)
 
 
 @each_kind
 def test_int8_inputs_and_outputs(make):
     model = onnx_model(
-        "g (int8[1,4,1,1] x) => (int8[1,4,1,1] y) { f = DequantizeLinear(x, s, z) r = Relu(f) y = QuantizeLinear(r, s, z) }",
+        "g (int8[1,4,1,1] x) => (int8[1,4,1,1] y) "
+        "{ f = DequantizeLinear(x, s, z) r = Relu(f) y = QuantizeLinear(r, s, z) }",
         s=np.array(1, np.float32),
         z=np.array(0, np.int8),
     )

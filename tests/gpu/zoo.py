@@ -70,7 +70,8 @@ MODELS = {
         """g (float[1] x) => (float[1] y) {
             go = Constant<value=bool{1}>()
             y = Loop("", go, x) <body = step(int64 i, bool c, float[1] v) => (bool more, float[1] w) {
-                w = Add(v, v) limit = Constant<value=float{100}>() top = ReduceMax<keepdims=0>(w) more = Less(top, limit)
+                w = Add(v, v) limit = Constant<value=float{100}>()
+                top = ReduceMax<keepdims=0>(w) more = Less(top, limit)
             }> }""",
         {},
     ),

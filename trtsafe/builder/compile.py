@@ -15,6 +15,8 @@ from . import cache, calibration, instance_norm, precision, progress
 from .settings import Settings
 from .source import Source
 
+# NVIDIA's plugins that take their cuDNN handle from TensorRT.
+_CUDNN_PLUGINS = ("InstanceNormalization", "InstanceNormalization_TRT", "GroupNormalizationPlugin")
 _first_builder: list[Any] = []
 
 
@@ -93,7 +95,7 @@ def compile_plan(
         config = builder.create_builder_config()
         precision.configure(network, config, source, settings, [*kept, *squaring])
         _apply_settings(config, settings)
-        library_tactics = _set_tactics(network, config)
+        library_tactics = _set_tactics(network, config, source)
         ranges = _ranges(network, source, profiles, examples, lenient=settings.hook is not None)
         for each in filter(None, ranges):
             config.add_optimization_profile(_profile(builder, network, each))
@@ -148,13 +150,12 @@ def _apply_settings(config: Any, settings: Settings) -> None:
         config.set_preview_feature(trt.PreviewFeature.PROFILE_SHARING_0806, True)
 
 
-def _set_tactics(network: Any, config: Any) -> int:
+def _set_tactics(network: Any, config: Any, source: Source) -> int:
     """cuBLAS and cuDNN cost memory and bring the conflicts back. Returns the tactics that were turned off."""
-    sources = api.tensorrt().TacticSource
-    mask = sum(1 << int(getattr(sources, name)) for name in ("CUBLAS", "CUBLAS_LT", "CUDNN") if hasattr(sources, name))
-    # A plugin of the older kind is given its cuBLAS and cuDNN handles only if these tactics are on.
-    if any(network.get_layer(index).type.name in ("PLUGIN", "PLUGIN_V2") for index in range(network.num_layers)):
-        return 0
+    has_plugins = any("PLUGIN" in network.get_layer(index).type.name for index in range(network.num_layers))
+    needs_cudnn = has_plugins and any(node.op_type in _CUDNN_PLUGINS for node in source.nodes())
+    sources, names = api.tensorrt().TacticSource, ("CUBLAS", "CUBLAS_LT", *(() if needs_cudnn else ("CUDNN",)))
+    mask = sum(1 << int(getattr(sources, name)) for name in names if hasattr(sources, name))
     if mask:
         config.set_tactic_sources(config.get_tactic_sources() & ~mask)
     return mask
@@ -210,7 +211,7 @@ def _specs(network: Any, source: Source) -> tuple[tuple[TensorSpec, ...], tuple[
     def spec(tensor: Any, is_input: bool) -> TensorSpec:
         stored, on_host = dtypes.from_tensorrt(tensor.dtype), is_input and tensor.is_shape_tensor
         dtype = dtypes.widened(stored, declared.get(tensor.name))
-        return TensorSpec(tensor.name, dtype, tuple(tensor.shape), stored, on_host)
+        return TensorSpec(tensor.name, dtype, api.shape_of(tensor.shape), stored, on_host)
 
     return (
         tuple(spec(network.get_input(index), True) for index in range(network.num_inputs)),

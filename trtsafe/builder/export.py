@@ -6,6 +6,7 @@ import inspect
 import os
 import warnings
 from contextlib import ExitStack, contextmanager
+from itertools import count
 from typing import Any, Iterator, Mapping, Sequence
 
 import torch
@@ -21,7 +22,7 @@ def leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     if torch.is_tensor(value):
         yield path, value
     elif isinstance(value, (Mapping, list, tuple)):
-        keys = value if isinstance(value, Mapping) else getattr(value, "_fields", None) or range(len(value))
+        keys = value if isinstance(value, Mapping) else value._fields if hasattr(value, "_fields") else count()
         for key, item in zip(keys, value.values() if isinstance(value, Mapping) else value):
             yield from leaves(item, f"{path}_{key}" if path else str(key))
 
@@ -96,13 +97,13 @@ class FlatModule(torch.nn.Module):
                     buffer.data.copy_(before)
 
 
-def _argument_names(module: Any, count: int) -> list[str]:
+def _argument_names(module: Any, total: int) -> list[str]:
     try:
         parameters = inspect.signature(module.forward).parameters.values()
         names = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
     except ValueError:  # TorchScript
         names = []
-    return [*names, *(f"input_{index}" for index in range(len(names), count))][:count]
+    return [*names, *(f"input_{index}" for index in range(len(names), total))][:total]
 
 
 def _copies(tensors: Sequence[Any]) -> tuple[Any, ...]:
@@ -181,7 +182,28 @@ def _trace(flat: FlatModule, path: str, axes: dict[str, list[int]], opset: int, 
     options = {"dynamo": False} if "dynamo" in inspect.signature(torch.onnx.export).parameters else {}
     # Names are the input's own: TensorRT takes axes with the same name to be equal.
     dynamic = {name: {axis: f"{name}_{axis}" for axis in varying} for name, varying in axes.items() if varying}
-    torch.onnx.export(flat, _copies(flat.examples), path, opset_version=opset, dynamic_axes=dynamic, **names, **options)
+    torch.onnx.register_custom_op_symbolic("aten::floor_divide", _floor_divide, opset)
+    try:
+        examples = _copies(flat.examples)
+        torch.onnx.export(flat, examples, path, opset_version=opset, dynamic_axes=dynamic, **names, **options)
+    finally:
+        torch.onnx.unregister_custom_op_symbolic("aten::floor_divide", opset)
+
+
+def _floor_divide(graph, left: Any, right: Any) -> Any:  # type: ignore[no-untyped-def]
+    """The exporter's own `//` rounds towards zero. torch 1.13 fails on an annotation of the first parameter."""
+    if not left.type().scalarType():
+        raise BuildError("The type of an operand of // is unknown.")  # the newer exporter takes over
+    quotient = graph.op("Div", left, right)
+    if {left.type().scalarType(), right.type().scalarType()} & {"Float", "Half", "Double", "BFloat16"}:
+        return graph.op("Floor", quotient)
+    if left.type().dim() == 0:  # a size, which is never negative and must stay fit for use in a shape
+        return quotient
+    rest = graph.op("Sub", left, graph.op("Mul", quotient, right))
+    zero = graph.op("Sub", rest, rest)
+    signed = graph.op("Where", graph.op("Less", right, zero), graph.op("Sub", zero, rest), rest)
+    one = graph.op("Constant", value_t=torch.tensor(1))
+    return graph.op("Where", graph.op("Less", signed, zero), graph.op("Sub", quotient, one), quotient)
 
 
 def _export_with_dynamo(

@@ -33,7 +33,8 @@ def spell_out(source: Source) -> tuple[Source, list[str]]:
 
 
 def _steps(node: Any, index: int, opset: int) -> list[Any]:
-    helper, steps = import_onnx().helper, []
+    helper = import_onnx().helper
+    steps: list[Any] = []
 
     def add(operator: str, *inputs: str, **attributes: Any) -> str:
         name = f"{node.name}.{_OPERATOR}{index}.{len(steps)}"

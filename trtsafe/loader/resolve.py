@@ -97,9 +97,10 @@ def walk(machine: Machine, demands: Iterable[Demand], choice: Choice) -> Walk:
             for member in copy.files if FAMILIES[group.family].together else (name,):
                 if member not in files:
                     files[member] = copy.files[member]
-                    if member in copy.loaded:  # its own imports are bound already
-                        continue
                     library = machine.read(files[member])
+                    if member in copy.loaded:  # its imports are bound already, and only need listing
+                        queue.extend((Demand(it.by, it.names, optional=True), blame) for it in library.demands)
+                        continue
                     if library.defect:
                         return Walk(files, Flaw("defect", demand, member, copy, library.defect, blame), None)
                     queue.extend((further, blame) for further in library.demands)

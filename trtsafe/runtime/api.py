@@ -8,7 +8,7 @@ import os
 import threading
 import warnings
 from functools import lru_cache
-from typing import Any, Iterable
+from typing import Any, Callable, Iterable
 
 from ..errors import EngineError, LoadError
 from ..loader.activation import import_tensorrt
@@ -151,30 +151,42 @@ def create_runtime(allow_host_code: bool) -> Any:
     return runtime
 
 
-def create_context(engine: Any) -> Any:
-    """Without memory of its own for activations."""
-    strategy = getattr(tensorrt(), "ExecutionContextAllocationStrategy", None)
-    if strategy:
-        return engine.create_execution_context(strategy.USER_MANAGED)
-    return engine.create_execution_context_without_device_memory()
+def create_context(engine: Any, old_plan: bool) -> Any:
+    """Without memory of its own for activations. An `old_plan` runs on the TensorRT 8 runtime that it embeds."""
+    if old_plan:
+        return _deprecated(engine.create_execution_context_without_device_memory)
+    return engine.create_execution_context(tensorrt().ExecutionContextAllocationStrategy.USER_MANAGED)
 
 
-def workspace_size(engine: Any) -> int:
-    return engine.device_memory_size_v2 if hasattr(engine, "device_memory_size_v2") else engine.device_memory_size
+def workspace_size(engine: Any, old_plan: bool) -> int:
+    if old_plan or not hasattr(engine, "device_memory_size_v2"):
+        return _deprecated(lambda: engine.device_memory_size)
+    return engine.device_memory_size_v2
 
 
-def set_workspace(context: Any, address: int, size: int) -> None:
-    if hasattr(context, "set_device_memory"):
-        context.set_device_memory(address, size)
+def set_workspace(context: Any, address: int, size: int, old_plan: bool) -> None:
+    if old_plan or not hasattr(context, "set_device_memory"):
+        _deprecated(lambda: setattr(context, "device_memory", address))
     else:
-        context.device_memory = address
+        context.set_device_memory(address, size)
 
 
-def tensor_formats(engine: Any, name: str) -> list[Any]:
-    """One for each profile; TensorRT 8 tells only the first."""
-    if hasattr(engine, "get_tensor_profile_values"):
-        return [engine.get_tensor_format(name, profile) for profile in range(engine.num_optimization_profiles)]
-    return [engine.get_tensor_format(name)]
+def _deprecated(call: Callable[[], Any]) -> Any:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)
+        return call()
+
+
+def shape_of(dims: Any) -> tuple[int, ...]:
+    """TensorRT gives a length of -1 to a shape that it cannot tell."""
+    return tuple(dims) if dims.__len__() >= 0 else (-1,)
+
+
+def tensor_formats(engine: Any, name: str, old_plan: bool) -> list[str]:
+    """Described in words, since the lean runtime has no names for them. TensorRT 8 tells only the first profile's."""
+    if old_plan:
+        return [engine.get_tensor_format_desc(name) or ""]
+    return [engine.get_tensor_format_desc(name, index) or "" for index in range(engine.num_optimization_profiles)]
 
 
 def profile_range(engine: Any, name: str, profile: int, of_values: bool) -> tuple[tuple[int, ...], ...]:
@@ -184,8 +196,7 @@ def profile_range(engine: Any, name: str, profile: int, of_values: bool) -> tupl
     elif hasattr(engine, "get_tensor_profile_values"):
         found = engine.get_tensor_profile_values(profile, name)
     else:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", DeprecationWarning)  # TensorRT 8 has no successor to it
-            first = engine.num_bindings // engine.num_optimization_profiles * profile
-            found = engine.get_profile_shape_input(profile, first + engine.get_binding_index(name))
+        # TensorRT 8 returns only the first value of each bound. It checks the others itself, at the call.
+        first = _deprecated(lambda: engine.num_bindings) // engine.num_optimization_profiles * profile
+        found = _deprecated(lambda: engine.get_profile_shape_input(profile, first + engine.get_binding_index(name)))
     return tuple(tuple(bound) for bound in found)

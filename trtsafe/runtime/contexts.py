@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Sequence
+from typing import Any, Collection, Sequence
 
 import numpy as np
 
@@ -27,6 +27,8 @@ class Layout:
             if spec.on_host
         }
         self.graphs: dict[tuple[int, ...], Any] = {}
+        self.staged: Any = None  # the one among `graphs` that works on the executor's staging memory
+        self.due: tuple[tuple[int, ...], ...] = ()  # addresses that get a graph of their own when next seen
         self.failed_captures = 0
 
     def complete(self, output_shapes: Sequence[Shape]) -> None:
@@ -60,11 +62,11 @@ class Layout:
 
 
 class Context:
-    def __init__(self, engine: Any, workspace: driver.Memory) -> None:
+    def __init__(self, engine: Any, workspace: driver.Memory, old_plan: bool) -> None:
         with api.Listening() as heard:
-            self.trt = api.create_context(engine)
+            self.trt = api.create_context(engine, old_plan)
             if self.trt is not None:
-                api.set_workspace(self.trt, workspace.address, workspace.size)
+                api.set_workspace(self.trt, workspace.address, workspace.size, old_plan)
         if self.trt is None or heard.errors:
             if "out of memory" in str(heard).lower():
                 raise driver.out_of_memory("creating an execution context")
@@ -90,13 +92,13 @@ class Context:
                     raise EngineError(f"The address of {name!r} was refused. {heard}")
         self.layout = layout
 
-    def output_shapes(self, layout: Layout) -> list[Shape]:
+    def output_shapes(self, layout: Layout, data_dependent: Collection[str] = ()) -> list[Shape]:
         with api.Listening() as heard:
-            try:
-                shapes = [tuple(self.trt.get_tensor_shape(spec.name)) for spec in layout.specs[layout.input_count :]]
-            except (ValueError, SystemError):  # TensorRT's sign of failure is a shape of length -1
-                shapes = []
-        if heard.errors or not shapes:
+            shapes = [
+                (-1,) if spec.name in data_dependent else api.shape_of(self.trt.get_tensor_shape(spec.name))
+                for spec in layout.specs[layout.input_count :]
+            ]
+        if heard.errors:
             self.layout = None
             given = {spec.name: shape for spec, shape in zip(layout.specs, layout.shapes)}
             raise InputError(f"The inputs' shapes {given} do not fit each other or the model. {heard}")

@@ -54,6 +54,13 @@ def call(name: str, *arguments: object) -> None:
         raise failure(name, code)
 
 
+def bind(name: str, *argument_types: Any) -> Any:
+    """A function that takes plain numbers, for the hot path. The caller checks its result."""
+    function = library()[name]
+    function.argtypes = argument_types
+    return function
+
+
 def _create(name: str, *arguments: object) -> int:
     handle = c_void_p()
     call(name, byref(handle), *arguments)

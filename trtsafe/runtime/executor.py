@@ -5,12 +5,13 @@ Every method but `close` expects the caller to hold `lock`, with the device's co
 
 from __future__ import annotations
 
+import math
 import threading
 from contextlib import suppress
-from ctypes import c_void_p
+from ctypes import c_size_t, c_void_p
 from typing import Any, Callable, Sequence
 
-from ..errors import EngineError
+from ..errors import EngineError, InputError
 from . import api, driver, plans, signature
 from .contexts import Context, Layout, output_allocator
 from .graphs import Graph, GraphCache
@@ -31,6 +32,10 @@ class Executor:
         self.on_close: list[Callable[[], None]] = []
         self.allocators: dict[str, Any] = {}
         self._plan, self._label = plan, label
+        self._copy = driver.bind("cuMemcpyDtoDAsync_v2", c_void_p, c_void_p, c_size_t, c_void_p)
+        self._launch = driver.bind("cuGraphLaunch", c_void_p, c_void_p)
+        self._old_plan = plans.is_old(plan)
+        self._data_dependent: set[str] | None = None
         self._layouts: dict[object, Layout] = {}
         self._context: Context | None = None
         self._context_is_exposed = False
@@ -38,7 +43,7 @@ class Executor:
         with device:
             self._runtime = api.create_runtime(allow_host_code)
             self.engine = plans.deserialize(self._runtime, plan, label, device)
-            self.signature = signature.of_engine(self.engine, plans.shares_profiles(plan))
+            self.signature = signature.of_engine(self.engine, self._old_plan)
             self.stream = self.last_stream = driver.create_stream()
             self.event = driver.create_event()
 
@@ -50,11 +55,28 @@ class Executor:
         layout = self._layouts.get(key)
         if layout is None:
             layout = Layout(self.signature, shapes, values or {})
-            layout.complete(self._shared_context(layout).output_shapes(layout))
+            data_dependent = self._find_data_dependent()
+            layout.complete(self._shared_context(layout).output_shapes(layout, data_dependent))
             if len(self._layouts) >= MOST_LAYOUTS:
                 self._layouts = {known: kept for known, kept in self._layouts.items() if kept.graphs}
             self._layouts[key] = layout
         return layout
+
+    def _find_data_dependent(self) -> set[str]:
+        """Asked before the first run. Afterwards TensorRT 8 gives the last result's shape, as if it were certain."""
+        if self._data_dependent is None:
+            found = {spec.name for spec in self.signature.outputs if -1 in spec.shape}
+            if found:
+                specs, usual = self.signature.inputs, self.signature.profiles[0]
+                given = {name: bounds[1] for name, bounds in usual.items()}
+                shapes = [spec.shape if spec.on_host else given.get(spec.name, spec.shape) for spec in specs]
+                values = {spec.name: _filled(given[spec.name], spec.shape) for spec in specs if spec.on_host}
+                layout = Layout(self.signature, shapes, values)
+                with suppress(InputError):  # then all count as data-dependent, which is only slower
+                    results = zip(self.signature.outputs, self._shared_context(layout).output_shapes(layout))
+                    found = {spec.name for spec, shape in results if -1 in shape}
+            self._data_dependent = found
+        return self._data_dependent
 
     def follow(self, stream: int) -> None:
         """All calls share one workspace, so each waits for the one before, on whichever stream that ran."""
@@ -102,26 +124,47 @@ class Executor:
     def run_in_place(self, layout: Layout, addresses: tuple[int, ...], stream: int) -> None:
         """Runs on the caller's device memory, for which there is no graph yet."""
         self.follow(stream)
-        usable = layout.usable_in_place(addresses)
-        if usable and self.signature.shares_profiles and self._run_and_capture(layout, addresses, stream, addresses):
+        if layout.staged and addresses not in layout.due:
+            self._run_staged(layout, addresses, stream)
+            # Only now, while the GPU works, is there time to count.
+            if self._wants_graph(layout, addresses, in_place=True) and layout.usable_in_place(addresses):
+                layout.due = (addresses, *layout.due[:7])
             return
-        staged = self.staged_addresses(layout) if self.use_graphs or not usable else ()
-        key = (*staged, 0)
+        layout.due = tuple(key for key in layout.due if key != addresses)
+        usable = layout.usable_in_place(addresses)
+        if usable and self._run_and_capture(layout, addresses, stream, addresses):
+            return
+        key = (*self.staged_addresses(layout), 0) if self.use_graphs or not usable else ()
         if usable and key not in layout.graphs and not self._wants_graph(layout, key, in_place=False):
             context = self._shared_context(layout)
             self.follow(stream)
             context.enqueue(layout, addresses, stream)
             return
-        # Two small copies cost less than launching kernel by kernel.
         self.follow(stream)
-        for index in range(layout.input_count):
-            driver.copy(staged[index], addresses[index], layout.sizes[index], stream)
-        self.run(layout, staged, stream)
-        for index in range(layout.input_count, len(staged)):
-            driver.copy(addresses[index], staged[index], layout.sizes[index], stream)
+        self._run_staged(layout, addresses, stream, key[:-1])
+        layout.staged = layout.graphs.get(key)
+
+    def _run_staged(self, layout: Layout, addresses: tuple[int, ...], stream: int, staged: Sequence[int] = ()) -> None:
+        """Two copies on the device cost less than launching kernel by kernel."""
+        graph = None if staged else layout.staged
+        ours, sizes, count, copy = graph.key if graph else staged, layout.sizes, layout.input_count, self._copy
+        code = 0
+        for index in range(count):
+            code = code or (sizes[index] and copy(ours[index], addresses[index], sizes[index], stream))
+        if graph:
+            graph.used = True
+            code = code or self._launch(graph.handle, stream)
+        elif not code:
+            self.run(layout, tuple(staged), stream)
+        for index in range(count, len(addresses)):
+            code = code or (sizes[index] and copy(addresses[index], ours[index], sizes[index], stream))
+        if code:
+            raise driver.failure("running the engine", code)
 
     def _wants_graph(self, layout: Layout, key: tuple[int, ...], in_place: bool) -> bool:
         if not (self.use_graphs and layout.plain) or (self._context_is_exposed and not self.signature.shares_profiles):
+            return False
+        if in_place and not self.signature.shares_profiles:
             return False
         return self.cache.worth_capturing(layout, key, in_place)
 
@@ -152,7 +195,7 @@ class Executor:
         return True
 
     def _new_context(self, engine: Any, layout: Layout) -> Context:
-        context = Context(engine, self.workspace)
+        context = Context(engine, self.workspace, self._old_plan)
         if context.trt.active_optimization_profile != layout.profile:
             context.select_profile(layout.profile, self.stream)
         context.set_shapes(layout)
@@ -160,8 +203,8 @@ class Executor:
 
     def _own_context(self) -> Context:
         if self._context is None:
-            self.workspace.reserve(api.workspace_size(self.engine))
-            self._context = Context(self.engine, self.workspace)
+            self.workspace.reserve(api.workspace_size(self.engine, self._old_plan))
+            self._context = Context(self.engine, self.workspace, self._old_plan)
         if self.cache.graphs and not self.signature.shares_profiles:
             stream = self.last_stream
             self.cache.drop(self.cache.graphs)
@@ -183,6 +226,7 @@ class Executor:
 
     def expose_context(self) -> Any:
         """Hands out TensorRT's own context, whose state is therefore set anew for every call."""
+        self._find_data_dependent()
         self._context_is_exposed = True
         return self._own_context().trt
 
@@ -228,7 +272,7 @@ class Executor:
                 self.wait()
             finally:
                 scratch.free()
-            api.set_workspace(context.trt, workspace, self.workspace.size)
+            api.set_workspace(context.trt, workspace, self.workspace.size, self._old_plan)
             self._recorded[key] = (context, engine)
         self._recorded[key][0].enqueue(layout, addresses, stream)
 
@@ -255,6 +299,11 @@ class Executor:
                 driver.destroy_event(self.event)
                 driver.destroy_stream(self.stream)
             self._plan = b""
+
+
+def _filled(values: Shape, shape: Shape) -> Shape:
+    """TensorRT 8 tells only the first of a shape tensor's values."""
+    return values if len(values) == math.prod(shape) else values[:1] * math.prod(shape)
 
 
 def roomy(needed: int, held: int) -> int:

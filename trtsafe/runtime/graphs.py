@@ -102,6 +102,8 @@ class GraphCache:
             self._wait_for_gpu()
         for graph in list(graphs):
             del graph.layout.graphs[graph.key]
+            if graph.layout.staged is graph:
+                graph.layout.staged = None
             self.graphs.remove(graph)
             self._sightings.pop((graph.layout, graph.key), None)
             driver.library().cuGraphExecDestroy(graph.handle)

@@ -76,9 +76,9 @@ def builder_title(plan: bytes) -> str:
     return f"{product} {'.'.join(map(str, version))}" if version else "TensorRT 8.5 or older"
 
 
-def shares_profiles(plan: bytes) -> bool:
-    """Before TensorRT 10 a profile serves one context, unless the build asked otherwise."""
-    return plan[:4] == _RTX_MAGIC or (built_by(plan) or ()) >= (10,)
+def is_old(plan: bytes) -> bool:
+    """From before TensorRT 10, when a profile served only one context unless the build asked otherwise."""
+    return plan[:4] != _RTX_MAGIC and (built_by(plan) or ()) < (10,)
 
 
 def deserialize(runtime: Any, plan: bytes, label: str, device: driver.Device) -> Any:

@@ -91,22 +91,23 @@ def embedded_in(data: bytes) -> Signature | None:
     return Signature(specs(inputs), specs(outputs), ranges, shares)
 
 
-def of_engine(engine: Any, shares_profiles: bool) -> Signature:
-    """TensorRT is the authority. What `build` noted adds only the source's order and wider dtypes."""
+def of_engine(engine: Any, old_plan: bool) -> Signature:
+    """TensorRT is the authority. What `build` noted adds the order, wider dtypes, and shape tensors' ranges."""
     trt = api.tensorrt()
     noted = embedded_in((engine.name or "").encode())
     source = {spec.name: spec.dtype for spec in noted.inputs + noted.outputs} if noted else {}
     names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
-    if set(names) <= set(source):
-        names = [name for name in source if name in names]
+    # TensorRT 8.6 lists the inner size tensor of an NMS as well, with no mode.
+    names = [name for name in names if engine.get_tensor_mode(name) != trt.TensorIOMode.NONE]
+    names = [*(name for name in source if name in names), *(name for name in names if name not in source)]
     inputs: list[TensorSpec] = []
     outputs: list[TensorSpec] = []
     for name in names:
-        shape = tuple(engine.get_tensor_shape(name))
-        for layout in api.tensor_formats(engine, name):
-            if layout != trt.TensorFormat.LINEAR:
+        shape = api.shape_of(engine.get_tensor_shape(name))
+        for layout in api.tensor_formats(engine, name, old_plan):
+            if re.search("channel|stride|vector", layout.lower()):
                 raise EngineError(
-                    f"Tensor {name!r} has the memory format {layout.name}, and trtsafe passes only row-major "
+                    f"Tensor {name!r} has the format {layout!r}, and trtsafe passes only row-major "
                     "tensors. Build the engine with linear input and output formats, which is TensorRT's default."
                 )
         stored = dtypes.from_tensorrt(engine.get_tensor_dtype(name))
@@ -114,9 +115,12 @@ def of_engine(engine: Any, shares_profiles: bool) -> Signature:
         spec = TensorSpec(name, dtypes.widened(stored, source.get(name)), shape, stored, on_host)
         (inputs if engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT else outputs).append(spec)
     varying = [spec for spec in inputs if spec.on_host or -1 in spec.shape]
-    profiles = tuple(
-        {spec.name: api.profile_range(engine, spec.name, index, spec.on_host) for spec in varying}
-        for index in range(engine.num_optimization_profiles)
-    )
-    shares = shares_profiles or not varying or bool(noted and noted.shares_profiles)
+    profiles = noted.profiles if noted else ()
+    described = all(spec.name in profile for profile in profiles for spec in varying)
+    if len(profiles) != engine.num_optimization_profiles or not described or not any(it.on_host for it in varying):
+        profiles = tuple(
+            {spec.name: api.profile_range(engine, spec.name, index, spec.on_host) for spec in varying}
+            for index in range(engine.num_optimization_profiles)
+        )
+    shares = not old_plan or not varying or bool(noted and noted.shares_profiles)
     return Signature(tuple(inputs), tuple(outputs), profiles or ({},), shares)
