@@ -1,7 +1,6 @@
 import os
 
-import trtsafe  # noqa: F401 (first, as in a user's program)
-from trtsafe.runtime.driver import has_gpu
+import trtsafe
 
 import pytest
 from hypothesis import settings
@@ -18,7 +17,7 @@ def pytest_addoption(parser):
 
 def pytest_collection_modifyitems(items):
     on_gpu = [item for item in items if item.get_closest_marker("gpu")]
-    if on_gpu and not has_gpu():
+    if on_gpu and not trtsafe.has_gpu():
         for item in on_gpu:
             item.add_marker(pytest.mark.skip(reason=NO_GPU))
 

@@ -20,13 +20,13 @@ class RootMeanSquare(nn.Module):
 
 
 class Overflowing(nn.Module):
-    """Its weights and results fit fp16, but what `norm` takes and squares does not."""
+    """Its activations fit fp16, but their squares in `norm` do not."""
 
     def __init__(self):
         super().__init__()
         torch.manual_seed(0)
         self.first, self.norm, self.last = nn.Linear(1024, 1024), RootMeanSquare(), nn.Linear(1024, 1024)
-        self.first.weight.data *= 200_000
+        self.first.weight.data *= 2000
 
     def forward(self, x):
         return self.last(self.norm(self.first(x)))

@@ -15,6 +15,7 @@ TYPE_CHECKING = False  # importing `typing` would take most of the start-up budg
 if TYPE_CHECKING:
     from .builder.pipeline import build
     from .loader.activation import activate, configure, status
+    from .runtime.driver import has_gpu
     from .runtime.engine import Engine, load
     from .runtime.timing import benchmark
     from .torch2trt import wrap
@@ -30,6 +31,7 @@ __all__ = [
     "benchmark",
     "build",
     "configure",
+    "has_gpu",
     "load",
     "status",
     "wrap",
@@ -39,6 +41,7 @@ _HOMES = {
     "activate": "loader.activation",
     "configure": "loader.activation",
     "status": "loader.activation",
+    "has_gpu": "runtime.driver",
     "Engine": "runtime.engine",
     "load": "runtime.engine",
     "benchmark": "runtime.timing",

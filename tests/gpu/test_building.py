@@ -33,11 +33,10 @@ def test_fp32_is_not_tf32():
 
 def test_an_overflow_in_fp16_is_caught_and_can_be_mended():
     model, x = models.Overflowing().cuda(), torch.randn(512, 1024, device="cuda")
-    options = {"precision": "fp16", "optimization_level": 3}
     with pytest.raises(trtsafe.BuildError, match=r"(?s)fp16 engine for Overflowing is wrong.*keep_fp32") as caught:
-        build(model, [x], **options)
+        build(model, [x], precision="fp16")
     print(caught.value)
-    assert relative_error(build(model, [x], keep_fp32=["first", "norm"], **options)(x), model(x)) < 1e-2
+    assert relative_error(build(model, [x], precision="fp16", keep_fp32=["norm"])(x), model(x)) < 1e-2
 
 
 def test_an_onnx_model_is_checked_too():

@@ -13,7 +13,7 @@ import torch
 
 from ..errors import BuildError
 from ..runtime import api
-from . import shapes
+from . import corrections, shapes
 from .source import WRAPPED, Source, import_onnx
 
 
@@ -22,8 +22,8 @@ def leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     if torch.is_tensor(value):
         yield path, value
     elif isinstance(value, (Mapping, list, tuple)):
-        keys = value if isinstance(value, Mapping) else value._fields if hasattr(value, "_fields") else count()
-        for key, item in zip(keys, value.values() if isinstance(value, Mapping) else value):
+        keys = value._fields if hasattr(value, "_fields") else count()
+        for key, item in value.items() if isinstance(value, Mapping) else zip(keys, value):
             yield from leaves(item, f"{path}_{key}" if path else str(key))
 
 
@@ -182,28 +182,9 @@ def _trace(flat: FlatModule, path: str, axes: dict[str, list[int]], opset: int, 
     options = {"dynamo": False} if "dynamo" in inspect.signature(torch.onnx.export).parameters else {}
     # Names are the input's own: TensorRT takes axes with the same name to be equal.
     dynamic = {name: {axis: f"{name}_{axis}" for axis in varying} for name, varying in axes.items() if varying}
-    torch.onnx.register_custom_op_symbolic("aten::floor_divide", _floor_divide, opset)
-    try:
+    with corrections.registered(opset):
         examples = _copies(flat.examples)
         torch.onnx.export(flat, examples, path, opset_version=opset, dynamic_axes=dynamic, **names, **options)
-    finally:
-        torch.onnx.unregister_custom_op_symbolic("aten::floor_divide", opset)
-
-
-def _floor_divide(graph, left: Any, right: Any) -> Any:  # type: ignore[no-untyped-def]
-    """The exporter's own `//` rounds towards zero. torch 1.13 fails on an annotation of the first parameter."""
-    if not left.type().scalarType():
-        raise BuildError("The type of an operand of // is unknown.")  # the newer exporter takes over
-    quotient = graph.op("Div", left, right)
-    if {left.type().scalarType(), right.type().scalarType()} & {"Float", "Half", "Double", "BFloat16"}:
-        return graph.op("Floor", quotient)
-    if left.type().dim() == 0:  # a size, which is never negative and must stay fit for use in a shape
-        return quotient
-    rest = graph.op("Sub", left, graph.op("Mul", quotient, right))
-    zero = graph.op("Sub", rest, rest)
-    signed = graph.op("Where", graph.op("Less", right, zero), graph.op("Sub", zero, rest), rest)
-    one = graph.op("Constant", value_t=torch.tensor(1))
-    return graph.op("Where", graph.op("Less", signed, zero), graph.op("Sub", quotient, one), quotient)
 
 
 def _export_with_dynamo(

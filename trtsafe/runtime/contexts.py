@@ -116,29 +116,3 @@ class Context:
                 if "out of memory" in str(heard).lower():
                     raise driver.out_of_memory("running the engine")
                 raise EngineError(f"The engine failed to run. {heard}")
-
-
-def output_allocator() -> Any:
-    """Receives an output whose shape depends on the data."""
-
-    class Allocator(api.tensorrt().IOutputAllocator):  # type: ignore[misc]
-        def __init__(self) -> None:
-            super().__init__()
-            self.memory = driver.Memory()
-            self.shape: Shape | None = None
-            self.error: EngineError | None = None
-
-        def reallocate_output(self, name: str, current: int, size: int, alignment: int) -> int:
-            try:
-                return self.memory.reserve(size)
-            except EngineError as error:  # an exception cannot pass through TensorRT
-                self.error = error
-                return 0
-
-        def reallocate_output_async(self, name: str, current: int, size: int, alignment: int, stream: int) -> int:
-            return self.reallocate_output(name, current, size, alignment)
-
-        def notify_shape(self, name: str, shape: Any) -> None:
-            self.shape = tuple(shape)
-
-    return Allocator()

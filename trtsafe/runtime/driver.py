@@ -87,6 +87,7 @@ def device_count() -> int:
 
 
 def has_gpu() -> bool:
+    """Whether CUDA sees a GPU. Asking starts CUDA, so do not fork afterwards."""
     try:
         return device_count() > 0
     except EngineError as error:

@@ -13,11 +13,12 @@ from typing import Any, Callable, Sequence
 
 from ..errors import EngineError, InputError
 from . import api, driver, plans, signature
-from .contexts import Context, Layout, output_allocator
+from .contexts import Context, Layout
 from .graphs import Graph, GraphCache
 from .signature import Shape
+from .unsized import UnsizedOutput
 
-MOST_LAYOUTS = 1024
+MOST_LAYOUTS = 8192
 CLOSED = "This engine is closed."
 
 
@@ -30,7 +31,7 @@ class Executor:
         self.cache = GraphCache(self.wait)
         self.workspace, self.staging = driver.Memory(), driver.Memory()
         self.on_close: list[Callable[[], None]] = []
-        self.allocators: dict[str, Any] = {}
+        self.unsized: dict[str, UnsizedOutput] = {}
         self._plan, self._label = plan, label
         self._copy = driver.bind("cuMemcpyDtoDAsync_v2", c_void_p, c_void_p, c_size_t, c_void_p)
         self._launch = driver.bind("cuGraphLaunch", c_void_p, c_void_p)
@@ -230,30 +231,26 @@ class Executor:
         self._context_is_exposed = True
         return self._own_context().trt
 
-    def run_data_dependent(self, layout: Layout, addresses: tuple[int, ...], stream: int) -> dict[int, Any]:
-        """Runs and waits. Returns the allocator, with its memory and shape, of each output of unknown size."""
+    def run_data_dependent(
+        self, layout: Layout, addresses: tuple[int, ...], stream: int
+    ) -> dict[int, tuple[Shape, int]]:
+        """Runs and waits. Returns the shape and address of each output of unknown size, by its place."""
         context = self._shared_context(layout)
-        allocators = {}
-        for index in layout.data_dependent:
-            name = layout.specs[index].name
-            if name not in self.allocators:
-                self.allocators[name] = output_allocator()
-                if not context.trt.set_output_allocator(name, self.allocators[name]):
-                    raise EngineError(f"TensorRT refused an allocator for output {name!r}.")
-            allocators[index] = self.allocators[name]
-            allocators[index].shape = allocators[index].error = None
+        names = {index: layout.specs[index].name for index in layout.data_dependent}
+        for name in names.values():
+            if name not in self.unsized:
+                # A TensorRT 8 plan crashes on calling the allocator of a later runtime.
+                self.unsized[name] = UnsizedOutput(name, with_allocator=not self._old_plan or api.version() < (10,))
+            self.unsized[name].prepare(context.trt)
         self.follow(stream)
         try:
             context.enqueue(layout, addresses, stream)
         finally:
-            for allocator in allocators.values():
-                if allocator.error:
-                    raise allocator.error
+            for output in self.unsized.values():
+                if output.error:
+                    raise output.error
         driver.synchronize(stream)
-        for index, allocator in allocators.items():
-            if allocator.shape is None:
-                raise EngineError(f"TensorRT reported no shape for output {layout.specs[index].name!r}.")
-        return allocators
+        return {index: self.unsized[name].result(context.trt) for index, name in names.items()}
 
     def record(self, layout: Layout, addresses: tuple[int, ...], workspace: int, stream: int) -> None:
         """Adds the engine to a graph that the caller is capturing. Its context then stays as it is until `close`."""
@@ -294,7 +291,7 @@ class Executor:
                 self._recorded.clear()
                 self._layouts.clear()
                 self._context = self.engine = self._runtime = None
-                for memory in (self.workspace, self.staging, *(each.memory for each in self.allocators.values())):
+                for memory in (self.workspace, self.staging, *(each.memory for each in self.unsized.values())):
                     memory.free()
                 driver.destroy_event(self.event)
                 driver.destroy_stream(self.stream)

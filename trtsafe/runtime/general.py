@@ -186,7 +186,7 @@ def call(executor: Executor, values: Sequence[Any], out: Sequence[Any] | None) -
             index = layout.input_count + position
             shape, address = layout.shapes[index], addresses[index]
             if index in found:
-                shape, address = found[index].shape, found[index].memory.address
+                shape, address = found[index]
             elif spec.on_host:
                 address = layout.host[spec.name].ctypes.data
             results.append(out[position] if out else allocate(dtypes.carried_shape(spec.dtype, shape), spec.dtype))

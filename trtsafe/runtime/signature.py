@@ -103,7 +103,10 @@ def of_engine(engine: Any, old_plan: bool) -> Signature:
     inputs: list[TensorSpec] = []
     outputs: list[TensorSpec] = []
     for name in names:
-        shape = api.shape_of(engine.get_tensor_shape(name))
+        dims = engine.get_tensor_shape(name)
+        if dims.__len__() < 0:  # TensorRT 8.6, for fixed inputs beside a data-dependent output
+            dims = api.create_context(engine, old_plan).get_tensor_shape(name)
+        shape = api.shape_of(dims)
         for layout in api.tensor_formats(engine, name, old_plan):
             if re.search("channel|stride|vector", layout.lower()):
                 raise EngineError(

@@ -1,0 +1,99 @@
+"""The loader on NVIDIA's own libraries and on real torch."""
+
+import os
+import shutil
+
+import pytest
+import rigs
+
+CHECK_TORCH = "; assert torch.ones(2).sum() == 2"
+
+
+def link_tree(source, target):
+    def link(one, other):
+        try:
+            os.link(one, other)
+        except OSError:  # another file system
+            shutil.copy(one, other)
+
+    shutil.copytree(source, target, copy_function=link, dirs_exist_ok=True)
+
+
+def real_cublas(version):
+    return rigs.wheels(f"windows-cublas-{version}") / "nvidia/cublas" / ("bin" if version == "11.11" else "lib/x64")
+
+
+@pytest.mark.parametrize(
+    ("torchs", "toolkits", "order"), [("11.10", "11.11", "torch, tensorrt"), ("11.11", "11.10", "tensorrt, torch")]
+)
+def test_winerror_127_on_cublas64_11(windows, torchs, toolkits, order):
+    link_tree(rigs.wheels("windows-torch"), windows.site)
+    link_tree(real_cublas(torchs), windows.site / "torch/lib")
+    link_tree(real_cublas(toolkits), windows.root / "cuda/bin")
+    windows.search_path.append("cuda/bin")
+    windows.zip_install(needs={"cublas:11": ["cublasCreate_v2"]})
+    windows.fails_alone(f"import {order}", "WinError 127")
+    loaded = windows.loads(f"import {order}{CHECK_TORCH}")
+    assert loaded("cublas:11") == loaded("cublasLt:11") == ["site/torch/lib"]
+
+
+def test_a_zip_that_is_pinned_but_not_on_path(windows):
+    link_tree(rigs.wheels("windows-lean-libs") / "tensorrt_lean_libs", windows.root / "TensorRT 10/bin")
+    (windows.root / "TensorRT 10/lib").mkdir()
+    windows.extra_sites += [rigs.wheels("windows-lean-bindings"), rigs.wheels("windows-torch")]
+    windows.fails_alone("import tensorrt_lean_bindings", "Could not find: nvinfer_lean_10.dll")
+    windows.explains("import tensorrt_lean_bindings", "pip install tensorrt-lean-cu12-libs==10.16.1.11", doctor=False)
+    windows.env["TRTSAFE_TENSORRT"] = windows.native("TensorRT 10/lib")
+    code = f"import torch, sys; assert 'tensorrt_lean_bindings' in sys.modules{CHECK_TORCH}"
+    assert windows.loads(code)("nvinfer_lean:10") == ["TensorRT 10/bin"]
+
+
+def test_tensorrt_rtx_for_windows_builds_or_asks_for_a_driver(windows):
+    import pefile
+
+    site = rigs.wheels("windows-rtx")
+    windows.extra_sites.append(site)
+    if not rigs.ON_WINDOWS:
+        windows.explains("import tensorrt_rtx_bindings", "nvcuda.dll", "Install the NVIDIA driver")
+    image = pefile.PE(site / "tensorrt_rtx_libs/tensorrt_rtx_1_7.dll", fast_load=True)
+    image.parse_data_directories([1])
+    names = [
+        it.name.decode() for entry in image.DIRECTORY_ENTRY_IMPORT if entry.dll == b"nvcuda.dll" for it in entry.imports
+    ]
+    no_device = "".join(f"int {name}(void) {{ return 100; }}\n" for name in {*names, "cuInit", "cuGetErrorString"})
+    driver = windows.native(windows.library("driver", "nvcuda.dll", code=no_device))
+    code = "from trtsafe.cli.trial import main; main()"
+    process = windows.python("-c", f"import trtsafe, ctypes; ctypes.CDLL({driver!r}); {code}")
+    assert '"build an engine", "result": "ok"' in process.stdout, process.stdout + process.stderr
+
+
+def test_square_brackets_defeat_the_real_libs_package(linux):
+    linux.site = linux.root / "[venv]"
+    link_tree(rigs.wheels("lean-11"), linux.site)
+    linux.fails_alone("import tensorrt_lean_bindings", "libnvinfer_lean.so.11")
+    assert linux.loads("import tensorrt_lean_bindings")("nvinfer_lean:11") == ["[venv]/tensorrt_lean_libs"]
+
+
+def test_real_libraries_that_are_missing_or_older_than_the_bindings(linux):
+    linux.extra_sites.append(rigs.wheels("lean-10.16-bindings"))
+    linux.fails_alone("import tensorrt_lean_bindings", "libnvinfer_lean.so.10")
+    linux.explains("import tensorrt_lean_bindings", "pip install tensorrt-lean-cu12-libs==10.16.1.11")
+    linux.extra_sites.append(rigs.wheels("lean-10.15-libs"))
+    linux.explains("import tensorrt_lean_bindings", "is version 10.15.1", "bindings are 10.16.1")
+    link_tree(rigs.wheels("lean-10.16-libs") / "tensorrt_lean_libs", linux.root / "tar/lib")
+    linux.search_path.append("tar/lib")
+    assert linux.loads("import tensorrt_lean_bindings")("nvinfer_lean:10") == ["tar/lib"]
+
+
+def test_real_tensorrt_8_with_only_cudnn_9(linux):
+    from trtsafe.loader.binaries import read
+
+    site = rigs.wheels("tensorrt-8.6")
+    linux.extra_sites.append(site)
+    for demand in read(str(site / "tensorrt/libnvinfer_plugin.so.8")).demands:
+        if demand.names[0].startswith("libcublas") and not demand.guessed:
+            linux.library("cuda", demand.names[0], demand.symbols)
+    linux.cudnn("cuda", 1, 9)
+    linux.search_path.append("cuda")
+    linux.fails_alone("import tensorrt", "libcudnn.so.8")
+    linux.explains("import tensorrt", "libcudnn.so.8", "libnvinfer_plugin.so.8", "cuDNN 9 in", "Install cuDNN 8")

@@ -1,0 +1,88 @@
+"""Real libraries for the loader's tests, fetched once into a cache folder: NVIDIA's wheels, and a Windows Python."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import platformdirs
+
+HOME = Path(os.environ.get("TRTSAFE_TEST_RIGS") or platformdirs.user_cache_dir("trtsafe-tests"))
+ON_WINDOWS = sys.platform == "win32"
+_WINDOWS = ("--platform", "win_amd64", "--python-version", "3.11", "--only-binary=:all:")
+_WINDOWS = () if ON_WINDOWS else _WINDOWS
+_LEAN = "tensorrt-lean-cu12-{}=={}"
+WHEELS = {
+    "windows-support": (
+        *_WINDOWS,
+        *("numpy==1.26.4", "pefile", "platformdirs", "packaging", "tomlkit", "filelock", "typing_extensions"),
+        *("sympy", "mpmath", "fsspec", "jinja2", "markupsafe", "networkx"),
+    ),
+    "windows-torch": (*_WINDOWS, "torch==2.9.1"),
+    "windows-rtx": (*_WINDOWS, "tensorrt-rtx-cu12-libs==1.7.1.116", "tensorrt-rtx-cu12-bindings==1.7.1.116"),
+    "windows-lean-libs": (*_WINDOWS, _LEAN.format("libs", "10.16.1.11")),
+    "windows-lean-bindings": (*_WINDOWS, _LEAN.format("bindings", "10.16.1.11")),
+    "windows-cublas-11.10": (*_WINDOWS, "nvidia-cublas-cu11==11.10.3.66"),
+    "windows-cublas-11.11": (*_WINDOWS, "nvidia-cublas-cu11==11.11.3.6"),
+    "lean-10.15-libs": (_LEAN.format("libs", "10.15.1.29"),),
+    "lean-10.16-libs": (_LEAN.format("libs", "10.16.1.11"),),
+    "lean-10.16-bindings": (_LEAN.format("bindings", "10.16.1.11"),),
+    "lean-11": (_LEAN.format("libs", "11.4.0.106"), _LEAN.format("bindings", "11.4.0.106")),
+    "tensorrt-8.6": ("--python-version", "3.10", "--only-binary=:all:", "tensorrt==8.6.0"),
+}
+
+
+def _once(name, command):
+    folder = HOME / name
+    if not (folder / ".ready").exists():
+        shutil.rmtree(folder, ignore_errors=True)
+        done = subprocess.run([part.format(folder=folder) for part in command], capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+        (folder / ".ready").touch()
+    return folder
+
+
+def wheels(name):
+    """A folder to put on Python's path."""
+    folder = name if name.startswith("windows") else f"{name}-{sys.implementation.cache_tag}"
+    pip = (sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-compile", "--target", "{folder}")
+    return _once(folder, (*pip, *WHEELS[name]))
+
+
+def wine():
+    return shutil.which("wine64", path=f"/usr/lib/wine:{os.environ['PATH']}") or shutil.which("wine")
+
+
+def missing_for_windows():
+    tools = {"mingw-w64": shutil.which("x86_64-w64-mingw32-gcc")}
+    if not ON_WINDOWS:
+        tools.update(Wine=wine(), micromamba=shutil.which("micromamba"))
+    return [name for name, found in tools.items() if not found]
+
+
+def windows_path(path):
+    return str(path) if ON_WINDOWS else "Z:" + str(path).replace("/", "\\")
+
+
+def windows_python(arguments, env, cwd, search_path=()):
+    """Runs Windows Python. Wine only logs a missing symbol, so that log line becomes WinError 127 here."""
+    search = ";".join(map(str, search_path))
+    if ON_WINDOWS:
+        command, env = [sys.executable, "-S"], {**env, "PATH": f"{search};{os.environ['SYSTEMROOT']}\\System32"}
+    else:
+        create = ("micromamba", "create", "-yq", "-p", "{folder}", "--platform", "win-64", "-c", "conda-forge")
+        command = [wine(), str(_once("python", (*create, "python=3.11")) / "python.exe"), "-S"]
+        env = {**env, "WINEPREFIX": str(HOME / "prefix"), "WINEDEBUG": "-all,warn+module", "WINEPATH": search}
+        env.update(KMP_AFFINITY="disabled", LC_ALL="C.UTF-8")
+    # Files, not pipes: Wine's server outlives the program, and would hold a pipe open.
+    logs = [Path(cwd, f".{name}") for name in ("stdout", "stderr")]
+    with logs[0].open("wb") as out, logs[1].open("wb") as err:
+        options = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": err, "cwd": cwd, "timeout": 300}
+        status = subprocess.run([*command, *arguments], env={**env, "PYTHONUTF8": "1"}, **options).returncode
+    stdout, stderr = (log.read_text("utf-8", "replace") for log in logs)
+    lines = [line for line in stderr.splitlines() if ":module:" not in line]
+    for symbol in re.findall(r"No implementation for ((?:cu|nv)\S+)", stderr, re.IGNORECASE)[:3]:
+        status, lines = 127, [*lines, f"WinError 127: {symbol}"]
+    return subprocess.CompletedProcess(arguments, status, stdout, "\n".join(lines))

@@ -1,0 +1,65 @@
+"""Outputs whose shape depends on the data."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import Any
+
+from ..errors import EngineError
+from . import api, driver
+from .signature import Shape
+
+
+class UnsizedOutput:
+    """TensorRT asks an allocator for memory in mid-run. Without one, it needs room for the largest result."""
+
+    def __init__(self, name: str, with_allocator: bool) -> None:
+        self.name = name
+        self.memory = driver.Memory()
+        self._allocator = _allocator_class()(self.memory) if with_allocator else None
+        self._attached = False
+
+    @property
+    def error(self) -> EngineError | None:
+        return self._allocator.error if self._allocator else None
+
+    def prepare(self, context: Any) -> None:
+        if self._allocator:
+            self._allocator.shape = self._allocator.error = None
+            self._attached = self._attached or context.set_output_allocator(self.name, self._allocator)
+        else:
+            size = context.get_max_output_size(self.name)
+            self._attached = size >= 0 and context.set_tensor_address(self.name, self.memory.reserve(size))
+        if not self._attached:
+            raise EngineError(f"TensorRT refused memory for output {self.name!r}.")
+
+    def result(self, context: Any) -> tuple[Shape, int]:
+        shape = self._allocator.shape if self._allocator else api.shape_of(context.get_tensor_shape(self.name))
+        if shape is None or -1 in shape:
+            raise EngineError(f"TensorRT reported no shape for output {self.name!r}.")
+        return shape, self.memory.address
+
+
+@lru_cache(maxsize=None)
+def _allocator_class() -> Any:
+    class Allocator(api.tensorrt().IOutputAllocator):  # type: ignore[misc]
+        def __init__(self, memory: driver.Memory) -> None:
+            super().__init__()
+            self.memory = memory
+            self.shape: Shape | None = None
+            self.error: EngineError | None = None
+
+        def reallocate_output(self, name: str, current: int, size: int, alignment: int) -> int:
+            try:
+                return self.memory.reserve(size)
+            except EngineError as error:  # an exception cannot pass through TensorRT
+                self.error = error
+                return 0
+
+        def reallocate_output_async(self, name: str, current: int, size: int, alignment: int, stream: int) -> int:
+            return self.reallocate_output(name, current, size, alignment)
+
+        def notify_shape(self, name: str, shape: Any) -> None:
+            self.shape = tuple(shape)
+
+    return Allocator
