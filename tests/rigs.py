@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import platformdirs
@@ -69,20 +70,34 @@ def windows_path(path):
 def windows_python(arguments, env, cwd, search_path=()):
     """Runs Windows Python. Wine only logs a missing symbol, so that log line becomes WinError 127 here."""
     search = ";".join(map(str, search_path))
+    env = {**env, "PYTHONUTF8": "1"}
     if ON_WINDOWS:
-        command, env = [sys.executable, "-S"], {**env, "PATH": f"{search};{os.environ['SYSTEMROOT']}\\System32"}
-    else:
-        create = ("micromamba", "create", "-yq", "-p", "{folder}", "--platform", "win-64", "-c", "conda-forge")
-        command = [wine(), str(_once("python", (*create, "python=3.11")) / "python.exe"), "-S"]
-        env = {**env, "WINEPREFIX": str(HOME / "prefix"), "WINEDEBUG": "-all,warn+module", "WINEPATH": search}
-        env.update(KMP_AFFINITY="disabled", LC_ALL="C.UTF-8")
-    # Files, not pipes: Wine's server outlives the program, and would hold a pipe open.
-    logs = [Path(cwd, f".{name}") for name in ("stdout", "stderr")]
-    with logs[0].open("wb") as out, logs[1].open("wb") as err:
-        options = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": err, "cwd": cwd, "timeout": 300}
-        status = subprocess.run([*command, *arguments], env={**env, "PYTHONUTF8": "1"}, **options).returncode
-    stdout, stderr = (log.read_text("utf-8", "replace") for log in logs)
-    lines = [line for line in stderr.splitlines() if ":module:" not in line]
+        env["PATH"] = f"{search};{os.environ['SYSTEMROOT']}\\System32"
+        return subprocess.run(
+            [sys.executable, "-S", *arguments], env=env, cwd=cwd, capture_output=True, encoding="utf-8"
+        )
+    create = ("micromamba", "create", "-yq", "-p", "{folder}", "--platform", "win-64", "-c", "conda-forge")
+    command = [wine(), str(_once("python", (*create, "python=3.11")) / "python.exe"), "-S", *arguments]
+    env.update(WINEPREFIX=str(HOME / "prefix"), WINEDEBUG="-all,warn+module", WINEPATH=search)
+    env.update(KMP_AFFINITY="disabled", LC_ALL="C.UTF-8")
+    status, stdout, stderr = _until_it_exits(command, env=env, cwd=cwd)
+    lines = [line for line in stderr.splitlines() if ":module:" not in line and not line.startswith("wine: ")]
     for symbol in re.findall(r"No implementation for ((?:cu|nv)\S+)", stderr, re.IGNORECASE)[:3]:
         status, lines = 127, [*lines, f"WinError 127: {symbol}"]
     return subprocess.CompletedProcess(arguments, status, stdout, "\n".join(lines))
+
+
+def _until_it_exits(command, **options):
+    """Wine's services inherit the pipes and outlive the program, so the end of its output never comes."""
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, **pipes, **options) as process:
+        output = {process.stdout: b"", process.stderr: b""}
+        for pipe in output:
+            os.set_blocking(pipe.fileno(), False)
+        while True:
+            status = process.poll()
+            for pipe in output:
+                output[pipe] += pipe.read() or b""
+            if status is not None:
+                return status, *(text.decode(errors="replace").replace("\r\n", "\n") for text in output.values())
+            time.sleep(0.005)

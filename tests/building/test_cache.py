@@ -36,7 +36,6 @@ def test_every_option_is_in_the_key(compiles):
         {"precision": "fp16", "keep_fp32": "0"},
         {"workspace": 1 << 28},
         {"optimization_level": 2},
-        {"version_compatible": True},
         {"shapes": [((1, 256), (1, 256), (4, 256))]},
         {"shapes": [((1, 256), (2, 256), (4, 256))]},
         {"precision": "int8", "calibration": [X]},

@@ -1,6 +1,7 @@
 """Building from torch modules. The graph that TensorRT is given runs on the CPU here, beside torch."""
 
 import copy
+import itertools
 import sys
 
 import trtsafe
@@ -88,7 +89,7 @@ def test_submodules_are_named_as_in_torch(compiles):
         ({"precision": "int8", "calibration": [(torch.ones(1, 256), 3)]}, "no labels"),
         ({"precision": "int8", "calibration": [torch.ones(1, 5)]}, r"has shape \(1, 5\)"),
         ({"precision": "int8", "calibration": [torch.ones(1, 256) / 0]}, "NaN or infinity"),
-        ({"precision": "int8", "calibration": iter(lambda: np.ones((999, 256), "f"), None)}, "limited to"),
+        ({"precision": "int8", "calibration": itertools.repeat(np.ones((999, 256), "f"))}, "limited to"),
         ({"shapes": {"y": (1, 256)}}, r"names 'y', but the inputs of Sequential are \['input'\]"),
         ({"shapes": [((4, 256), (2, 256), (8, 256))]}, "lowest <= usual <= highest"),
         ({"shapes": [((1,), (2,), (8,))]}, "must have 2 axes"),

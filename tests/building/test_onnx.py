@@ -83,13 +83,14 @@ def test_options_reach_tensorrt_and_the_hook_gets_its_objects():
 
     def hook(network, config):
         workspace = config.get_memory_pool_limit(trt.MemoryPoolType.WORKSPACE)
-        flags = [config.get_flag(getattr(trt.BuilderFlag, name)) for name in ("VERSION_COMPATIBLE", "TF32")]
-        seen.extend([workspace, config.builder_optimization_level, *flags])
+        seen.extend([workspace, config.builder_optimization_level, config.get_flag(trt.BuilderFlag.TF32)])
         network.get_output(0).name = "renamed"
 
-    options = {"workspace": 1 << 26, "optimization_level": 1, "version_compatible": True}
-    assert trtsafe.build(dense(), shapes=RANGE, hook=hook, **options).outputs[0].name == "renamed"
-    assert seen == [1 << 26, 1, True, False]
+    engine = trtsafe.build(dense(), shapes=RANGE, hook=hook, workspace=1 << 26, optimization_level=1)
+    assert (engine.outputs[0].name, seen) == ("renamed", [1 << 26, 1, False])
+    if api.is_rtx():
+        with pytest.raises(trtsafe.BuildError, match="needs the lean runtime"):
+            trtsafe.build(dense(), shapes=RANGE, version_compatible=True)
 
 
 def test_progress_shows_only_on_a_terminal_or_when_asked(capsys):

@@ -23,7 +23,7 @@ import ctypes, os, sys
 {libs}
 if sys.platform == "win32" and not _libs_wheel_imported:
     for name in {from_path!r}:
-        found = [path for path in (os.path.join(it, name) for it in os.environ["PATH"].split(";")) if os.path.isfile(path)]
+        found = list(filter(os.path.isfile, (os.path.join(it, name) for it in os.environ["PATH"].split(";"))))
         if not found:
             raise FileNotFoundError("Could not find: " + name)
         ctypes.CDLL(found[0])
@@ -66,6 +66,7 @@ class Lab:
         self.extra_sites = []
         self.search_path = []
         self.env = {}
+        self.beside = [] if windows else ["-Wl,-rpath,$ORIGIN"]
 
     def file_name(self, name):
         stem, _, major = name.partition(":")
@@ -128,14 +129,15 @@ class Lab:
         inner = [f"cublasLt_inner{number}" for number in range(level + 1)]
         version = f"{major}.{level}.0"
         self.library(folder, f"cublasLt:{major}", inner, version=version)
-        self.library(folder, f"cublas:{major}", ["cublasCreate", *extra], {f"cublasLt:{major}": inner}, version=version)
+        imports = {f"cublasLt:{major}": inner}
+        self.library(folder, f"cublas:{major}", ["cublasCreate", *extra], imports, flags=self.beside, version=version)
 
     def cudnn(self, folder, level, major=8, code=""):
         inner = [f"cudnn_inner{number}" for number in range(level + 1)]
-        version, rpath = f"{major}.{level}.0", [] if self.windows else ["-Wl,-rpath,$ORIGIN"]
+        version = f"{major}.{level}.0"
         self.library(folder, f"cudnn:{major}", ["cudnnCreate"], version=version)
         self.library(folder, f"cudnn_base:{major}", inner)
-        self.library(folder, f"cudnn_cnn:{major}", (), {f"cudnn_base:{major}": inner}, code, rpath)
+        self.library(folder, f"cudnn_cnn:{major}", (), {f"cudnn_base:{major}": inner}, code, self.beside)
 
     def tensorrt_libraries(self, folder, version="8.6.1", needs=(), resource=True, runpath=True):
         major = version.split(".")[0]
@@ -145,7 +147,7 @@ class Lab:
         else:
             name = f"libnvinfer_builder_resource.so.{version}"
             opens = f'#include <dlfcn.h>\nint createInferBuilder(void) {{ return !!dlopen("{name}", RTLD_NOW); }}'
-        flags = ["-Wl,-rpath,$ORIGIN"] if runpath and not self.windows else []
+        flags = self.beside if runpath else []
         self.library(folder, f"nvinfer:{major}", [f"tensorrt_version_{version.replace('.', '_')}"], (), opens, flags)
         imports = {f"nvinfer:{major}": ["createInferBuilder"], **dict(needs)}
         self.library(folder, f"nvinfer_plugin:{major}", ["initLibNvInferPlugins"], imports, flags=flags)
@@ -182,7 +184,7 @@ class Lab:
     def torch(self, needs=None, version="2.0.1+cu118"):
         """Put its own libraries in `site/torch/lib`."""
         needs = {"cublas:11": ["cublasCreate"]} if needs is None else needs
-        self.library("site/torch/lib", "torch_cuda", (), needs, flags=[] if self.windows else ["-Wl,-rpath,$ORIGIN"])
+        self.library("site/torch/lib", "torch_cuda", (), needs, flags=self.beside)
         self.write("site/torch/__init__.py", _TORCH)
         self.write("site/torch/version.py", f"__version__ = '{version}'")
 
@@ -220,13 +222,13 @@ class Lab:
         """Every repair starts here: the same install, without trtsafe."""
         process = self.python("-c", code)
         assert process.returncode != 0, "there is nothing to repair"
-        assert not signs or any(sign in process.stderr for sign in signs), process.stderr
+        assert any(sign in process.stderr for sign in signs or ["Traceback"]), f"failed otherwise: {process.stderr}"
 
     def loads(self, code, first="", script=None):
         """Runs the code under trtsafe, silently. Returns each CUDA library's folders, relative and in load order."""
         code = f"{first}\nimport trtsafe\n{textwrap.dedent(code)}\n{SHOW_LOADED}"
         process = self.python(*([self.native(self.write(script, code))] if script else ["-c", code]))
-        assert (process.returncode, process.stderr.strip()) == (0, "")
+        assert (process.returncode, process.stderr.strip()) == (0, ""), process.stderr
         folders = {}
         for path in json.loads(process.stdout.splitlines()[-1]):
             folder, _, name = path.replace(self.native(""), "").replace("\\", "/").strip("/").rpartition("/")

@@ -127,7 +127,7 @@ def test_tensorrt_7_loads_but_is_too_old_to_run_on(linux):
     linux.zip_install("7.2.3", {})
     assert linux.loads("import tensorrt")("nvinfer:7") == ["trt/lib"]
     linux.explains(
-        "trtsafe.runtime = __import__('trtsafe.runtime.api').runtime; trtsafe.runtime.api.tensorrt()",
+        "trtsafe.build('m.onnx')",
         "8.5 or later",
         "7.2.3",
         doctor=False,
@@ -279,6 +279,6 @@ def test_an_unusable_file_is_passed_over(lab, defect):
         data[4] = 1
     path.write_bytes(data)
     if lab.windows or defect != "32-bit":  # Linux passes over those by itself
-        lab.fails_alone("import tensorrt")
+        lab.fails_alone("import faulthandler; faulthandler.enable(); import tensorrt", "OSError", "Bus error")
     assert lab.loads("import tensorrt")("cublasLt:11") == [TOOLKIT]
     assert f"cannot be loaded: it is {defect}" in lab.python("-c", "import trtsafe; print(trtsafe.status())").stdout

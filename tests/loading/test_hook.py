@@ -54,7 +54,8 @@ def test_probing_and_status_load_nothing(linux):
 
 def test_the_real_loader_is_left_on_the_module(linux):
     announce(linux, "torch", "tensorrt")
-    code = "import trtsafe, torch, pkgutil; print(type(torch.__spec__.loader).__name__, len(pkgutil.get_data('torch', '__init__.py')))"
+    code = "import trtsafe, torch, pkgutil\n"
+    code += "print(type(torch.__spec__.loader).__name__, len(pkgutil.get_data('torch', '__init__.py')))"
     assert shown(linux, code)[2:] == ["SourceFileLoader", "14"]
 
 

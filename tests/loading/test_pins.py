@@ -119,22 +119,22 @@ def test_children_get_the_same_libraries(lab):
     installs(lab, "path", "pinned")
     lab.search_path.append("path/lib")
     code = """
-        import multiprocessing, subprocess, sys
+        import multiprocessing, os, subprocess, sys
         def where():
             import tensorrt
             from trtsafe.loader import system
             return [path for path in system.loaded_files() if "nvinfer." in path]
         if __name__ != "__main__":
-            SHOW = print = lambda *_: None
+            print = lambda *_: None
         else:
             trtsafe.configure(tensorrt="pinned")
             with multiprocessing.get_context("spawn").Pool(1) as pool:
                 assert pool.apply(where) == where() != []
             unaware = "import tensorrt, os; print(os.environ.get('LD_LIBRARY_PATH') or os.environ['PATH'])"
             search = subprocess.check_output([sys.executable, "-S", "-c", unaware], text=True)
-            assert search.index("pinned") < search.index("path" + __import__("os").sep + "lib")
+            assert search.index("pinned") < search.index("path" + os.sep + "lib")
     """
-    assert lab.loads(code.replace("SHOW = ", ""), script="app.py")("nvinfer:8") == ["pinned/lib"]
+    assert lab.loads(code, script="app.py")("nvinfer:8") == ["pinned/lib"]
 
 
 def test_pin_keeps_what_the_user_wrote_and_doctor_then_sees_drift(lab):

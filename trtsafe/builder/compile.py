@@ -143,8 +143,8 @@ def _apply_settings(config: Any, settings: Settings) -> None:
             raise BuildError(f"{api.title()} has no optimization levels. They came with 8.6.")
         config.builder_optimization_level = settings.optimization_level
     if settings.version_compatible:
-        if not hasattr(trt.BuilderFlag, "VERSION_COMPATIBLE"):
-            raise BuildError(f"{api.title()} cannot build version-compatible engines. That came with 8.6.")
+        if api.is_rtx() or not hasattr(trt.BuilderFlag, "VERSION_COMPATIBLE"):
+            raise BuildError(f"version_compatible needs the lean runtime of TensorRT 8.6 or later, not {api.title()}.")
         config.set_flag(trt.BuilderFlag.VERSION_COMPATIBLE)
     if hasattr(getattr(trt, "PreviewFeature", None), "PROFILE_SHARING_0806"):  # for a graph per shape
         config.set_preview_feature(trt.PreviewFeature.PROFILE_SHARING_0806, True)

@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from itertools import count
 from typing import Any, Iterator, Mapping, Sequence
 
+import numpy as np
 import torch
 
 from ..errors import BuildError
@@ -52,7 +53,7 @@ class FlatModule(torch.nn.Module):
             values = list(examples) if isinstance(examples, (list, tuple)) else [examples]
             self.arguments = dict(zip(_argument_names(module, len(values)), values))
         for name, value in self.arguments.items():
-            if hasattr(value, "__array__") and not torch.is_tensor(value) and getattr(value, "ndim", 1):
+            if isinstance(value, np.ndarray):
                 raise BuildError(f"The example for {name!r} is a {type(value).__name__}. A module takes torch tensors.")
         self.input_names = [name for name, _ in leaves(self.arguments)]
         self.examples = [tensor for _, tensor in leaves(self.arguments)]

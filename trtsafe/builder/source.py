@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from fnmatch import fnmatchcase
 from typing import Any, Iterator, Sequence
 
@@ -139,15 +140,12 @@ def _module_paths(node: Any) -> Iterator[str]:
     """`/layer1/layer1.0/relu_1/Relu` lies in `layer1`, `layer1.0` and `layer1.0.relu`."""
     path = parent = ""
     for scope in node.name.split("/")[1:-1]:
-        if scope != WRAPPED:
-            # A numbered child repeats its parent's name, and a second call of a module gets a suffix.
-            path += scope[len(parent) :] if parent and scope.startswith(parent + ".") else f".{scope}"
-            parent = scope
-            base, _, call = path.rpartition("_")
-            parts = path[1:].split(".")
-            yield from (".".join(parts[: end + 1]) for end in range(len(parts)))
-            if base and call.isdigit():
-                yield base[1:]
+        # A numbered child repeats its parent's name, and a second call of a module gets a suffix.
+        path += scope[len(parent) :] if parent and scope.startswith(parent + ".") else f".{scope}"
+        parent = scope
+        parts = [part for part in path.split(".") if part not in ("", WRAPPED)]
+        yield from (".".join(parts[: end + 1]) for end in range(len(parts)))
+        yield re.sub(r"_\d+$", "", ".".join(parts))
     for item in getattr(node, "metadata_props", ()):  # the newer exporter's record
         if item.key == "pkg.torch.onnx.name_scopes":
             yield from (scope[len(WRAPPED) + 1 :] for scope in item.value.split("'") if scope.startswith(WRAPPED))

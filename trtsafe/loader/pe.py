@@ -75,7 +75,7 @@ def _mentions(image: Any, data: mmap.mmap, text: str) -> bool:
 
 def _version(image: Any) -> str | None:
     image.parse_data_directories([_RESOURCES])
-    for block in getattr(image, "FileInfo", [[]])[0]:
+    for block in (block for blocks in getattr(image, "FileInfo", []) for block in blocks):
         for table in getattr(block, "StringTable", []):
             described = re.search(rb"Version (\d+(?:\.\d+)+)", table.entries.get(b"FileDescription", b""))
             if described:

@@ -43,7 +43,7 @@ def conflict(
 ) -> Problem:
     """Explains a search that found no working choice."""
     # The search ends each group by trying none at all; that says something only if the group has no copy.
-    with_copies = {copy.group for tried, flaw in rejected for copy in (tried, flaw.copy) if copy}
+    with_copies = {*copies, *(flaw.copy.group for _, flaw in rejected if flaw.copy)}
     flaws = [flaw for _, flaw in rejected if flaw.copy or group_of(flaw.name) not in with_copies]
     flaws = flaws or [rejected[-1][1]]
     lines = list(dict.fromkeys(map(describe, flaws)))
