@@ -160,6 +160,7 @@ def measure(name, stream, level):
 
 def measure_shapes(name, stream, level):
     create, (_, *item) = MODELS[name]
+    torch.manual_seed(0)
     model, most = create().eval().cuda(), 256 if name == "MLP" else max(BATCHES)
     inputs = [torch.randn(batch, *item, device="cuda") for batch in BATCHES]
     sizes = [tuple((batch, *item) for batch in (1, 4, most))]

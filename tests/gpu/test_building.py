@@ -70,6 +70,13 @@ def test_int8_with_calibration():
     assert 1e-3 < relative_error(engine(data[:8]), model(data[:8])) < 0.1
 
 
+def test_a_cached_engine_is_checked_again():
+    model, x = models.mlp().cuda(), torch.randn(8, 256, device="cuda")
+    build(model, [x], precision="fp16", check=False)
+    with pytest.raises(trtsafe.BuildError, match="where 1e-09 is allowed"):
+        build(model, [x], precision="fp16", tolerance=1e-9)
+
+
 def test_bf16_is_honoured_or_refused():
     model, x = models.mlp().cuda(), torch.randn(64, 256, device="cuda")
     if api.version() < (9,) and not api.is_rtx():

@@ -53,7 +53,8 @@ def test_run_passes_arguments_and_status_to_an_unchanged_program(lab, target):
     lab.write("project/trtsafe.toml" if len(target) == 1 else "trtsafe.toml", f"tensorrt = '{lab.native('trt')}'")
     assert lab.python(*target).returncode == 1
     process = lab.trtsafe("run", *target, *ARGUMENTS)
-    assert (process.returncode, json.loads(process.stdout)) == (7, ["__main__", *ARGUMENTS]), process.stderr
+    assert process.returncode == 7, process.stderr
+    assert json.loads(process.stdout) == ["__main__", *ARGUMENTS]
 
 
 def test_run_starts_a_native_program_from_the_pinned_install(lab):

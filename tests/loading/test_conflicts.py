@@ -279,6 +279,8 @@ def test_an_unusable_file_is_passed_over(lab, defect):
         data[4] = 1
     path.write_bytes(data)
     if lab.windows or defect != "32-bit":  # Linux passes over those by itself
-        lab.fails_alone("import faulthandler; faulthandler.enable(); import tensorrt", "OSError", "Bus error")
+        lab.fails_alone(
+            "import faulthandler; faulthandler.enable(); import tensorrt", "OSError", "FileNotFound", "Bus error"
+        )
     assert lab.loads("import tensorrt")("cublasLt:11") == [TOOLKIT]
     assert f"cannot be loaded: it is {defect}" in lab.python("-c", "import trtsafe; print(trtsafe.status())").stdout

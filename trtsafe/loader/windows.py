@@ -86,7 +86,7 @@ def _no_dialogs() -> Iterator[None]:
 def owned_by_another_user(path: str) -> bool:
     """The system and the administrators are trusted, as root is on Linux."""
     security = ctypes.WinDLL("advapi32")
-    owner, descriptor, is_ours = ctypes.c_void_p(), ctypes.c_void_p(), ctypes.c_int()
+    owner, descriptor = ctypes.c_void_p(), ctypes.c_void_p()
     file_object = owner_information = 1
     if security.GetNamedSecurityInfoW(
         path, file_object, owner_information, ctypes.byref(owner), None, None, None, ctypes.byref(descriptor)
@@ -96,7 +96,11 @@ def owned_by_another_user(path: str) -> bool:
         everyone, local_system, administrators = 1, 22, 26
         if not owner or any(security.IsWellKnownSid(owner, kind) for kind in (everyone, local_system, administrators)):
             return False
-        security.CheckTokenMembership(None, owner, ctypes.byref(is_ours))
-        return not is_ours.value
+        our_token, token_user, user = ctypes.c_void_p(-4), 1, (ctypes.c_void_p * 32)()
+        if not security.GetTokenInformation(
+            our_token, token_user, user, ctypes.sizeof(user), ctypes.byref(ctypes.c_ulong())
+        ):
+            raise ctypes.WinError()
+        return not security.EqualSid(owner, ctypes.c_void_p(user[0]))
     finally:
         _kernel32.LocalFree(descriptor)

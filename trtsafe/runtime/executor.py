@@ -37,6 +37,7 @@ class Executor:
         self._launch = driver.bind("cuGraphLaunch", c_void_p, c_void_p)
         self._old_plan = plans.is_old(plan)
         self._data_dependent: set[str] | None = None
+        self._ran_unsized: Layout | None = None
         self._layouts: dict[object, Layout] = {}
         self._context: Context | None = None
         self._context_is_exposed = False
@@ -217,6 +218,8 @@ class Executor:
         """The context for calls without a graph, set to these shapes."""
         context = self._own_context()
         if context.layout is not layout or self._context_is_exposed:
+            if layout is not self._ran_unsized:
+                self._ran_unsized = None
             if context.trt.active_optimization_profile != layout.profile:
                 stream = self.last_stream
                 self.wait()
@@ -235,12 +238,19 @@ class Executor:
         self, layout: Layout, addresses: tuple[int, ...], stream: int
     ) -> dict[int, tuple[Shape, int]]:
         """Runs and waits. Returns the shape and address of each output of unknown size, by its place."""
+        # A TensorRT 8 plan crashes on calling the allocator of a later runtime. Without an allocator it keeps the
+        # input shapes of its context's first run, so other shapes need a new context.
+        with_allocator = not self._old_plan or api.version() < (10,)
+        if not with_allocator and layout is not self._ran_unsized:
+            if self._context_is_exposed:
+                raise EngineError("This TensorRT 8 plan needs a new context for each shape, and its context is in use.")
+            self.wait()
+            self._context, self._ran_unsized = None, layout
         context = self._shared_context(layout)
         names = {index: layout.specs[index].name for index in layout.data_dependent}
         for name in names.values():
             if name not in self.unsized:
-                # A TensorRT 8 plan crashes on calling the allocator of a later runtime.
-                self.unsized[name] = UnsizedOutput(name, with_allocator=not self._old_plan or api.version() < (10,))
+                self.unsized[name] = UnsizedOutput(name, with_allocator)
             self.unsized[name].prepare(context.trt)
         self.follow(stream)
         try:
