@@ -89,15 +89,6 @@ def test_map_takes_an_endless_source_that_reuses_its_buffer():
         assert buffer[0] <= step + 2
 
 
-def test_abandoned_maps_give_their_buffers_back():
-    engine, x = zoo.load("negate"), np.ones(1 << 22, np.float32)
-    free = []
-    for _ in range(30):
-        assert next(engine.map(itertools.repeat(x)))[0] == -1
-        free.append(torch.cuda.mem_get_info()[0])
-    assert free[5] - free[-1] < x.nbytes
-
-
 def test_map_delivers_the_results_before_a_bad_batch():
     engine, a = zoo.load("pair"), np.float32([5, 7])
     results = engine.map([(a, a), {"a": a, "b": 2 * a}, (a,)])

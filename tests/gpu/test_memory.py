@@ -1,5 +1,6 @@
 """Memory stays flat. These read the whole GPU's free memory, so nothing else may be using it."""
 
+import itertools
 import os
 import threading
 from pathlib import Path
@@ -53,6 +54,15 @@ def test_200_loads_closed_or_dropped_on_any_thread():
     growth = used_mib() - before
     print(f"growth over 200 loads, GPU and host MiB: {growth}")
     assert (growth < [8, 40]).all()
+
+
+def test_abandoned_maps_give_their_buffers_back():
+    engine, x = zoo.load("negate"), np.ones(1 << 22, np.float32)
+    free = []
+    for _ in range(30):
+        assert next(engine.map(itertools.repeat(x)))[0] == -1
+        free.append(torch.cuda.mem_get_info()[0])
+    assert free[5] - free[-1] < x.nbytes
 
 
 def test_running_out_of_gpu_memory_is_a_clear_error():

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from functools import lru_cache
-from typing import Any, Callable, Iterator, NamedTuple, Sequence
+from typing import Any, Iterator, NamedTuple, Sequence
 
 import numpy as np
 
@@ -17,8 +16,7 @@ from .contexts import Layout
 from .executor import MOST_LAYOUTS, Executor, roomy
 
 LARGE = 2 << 20  # from here on, one thread's copy takes longer than waking several
-_PIECE = 1 << 20
-_HELPERS = min(5, (os.cpu_count() or 1) - 1)
+_CHUNKS = 8
 
 
 def pycuda() -> Any:
@@ -49,7 +47,7 @@ def _pycuda_context(device: driver.Device) -> Iterator[None]:
 
 @lru_cache(maxsize=None)
 def _copiers() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(max(_HELPERS, 1), "trtsafe-copy")
+    return ThreadPoolExecutor(min(_CHUNKS, os.cpu_count() or 1), "trtsafe-copy")
 
 
 class Views(NamedTuple):
@@ -118,14 +116,10 @@ class Lane:
         driver.destroy_stream(self.stream)
 
     def upload(self, views: Views, arrays: Sequence[Any], stream: int) -> None:
-        """Large arrays go in pieces: threads fill the pinned block while its first parts are on their way."""
-
-        def send(source: int, size: int) -> None:
-            with self._executor.device:
-                driver.copy(views.addresses[0] + source - self.host, source, size, stream)
-
-        for view, array in zip(views.inputs, arrays):
-            _copy_in_pieces(view, array, send)
+        """Large arrays go in chunks: threads fill the pinned block while its first parts are on their way."""
+        for view, array, address in zip(views.inputs, arrays, views.addresses):
+            for start, size in _copy_in_chunks(view, array):
+                driver.copy(address + start, view.ctypes.data + start, size, stream)
 
     def download(self, views: Views, stream: int) -> None:
         split = views.layout.split
@@ -140,29 +134,28 @@ def results(views: Views) -> list[Any]:
             copies.append(view.astype(dtype))
         else:
             copies.append(np.empty_like(view))
-            _copy_in_pieces(copies[-1], view, lambda address, size: None)
+            for _ in _copy_in_chunks(copies[-1], view):
+                pass
     return copies
 
 
-def _copy_in_pieces(target: Any, source: Any, then: Callable[[int, int], None]) -> None:
-    """Calls `then`, on any thread, with the address and size of each piece of `target` once it is filled."""
-    to, total = target.ctypes.data, target.nbytes
-    if total < LARGE or not source.flags.c_contiguous:
+def _copy_in_chunks(target: Any, source: Any) -> Iterator[tuple[int, int]]:
+    """Yields each byte range once it is copied."""
+    if source.nbytes < LARGE or not source.flags.c_contiguous:
         target[...] = source
-        then(to, total)
+        yield 0, target.nbytes
         return
-    origin, starts = source.ctypes.data, iter(range(0, total, _PIECE))
-
-    def work() -> None:
-        for start in starts:  # shared, so a thread that wakes late holds nobody up
-            size = min(_PIECE, total - start)
-            ctypes.memmove(to + start, origin + start, size)
-            then(to + start, size)
-
-    jobs = [_copiers().submit(work) for _ in range(min(_HELPERS, total // _PIECE - 1))]
+    to, origin = target.reshape(-1).view(np.uint8), source.reshape(-1).view(np.uint8)
+    step = -(-to.size // _CHUNKS // 4096) * 4096
+    starts = range(0, to.size, step)
+    jobs = [
+        _copiers().submit(np.copyto, to[start : start + step], origin[start : start + step]) for start in starts[1:]
+    ]
     try:
-        work()
+        to[:step] = origin[:step]
+        yield 0, step
+        for start, job in zip(starts[1:], jobs):
+            job.result()
+            yield start, min(step, to.size - start)
     finally:
         wait(jobs)  # after an interrupt too: the block may be freed next
-    for job in jobs:
-        job.result()
