@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import os
 from contextlib import suppress
+from functools import lru_cache
 
 
 def cache_folder(kind: str) -> str:
     root = os.environ.get("TRTSAFE_CACHE")
-    if not root:
-        import platformdirs
+    return os.path.join(typed_path(root) if root else _users_cache(), kind)
 
-        root = platformdirs.user_cache_dir("trtsafe", appauthor=False)
-    return os.path.join(typed_path(root), kind)
+
+@lru_cache(maxsize=None)
+def _users_cache() -> str:
+    import platformdirs
+
+    return platformdirs.user_cache_dir("trtsafe", appauthor=False)
 
 
 def typed_path(path: str | os.PathLike[str]) -> str:

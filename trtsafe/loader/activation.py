@@ -13,6 +13,7 @@ from .. import FLAVOURS
 from ..errors import LoadError
 from . import apply, packages, pins, system
 from .catalog import WINDOWS, group_of
+from .folders import listing
 from .plan import FLAVOUR_VARIABLE, Plan, flavour_of
 from .problems import BUILDER, Problem
 
@@ -31,6 +32,7 @@ def configure(
     cudnn: str | os.PathLike[str] | None = None,
 ) -> None:
     """Pins installs, each by its root or its library folder. Call it before importing torch or TensorRT."""
+    listing.cache_clear()
     given = {"tensorrt": tensorrt, "cuda": cuda, "cudnn": cudnn}
     paths = {kind: pins.make_pin(kind, path, "configure()").path for kind, path in given.items() if path is not None}
     imported = [name for name in FLAVOURS if name in _applied or name in sys.modules]
@@ -97,7 +99,9 @@ def _require_flavour() -> str:
 
 def _apply(name: str) -> Plan:
     if name not in _applied:
-        plan = Plan(name if name in FLAVOURS else _flavour_in_use(), apply.preloaded)
+        plan = _applied.get(str(_flavour_in_use()))
+        if name in FLAVOURS or not plan or not plan.still_holds_for(name):
+            plan = Plan(name if name in FLAVOURS else _flavour_in_use(), apply.preloaded)
         blocking = plan.blocking(name)
         if blocking:
             raise LoadError("\n\n".join(map(str, blocking)), name=name)

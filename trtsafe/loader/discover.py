@@ -127,15 +127,15 @@ def version_of(copy: Copy) -> str | None:
         return version
     site, wheel = os.path.split(copy.folder)
     if wheel.endswith("_libs"):
-        records = distributions(site, rf"{wheel[:-5]}(?:_cu\d+)?_libs")
+        records = distributions(site, wheel)
     else:
         site = copy.folder.rpartition(f"{os.sep}nvidia{os.sep}")[0]
         name = FAMILIES[copy.group.family].wheel.replace("-", "_")
-        records = distributions(site, rf"{name}(?:_cu\d+)?") if site and name else []
+        records = distributions(site, name) if site and name else []
     if len(records) > 1:  # wheels for two CUDA versions
-        records = [record for record in records if record["version"].startswith(copy.group.tag[:2])]
+        records = [record for record in records if record.version.startswith(copy.group.tag[:2])]
     if records:
-        return records[0]["version"]
+        return records[0].version
     if copy.group.family == "cudnn":
         header = text_of(os.path.join(os.path.dirname(copy.folder), "include", "cudnn_version.h"))
         parts = re.findall(r"#define CUDNN_(?:MAJOR|MINOR|PATCHLEVEL) +(\d+)", header)

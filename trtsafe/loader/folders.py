@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import os
 import re
-from typing import Iterator
+from functools import lru_cache
+from typing import Iterator, NamedTuple
 
 from ..storage import typed_path
-from .catalog import NAME_STARTS, group_of, normal
+from .catalog import NAME_STARTS, WINDOWS, group_of, normal
 
 _LAYOUTS = ("", "lib", "lib64", "bin", "bin/x64", "bin/x86_64", "lib/x64", "Library/bin", "Library/bin/x64")
 
 
+@lru_cache(maxsize=None)
 def listing(folder: str) -> list[str]:
+    """Remembered until `listing.cache_clear()`, with which each plan begins."""
     try:
         return os.listdir(folder)
     except (OSError, ValueError):
@@ -28,7 +31,7 @@ def children(folder: str, start: str = "") -> list[str]:
 
 def libraries_in(folder: str) -> dict[str, str]:
     """The catalog's libraries in a folder, by the name that the system's loader compares."""
-    names = sorted(name for name in listing(folder) if normal(name).startswith(NAME_STARTS))
+    names = sorted([name for name in listing(folder) if (name.lower() if WINDOWS else name).startswith(NAME_STARTS)])
     return {normal(name): os.path.join(folder, name) for name in names if group_of(name)}
 
 
@@ -68,14 +71,22 @@ def text_of(path: str) -> str:
         return ""
 
 
-def distributions(site: str, pattern: str) -> list[re.Match[str]]:
-    """Installed distributions whose name fits `pattern`, with `name` and `version` groups.
+class Distribution(NamedTuple):
+    folder: str
+    name: str  # without the CUDA version: `tensorrt_cu12_libs` is `tensorrt_libs`
+    cuda: int | None
+    version: str
 
-    Folder names say enough, and `importlib.metadata` takes longer to import than a whole plan may.
-    """
-    names = (name for name in sorted(listing(site)) if name.endswith(".dist-info"))
-    matches = (re.fullmatch(rf"(?P<name>{pattern})-(?P<version>[^-]+)\.dist-info", name) for name in names)
-    return [match for match in matches if match]
+
+def distributions(site: str, *names: str) -> list[Distribution]:
+    """Folder names say enough, and `importlib.metadata` takes longer to import than a whole plan may."""
+    found, starts = [], tuple(name.partition("_")[0] for name in names)
+    for entry in sorted([entry for entry in listing(site) if entry.startswith(starts)]):
+        match = re.fullmatch(r"(\w+?)(?:_cu(\d+))?(_libs|_bindings)?-([^-]+)\.dist-info", entry)
+        if match and match[1] + (match[3] or "") in names:
+            cuda = int(match[2]) if match[2] else None
+            found.append(Distribution(os.path.join(site, entry), match[1] + (match[3] or ""), cuda, match[4]))
+    return sorted(found, key=lambda distribution: names.index(distribution.name))
 
 
 def identity(path: str) -> str:

@@ -13,7 +13,7 @@ from .. import FLAVOURS
 from ..hook import find_unhooked
 from .binaries import read
 from .catalog import WINDOWS, group_of, numbers
-from .folders import distributions, identity, libraries_in, library_folders, listing, text_of
+from .folders import Distribution, distributions, identity, libraries_in, library_folders, listing, text_of
 from .library import Demand
 
 
@@ -63,8 +63,8 @@ def from_binaries(name: str, folder: str, files: list[str], own_folders: tuple[s
     return Package(name, folder, None, demands, tuple(dict.fromkeys((*own_folders, *runpath))), name)
 
 
-def _assigned(variable: str, source: str) -> str | None:
-    match = re.search(rf"""^{variable}\b[^=\n]*= *['"](\d[^'"]*)""", source, re.MULTILINE)
+def _declared_version(source: str) -> str | None:
+    match = re.search(r"""\n__version__[^=\n]*= *['"](\d[^'"]*)""", "\n" + source)
     return match[1] if match else None
 
 
@@ -79,7 +79,7 @@ def _torch() -> Package | None:
     files = [file for file in files if WINDOWS or os.path.basename(file).startswith(("libtorch", "libc10"))]
     package = from_binaries("torch", folder, files, (lib,))
     carried = tuple(Demand(path, (name,), optional=True) for name, path in libraries_in(lib).items())
-    version = _assigned("__version__", text_of(os.path.join(folder, "version.py")))
+    version = _declared_version(text_of(os.path.join(folder, "version.py")))
     return package._replace(version=version, demands=package.demands + carried)
 
 
@@ -90,7 +90,7 @@ def _pycuda() -> Package | None:
     folder = os.path.dirname(origin)
     package = from_binaries("pycuda", folder, _binaries(folder, tuple(EXTENSION_SUFFIXES)))
     found = distributions(os.path.dirname(folder), "pycuda")
-    return package._replace(version=found[0]["version"] if found else None)
+    return package._replace(version=found[0].version if found else None)
 
 
 def _tensorrt(flavour: str) -> Package | None:
@@ -108,9 +108,8 @@ def _tensorrt(flavour: str) -> Package | None:
 
     folder, source = os.path.dirname(origin), text_of(origin)
     site = os.path.dirname(folder)
-    records = distributions(site, rf"(?:nvidia_)?{flavour}(?:_cu(?P<cuda>\d+))?(?:_bindings|_libs)?")
-    records.sort(key=lambda record: record["name"].endswith("_libs"))
-    version = _assigned("__version__", source) or (records[0]["version"] if records else None)
+    records = distributions(site, f"{flavour}_bindings", flavour, f"nvidia_{flavour}", f"{flavour}_libs")
+    version = _declared_version(source) or (records[0].version if records else None)
     libs = libs if origin == bindings or f"{flavour}_libs" in source else None
     own = (folder, *([os.path.dirname(libs)] if libs else []), os.path.join(site, f"{flavour}.libs"))
     package = from_binaries(flavour, folder, _extensions(origin), own)
@@ -123,11 +122,11 @@ def _tensorrt(flavour: str) -> Package | None:
     package = package._replace(
         version=version,
         demands=tuple(demands),
-        own_folders=package.own_folders + _unpacked_from(site, records),
+        own_folders=package.own_folders + _unpacked_from(records),
         module=flavour if front else f"{flavour}_bindings",
         from_path=tuple(from_path),
         self_loaded=tuple(path for _, path in self_loaded),
-        cuda=next((int(record["cuda"]) for record in records if record["cuda"]), None),
+        cuda=next((record.cuda for record in records if record.cuda), None),
     )
     if forwards and not bindings and f"{flavour}_bindings" in source:
         missing = f"{flavour} {version or ''}".strip() + f" in {folder} lacks its bindings package, {flavour}_bindings."
@@ -193,11 +192,11 @@ def _self_loaded(libs: str) -> list[tuple[str, str]]:
     return [item for place in (*folders, folder) for item in libraries_in(place).items()]
 
 
-def _unpacked_from(site: str, records: list[re.Match[str]]) -> tuple[str, ...]:
+def _unpacked_from(records: list[Distribution]) -> tuple[str, ...]:
     """pip records the wheel's path, and a wheel from NVIDIA's zip or tar lies in that install's `python` folder."""
     for record in records:
-        text = text_of(os.path.join(site, record[0], "direct_url.json"))
-        if re.search(r'"file:[^"]*/python/[^"/]*\.whl"', text):
+        text = text_of(os.path.join(record.folder, "direct_url.json"))
+        if text and re.search(r'"file:[^"]*/python/[^"/]*\.whl"', text):
             from urllib.request import url2pathname
 
             wheel = url2pathname(json.loads(text)["url"][len("file://") :])

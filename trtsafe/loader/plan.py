@@ -6,6 +6,7 @@ import json
 import os
 import sys
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any, Iterator, Mapping, Sequence
 
 from .. import FLAVOURS
@@ -14,6 +15,7 @@ from . import checks, discover, pins, problems
 from .binaries import read
 from .catalog import FAMILIES, Group, group_of, numbers
 from .discover import Copy, version_of
+from .folders import listing
 from .library import Demand
 from .packages import Package, installed
 from .problems import Problem
@@ -31,6 +33,8 @@ class Plan:
     def __init__(
         self, wanted: str | None = None, preloaded: Mapping[str, str] | None = None, program: Package | None = None
     ) -> None:
+        listing.cache_clear()
+        self._read = lru_cache(maxsize=None)(read)  # each file is looked at once
         self.packages = {program.name: program} if program else installed()
         self.problems: list[Problem] = []
         self.drift: list[Problem] = []  # those among them that are only versions outside `[versions]`
@@ -49,6 +53,7 @@ class Plan:
         for group, copy in self._loaded.items():
             self._loaded[group] = copy._replace(origin=(preloaded or {}).get(copy.folder + str(group), copy.origin))
         self._machine = self._machine_with(self.pins.paths, self._loaded)
+        self._files: dict[tuple[str, bool], dict[str, str]] = {}
         self._admitted: list[Package] = []
         self._outcome = Outcome({}, (), [])
         self.resource_folder: str | None = None
@@ -83,9 +88,17 @@ class Plan:
 
     def files(self, name: str, optional: bool = True) -> dict[str, str]:
         """The libraries that a package loads, by name."""
-        admitted = [package for package in self._admitted if package.name == name]
-        demands = [demand for package in admitted for demand in package.demands if optional or not demand.optional]
-        return walk(self._machine, demands, self.choice).files
+        if (name, optional) not in self._files:
+            demands = (demand for package in self._admitted if package.name == name for demand in package.demands)
+            wanted = [demand for demand in demands if optional or not demand.optional]
+            self._files[name, optional] = walk(self._machine, wanted, self.choice).files
+        return self._files[name, optional]
+
+    def still_holds_for(self, name: str) -> bool:
+        """Whether it covers a package, and the process has loaded nothing since that it did not choose."""
+        chosen = {group: os.path.normcase(copy.folder) for group, copy in self.choice.items() if copy}
+        loaded = ((group, os.path.normcase(copy.folder)) for group, copy in discover.loaded_copies().items())
+        return name in self.packages and all(chosen.get(group, folder) == folder for group, folder in loaded)
 
     def copies_for(self, name: str, optional: bool = True) -> list[Copy]:
         groups = dict.fromkeys(map(group_of, self.files(name, optional)))
@@ -166,7 +179,7 @@ class Plan:
                 ranked[group] = copies
             return ranked[group]
 
-        return Machine(options, self.copies, read, version_of)
+        return Machine(options, self.copies, self._read, version_of)
 
     def _demerits(self, copy: Copy, inherited: Mapping[str, str]) -> tuple[bool, ...]:
         """What outranks the search order."""
@@ -217,7 +230,7 @@ class Plan:
         return all(group in self.copies or group in self._loaded for group in map(group_of, demand.names))
 
     def _check(self) -> None:
-        for package in self._admitted:
+        for package in self._admitted if self.pins.paths else ():
             needed = self.copies_for(package.name, optional=package.name == "torch")
             for problem in checks.ignored_pins(package, needed, self.copies, self.pins):
                 self.problems.append(problem._replace(blocks=FLAVOURS) if package.name == "torch" else problem)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from itertools import chain, permutations
-from typing import Callable, Dict, Iterable, Mapping, NamedTuple, Optional, Sequence
+from typing import Any, Callable, Dict, Iterable, Mapping, NamedTuple, Optional, Sequence
 
 from .catalog import FAMILIES, Group, group_of, numbers
 from .discover import Copy
@@ -43,6 +43,17 @@ class Outcome(NamedTuple):
     rejected: list[tuple[Copy | None, Flaw]]  # each copy tried in vain
 
 
+class _FirstChoices(Choice):
+    """Decides each group, for its best copy, when it is first asked about."""
+
+    def __init__(self, machine: Machine) -> None:
+        self._options = machine.options
+
+    def __contains__(self, group: Any) -> bool:
+        self.setdefault(group, next(iter(self._options(group)), None))
+        return True
+
+
 def resolve(machine: Machine, demands: Sequence[Demand], from_path: Sequence[str] = ()) -> Outcome:
     """The first working choice in order of preference.
 
@@ -69,6 +80,13 @@ def resolve(machine: Machine, demands: Sequence[Demand], from_path: Sequence[str
             blame |= result
         return blame - {group}
 
+    # Nearly always every first choice works, which one walk shows. The search takes a walk for each group.
+    first = _FirstChoices(machine)
+    files, flaw, _ = walk(machine, demands, first)
+    if not flaw:
+        order, flaw = _path_order(machine, dict(first), {name: files[name] for name in from_path if name in files})
+        if not flaw:
+            return Outcome(dict(first), order, [])
     result = search({}, None)
     return result if isinstance(result, Outcome) else Outcome(None, (), rejected)
 
@@ -114,10 +132,13 @@ def _mismatch(machine: Machine, demand: Demand, providers: dict[str, Copy], blam
     if not providers:
         return None
     name, copy = next(iter(providers.items()))
-    version = machine.version(copy) if demand.version else None
-    have, want = numbers(version)[:3], numbers(demand.version)[:3]
-    if have and want and (have[0] != want[0] or have < want[: len(have)]):
-        return Flaw("version", demand, name, copy, str(version), blame)
+    if demand.version:
+        version = machine.version(copy)
+        have, want = numbers(version)[:3], numbers(demand.version)[:3]
+        if have and want and (have[0] != want[0] or have < want[: len(have)]):
+            return Flaw("version", demand, name, copy, str(version), blame)
+    if machine.read(copy.files[name]).exports.issuperset(demand.symbols):
+        return None
 
     paths: Iterable[str] = [provider.files[named] for named, provider in providers.items()]
     if ".so" in name:  # ELF takes a symbol from any loaded file; PE only from the one named
