@@ -56,8 +56,12 @@ def wine():
     return shutil.which("wine64", path=f"/usr/lib/wine:{os.environ['PATH']}") or shutil.which("wine")
 
 
+def mingw(tool):
+    return shutil.which(tool if ON_WINDOWS else f"x86_64-w64-mingw32-{tool}")
+
+
 def missing_for_windows():
-    tools = {"mingw-w64": shutil.which("x86_64-w64-mingw32-gcc")}
+    tools = {"mingw-w64": mingw("gcc")}
     if not ON_WINDOWS:
         tools.update(Wine=wine(), micromamba=shutil.which("micromamba"))
     return [name for name, found in tools.items() if not found]

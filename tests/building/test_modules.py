@@ -199,3 +199,27 @@ def test_an_operator_that_only_the_newer_exporter_knows(compiles):
         x = torch.randn(5, 4)
         assert build().inputs[0].shape == (-1, 4)
         assert relative_error(on_cpu(compiles[0], x)[0], Newer()(x)) < 1e-4
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_a_branch_on_the_inputs_values_is_refused_but_not_one_on_its_size():
+    class Branching(nn.Module):
+        def forward(self, x):
+            return x if (x + 1).sum() > 0 else -x
+
+    class Scaling(nn.Module):
+        def forward(self, x):
+            return x / x.max().item()
+
+    class Harmless(nn.Module):
+        def forward(self, x):
+            assert not x.isnan().any()
+            if not torch.jit.is_tracing() and x.sum() == 0:
+                return x
+            return x * 2 if x.shape[1] == 4 else x
+
+    x = torch.rand(1, 4)
+    for model, line in ((Branching(), r"return x if \(x"), (Scaling(), "return x / x.max")):
+        with pytest.raises(trtsafe.BuildError, match=rf"test_modules.py:\d+: {line}"):
+            trtsafe.build(model, [x])
+    assert trtsafe.build(Harmless(), [x]).outputs == trtsafe.build(Branching(), [x], check=False).outputs

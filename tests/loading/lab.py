@@ -102,7 +102,7 @@ class Lab:
             if self.windows:
                 listing = self.write(".work/stub.def", f'LIBRARY "{file}"\nEXPORTS\n' + "\n".join(symbols))
                 inputs.append(work / f"{file}.a")
-                _run("x86_64-w64-mingw32-dlltool", "-d", listing, "-l", inputs[-1], cwd=work)
+                _run(rigs.mingw("dlltool"), "-d", listing, "-l", inputs[-1], cwd=work)
             else:
                 stub = self.write(".work/stub.c", "".join(f"int {symbol}(void) {{ return 0; }}" for symbol in symbols))
                 inputs.append(work / file)
@@ -112,8 +112,8 @@ class Lab:
                 ".work/version.rc", f"1 VERSIONINFO\nFILEVERSION {version.replace('.', ',')}\nBEGIN\nEND\n"
             )
             inputs.append(work / "version.o")
-            _run("x86_64-w64-mingw32-windres", script, "-o", inputs[-1])
-        compiler = ["x86_64-w64-mingw32-gcc"]
+            _run(rigs.mingw("windres"), script, "-o", inputs[-1])
+        compiler = [rigs.mingw("gcc")]
         if not self.windows:
             compiler = ["gcc", "-fPIC", f"-Wl,--no-as-needed,--enable-new-dtags,-soname,{target.name}"]
         real = (
@@ -132,12 +132,12 @@ class Lab:
         imports = {f"cublasLt:{major}": inner}
         self.library(folder, f"cublas:{major}", ["cublasCreate", *extra], imports, flags=self.beside, version=version)
 
-    def cudnn(self, folder, level, major=8, code=""):
+    def cudnn(self, folder, level, major=8, code="", patch=0):
         inner = [f"cudnn_inner{number}" for number in range(level + 1)]
-        version = f"{major}.{level}.0"
+        version = f"{major}.{level}.{patch}"
         self.library(folder, f"cudnn:{major}", ["cudnnCreate"], version=version)
         self.library(folder, f"cudnn_base:{major}", inner)
-        self.library(folder, f"cudnn_cnn:{major}", (), {f"cudnn_base:{major}": inner}, code, self.beside)
+        self.library(folder, f"cudnn_cnn:{major}", (), {f"cudnn_base:{major}": inner}, code, self.beside, version)
 
     def tensorrt_libraries(self, folder, version="8.6.1", needs=(), resource=True, runpath=True):
         major = version.split(".")[0]

@@ -160,9 +160,11 @@ def test_a_tar_installs_builder_resource_needs_trtsafe_run(linux):
 
 def test_cudnn_8_needs_zlibwapi(windows):
     convolve = '#include <windows.h>\nint convolve(void) { return !!LoadLibraryA("zlibwapi.dll"); }'
-    windows.cudnn(TOOLKIT, 1, code=convolve)
+    windows.cudnn(TOOLKIT, 9, code=convolve, patch=4)
     windows.search_path.append(TOOLKIT)
     windows.zip_install(needs={"cudnn:8": ["cudnnCreate"]})
+    assert windows.loads("import tensorrt")("cudnn:8"), "from 8.9.4 on, only the name is left"
+    windows.cudnn(TOOLKIT, 1, code=convolve)
     code = f"import tensorrt, ctypes; assert ctypes.CDLL({windows.native('cuda/bin/cudnn_cnn64_8.dll')!r}).convolve()"
     windows.explains(code, "zlibwapi.dll", "cudnn_cnn64_8.dll", "8.9.4")
     windows.library(TORCH, "zlibwapi")

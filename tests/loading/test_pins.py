@@ -50,6 +50,7 @@ def test_a_file_from_notepad(lab):
         ('tensorrt = "C:\\Users\\me"', "single quotes"),
         ('tensorrt = "C:\\tools\\nvidia"', "single quotes"),
         ('[versions]\ntensorrt = "8.6"', "no version specifier"),
+        ('[versions]\ntensorrt = ""', "no version specifier"),
         ('[versions]\ntensorrt = ">=10"', 'asks for tensorrt ">=10", but tensorrt is 8.6.1'),
     ],
 )

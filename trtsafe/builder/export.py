@@ -14,7 +14,7 @@ import torch
 
 from ..errors import BuildError
 from ..runtime import api
-from . import corrections, shapes
+from . import corrections, frozen, shapes
 from .source import WRAPPED, Source, import_onnx
 
 
@@ -112,7 +112,12 @@ def _copies(tensors: Sequence[Any]) -> tuple[Any, ...]:
 
 
 def export(
-    flat: FlatModule, profiles: Sequence[Any], folder: str, output_names: Sequence[str] | None, opset: int | None
+    flat: FlatModule,
+    profiles: Sequence[Any],
+    folder: str,
+    output_names: Sequence[str] | None,
+    opset: int | None,
+    check: bool,
 ) -> Source:
     onnx = import_onnx()
     try:
@@ -135,13 +140,23 @@ def export(
     names = {"input_names": flat.input_names, "output_names": outputs}
     with torch.inference_mode(False), flat.borrowed(), _exportable():
         try:
-            _trace(flat, path, axes, opset or (17 if api.is_rtx() or api.version() >= (8, 6) else 16), names)
+            warned = _trace(flat, path, axes, opset or (17 if api.is_rtx() or api.version() >= (8, 6) else 16), names)
         except Exception as error:
+            warned = []
             try:
                 _export_with_dynamo(flat, path, axes, opset, names)
             except Exception as second:
                 tried = f"\ntorch's newer exporter failed too: {str(second).strip().splitlines()[0][:300]}"
                 raise BuildError(f"{flat.label} cannot be exported to ONNX: {str(error)[:2000]}{tried}") from error
+    line = frozen.find(flat.evaluate, flat.examples, warned) if check else None
+    if line:
+        raise BuildError(
+            f"{flat.label} turns values of its input into Python ones, and the engine would keep the example's for "
+            f"every input:\n  {line}\nStay with tensors, as with torch.where. If it is the same for all your inputs, "
+            "pass check=False."
+        )
+    for each in {(it.filename, it.lineno, str(it.message)): it for it in warned}.values():
+        warnings.warn_explicit(each.message, each.category, each.filename, each.lineno)
     source = Source.read(path, flat.label)
     if [spec.name for spec in source.inputs] == flat.input_names:
         return source
@@ -178,14 +193,19 @@ def _exportable() -> Iterator[None]:
         yield
 
 
-def _trace(flat: FlatModule, path: str, axes: dict[str, list[int]], opset: int, names: dict[str, Any]) -> None:
+def _trace(
+    flat: FlatModule, path: str, axes: dict[str, list[int]], opset: int, names: dict[str, Any]
+) -> list[warnings.WarningMessage]:
     """The tracing exporter is several times as fast as the newer one, and torch 1.13 has no other."""
     options = {"dynamo": False} if "dynamo" in inspect.signature(torch.onnx.export).parameters else {}
     # Names are the input's own: TensorRT takes axes with the same name to be equal.
     dynamic = {name: {axis: f"{name}_{axis}" for axis in varying} for name, varying in axes.items() if varying}
-    with corrections.registered(opset):
+    with corrections.registered(opset), warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always", torch.jit.TracerWarning)
+        warnings.filterwarnings("ignore", category=torch.jit.TracerWarning, module=r"torch\.")  # as torch does
         examples = _copies(flat.examples)
         torch.onnx.export(flat, examples, path, opset_version=opset, dynamic_axes=dynamic, **names, **options)
+    return warned
 
 
 def _export_with_dynamo(

@@ -118,7 +118,7 @@ class Job:
             return [tensor for _, tensor in flat.evaluate(tensors)]
 
         with tempfile.TemporaryDirectory(prefix="trtsafe-") as folder:
-            source = export(flat, profiles, folder, output_names, opset)
+            source = export(flat, profiles, folder, output_names, opset, self.check)
             self.exported = None if source.external_files else source.data
             return self._run(source, profiles, flat.examples, reference, folder, traced=True)
 

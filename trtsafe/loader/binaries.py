@@ -8,12 +8,11 @@ import zlib
 from contextlib import suppress
 from functools import lru_cache
 
-from .. import __version__
 from ..storage import cache_folder, write_atomically
 from .catalog import WINDOWS
 from .library import Defect, Demand, Library
 
-_FORMAT = (__version__, Library._fields, Demand._fields)
+_FORMAT = 1  # raise it whenever `pe` or `elf` would read a file differently
 
 
 def read(path: str) -> Library:

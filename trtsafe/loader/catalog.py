@@ -41,6 +41,7 @@ FAMILIES = {
 NAME_STARTS = tuple(("" if WINDOWS else "lib") + start for start in ("cu", "nv", "tensorrt", "myelin", "zlibw"))
 
 ZLIB = "zlibwapi.dll"  # cuDNN 8 opens it by name at the first convolution
+ZLIB_BUILT_IN_SINCE = (8, 9, 4)  # these still hold its name
 BUILDER_RESOURCE = "nvinfer_builder_resource"  # TensorRT opens it by name in `Builder()`
 BUILDER_RESOURCE_SINCE = (8, 2)
 OLDEST_DRIVER = {11: 450, 12: 525, 13: 580}  # by CUDA major version

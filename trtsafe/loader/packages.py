@@ -12,7 +12,7 @@ from typing import NamedTuple
 from .. import FLAVOURS
 from ..hook import find_unhooked
 from .binaries import read
-from .catalog import WINDOWS, group_of, numbers
+from .catalog import FAMILIES, WINDOWS, group_of, numbers
 from .folders import Distribution, distributions, identity, libraries_in, library_folders, listing, text_of
 from .library import Demand
 
@@ -173,12 +173,12 @@ def _hidden_package(flavour: str, origin: str) -> str | None:
 
 
 def _windows_search(source: str, package: Package) -> list[str]:
-    """The DLLs that the package's `__init__` names. It lists every flavour's, so keep this one's and CUDA's."""
+    """The DLLs that the package's `__init__` names. It lists every flavour's, and only the full one needs CUDA's."""
     imported = [name for demand in package.demands for name in demand.names]
     named = [name.lower() for name in re.findall(r"""["'](\w+\.dll)["']""", source)]
-    other_flavours = set(FLAVOURS) - {package.name}
+    others = set(FLAVOURS if package.name == "tensorrt" else FAMILIES) - {package.name}
     groups = {name: group_of(name) for name in (*imported, *named)}
-    return [name for name, group in groups.items() if group and group.family not in other_flavours]
+    return [name for name, group in groups.items() if group and group.family not in others]
 
 
 def _may_be_absent(name: str, version: str | None) -> bool:

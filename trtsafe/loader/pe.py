@@ -10,7 +10,7 @@ from typing import Any
 
 import pefile
 
-from .catalog import DRIVER, ZLIB, Group, group_of
+from .catalog import DRIVER, ZLIB, ZLIB_BUILT_IN_SINCE, Group, group_of, numbers
 from .library import Defect, Demand, Library, tensorrt_version
 
 _EXPORTS, _IMPORTS, _RESOURCES = 0, 1, 2
@@ -34,10 +34,12 @@ def parse(path: str, data: mmap.mmap) -> Library:
     image.parse_data_directories([_IMPORTS], import_dllnames_only=True)
     needed = [_dll(entry) for entry in getattr(image, "DIRECTORY_ENTRY_IMPORT", [])]
     demands = _demands(path, image) if any(map(group_of, needed)) else []
-    if group == Group("cudnn", "8") and ZLIB not in needed:
-        demands.append(Demand(path, (ZLIB,), optional=not _mentions(image, data, ZLIB)))
     exports = _exports(image) if group else frozenset()
     version = tensorrt_version(exports) or _version(image)
+    if group and group.family == "cudnn" and str(version).partition(".")[0] != group.tag:
+        version = None  # some builds give the version of CUDA there
+    if group == Group("cudnn", "8") and ZLIB not in needed and numbers(version) < ZLIB_BUILT_IN_SINCE:
+        demands.append(Demand(path, (ZLIB,), optional=not _mentions(image, data, ZLIB)))
     return Library(tuple(demands), exports, version, needs_driver=DRIVER in needed)
 
 

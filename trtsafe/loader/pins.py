@@ -157,7 +157,7 @@ def read_file(path: str) -> dict[str, Any]:
     _check_entries(f"{path}, [versions]", versions.items(), VERSIONED)
     for key, specifier in versions.items():
         try:
-            allows(specifier, "0")
+            allows(specifier.strip() or "?", "0")
         except ValueError as error:
             raise LoadError(
                 f'{path}, [versions]: {key} = "{specifier}" is no version specifier, such as "==10.3.*" or ">=10,<11".'
