@@ -87,6 +87,9 @@ def _prepare_environment(plan: Plan, name: str | None, beside: tuple[str, ...]) 
         if not plan.flavour:  # a Python program preloads for itself
             ahead = [*folders, *absolute_entries(os.environ.get(system.SEARCH_VARIABLE, ""))]
             shadowed = [path for key, path in files.items() if _first_found(key, ahead) not in (None, identity(path))]
+            for path in shadowed:
+                if set(path) & set(" :"):
+                    raise LoadError(f"{path} must be preloaded, and LD_PRELOAD takes no path with a space or colon.")
             apply.prepend_to("LD_PRELOAD", shadowed)
     apply.prepend_to(system.SEARCH_VARIABLE, folders)
     apply.prepend_to("PYTHONPATH", [os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")])

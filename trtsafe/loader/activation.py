@@ -145,7 +145,7 @@ def _tensorrt_runner(module_name: str, plan: Plan) -> Runner:
                 body()
         except LoadError:
             raise
-        except (ImportError, OSError) as error:
+        except Exception as error:
             cause = f"{module_name} failed to import: {error}"
             raise LoadError(str(Problem((), cause, "Run `trtsafe doctor` to see the libraries.")), name=name) from error
         if module_name == name and hasattr(module, "Builder"):
