@@ -1,5 +1,7 @@
 """Conversions and the choice of profile, which need no GPU."""
 
+import sys
+
 import trtsafe
 from trtsafe.runtime import api, dtypes, inputs
 from trtsafe.runtime.signature import Signature, TensorSpec
@@ -41,6 +43,10 @@ def test_a_conversion_is_refused_exactly_when_it_would_change_kind_or_not_fit(ar
 def test_every_dtype_of_the_installed_tensorrt_has_a_carrier():
     for dtype in api.tensorrt().DataType.__members__.values():
         name = dtypes.from_tensorrt(dtype)
+        if name == "float8_e8m0fnu" and sys.version_info < (3, 9):  # the last ml_dtypes for it predates this type
+            with pytest.raises(trtsafe.EngineError, match="ml_dtypes"):
+                dtypes.for_numpy(name)
+            continue
         carrier = np.zeros(dtypes.carried_shape(name, (3, 8)), dtypes.for_numpy(name))
         assert carrier.nbytes == dtypes.byte_size(name, (3, 8)) == 24 * (dtype.itemsize or 1)
         assert inputs.shapes_of([spec(name)], [inputs.as_array(spec(name), carrier)]) == [(3, 8)]

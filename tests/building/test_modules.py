@@ -192,7 +192,7 @@ def test_an_operator_that_only_the_newer_exporter_knows(compiles):
     def build():
         return trtsafe.build(Newer(), [torch.randn(1, 4)], shapes=[((1, 4), (2, 4), (8, 4))])
 
-    if not hasattr(torch, "export"):
+    if torch.__version__ < "2.6":
         with pytest.raises(trtsafe.BuildError, match=r"Newer cannot be exported to ONNX.*asinh"):
             build()
     else:

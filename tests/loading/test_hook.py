@@ -44,7 +44,7 @@ def test_a_tensorrt_that_fails_by_itself_costs_torch_one_warning(linux):
     announce(linux, "torch")
     linux.write("site/tensorrt/__init__.py", "raise RuntimeError('broken')")
     process = linux.python("-c", "import trtsafe, torch, tensorrt")
-    assert (process.stdout, process.stderr.count("RuntimeWarning")) == ("torch\n", 1)
+    assert (process.stdout, process.stderr.count("RuntimeWarning: trtsafe")) == ("torch\n", 1)
     assert "LoadError: tensorrt failed to import: broken" in process.stderr
 
 

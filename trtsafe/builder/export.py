@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from ..errors import BuildError
+from ..loader.catalog import numbers
 from ..runtime import api
 from . import corrections, frozen, shapes
 from .source import WRAPPED, Source, import_onnx
@@ -211,6 +212,8 @@ def _trace(
 def _export_with_dynamo(
     flat: FlatModule, path: str, axes: dict[str, list[int]], opset: int | None, names: dict[str, Any]
 ) -> None:
+    if numbers(torch.__version__) < (2, 6):
+        raise BuildError("it needs torch 2.6 or later")
     # It takes an axis of size 1 for a fixed one.
     examples = [
         shapes.resized(it, tuple(max(size, 2) if axis in varying else size for axis, size in enumerate(it.shape)))

@@ -22,6 +22,8 @@ _GLOBAL = 1
 def parse(path: str, data: mmap.mmap) -> Library:
     if data[:4] != b"\x7fELF":
         raise Defect("it is not a shared library")
+    if data[4:5] == b"\x01":
+        raise Defect("it is 32-bit")
     try:
         return _parse(path, data, ELFFile(data))
     except (ELFError, ValueError, struct.error) as error:
@@ -29,8 +31,6 @@ def parse(path: str, data: mmap.mmap) -> Library:
 
 
 def _parse(path: str, data: mmap.mmap, image: Any) -> Library:
-    if image.elfclass != 64:
-        raise Defect("it is 32-bit")
     if image["e_machine"] != _MACHINES.get(os.uname().machine, image["e_machine"]):
         raise Defect("it is for another processor")
     if image["e_shoff"] + image["e_shnum"] * image["e_shentsize"] > len(data):

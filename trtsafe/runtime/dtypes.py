@@ -64,9 +64,10 @@ def for_numpy(name: str) -> np.dtype[Any]:
         return np.dtype(carrier(name))
     try:
         import ml_dtypes
-    except ImportError as error:
-        raise EngineError(f"NumPy has no {name}. Pass torch tensors, or: pip install ml_dtypes") from error
-    return np.dtype(getattr(ml_dtypes, name))
+
+        return np.dtype(getattr(ml_dtypes, name))
+    except (ImportError, AttributeError) as error:
+        raise EngineError(f"NumPy has no {name}. Pass torch tensors, or: pip install -U ml_dtypes") from error
 
 
 def for_torch(name: str) -> Any:
