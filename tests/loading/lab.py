@@ -155,10 +155,11 @@ class Lab:
             flags = [] if self.windows else ["-Wl,-soname,do_not_link_against_nvinfer_builder_resource"]
             self.library(folder if resource is True else resource, name, flags=flags)
 
-    def tensorrt_package(self, version="8.6.1", from_path=(), libs_wheel=None):
+    def tensorrt_package(self, version="8.6.1", from_path=(), libs_wheel=None, also_imports=()):
         """`libs_wheel` lists the `nvidia` wheels that pip's `tensorrt_libs` loads before its own files."""
         major, extension = version.split(".")[0], "tensorrt.pyd" if self.windows else "tensorrt.so"
         imports = {f"nvinfer:{major}": ["createInferBuilder"], f"nvinfer_plugin:{major}": ["initLibNvInferPlugins"]}
+        imports[f"nvinfer:{major}"] += also_imports
         package = "site/tensorrt" if libs_wheel is None else "site/tensorrt_bindings"
         self.library(package, extension, (), imports, "int start_builder(void) { return createInferBuilder(); }")
         names = [self.file_name(name) for name in (f"nvinfer:{major}", *from_path, f"nvinfer_plugin:{major}")]

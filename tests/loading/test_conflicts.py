@@ -49,6 +49,8 @@ def test_a_symbol_that_only_the_toolkit_has(lab):
 @pytest.mark.parametrize("symbol", ["cublasNew", "any_other_name"])
 def test_a_symbol_is_followed_whatever_its_name(linux, symbol):
     two_cublas(linux, 1, 2, [symbol], [symbol])
+    linux.search_path.insert(0, TORCH)
+    linux.fails_alone("import torch, tensorrt", symbol)
     assert linux.loads("import torch, tensorrt")("cublas:11") == [TOOLKIT]
 
 
@@ -196,7 +198,8 @@ def test_another_package_brings_an_older_tensorrt(lab):
 
 def test_the_libraries_are_older_than_the_bindings(lab):
     lab.zip_install("8.5.1", {})
-    lab.tensorrt_package("8.6.1")
+    lab.tensorrt_package("8.6.1", also_imports=["createInferSomethingNew"])
+    lab.fails_alone("import tensorrt", *MISSING_SYMBOL)
     lab.explains("import tensorrt", "is version 8.5.1", "bindings are 8.6.1")
 
 

@@ -45,6 +45,7 @@ def test_each_way_of_installing(lab):
 def test_a_frozen_application(lab):
     lab.zip_install(folder="bundle", on_path=False)
     lab.cublas("bundle", 1)
+    lab.fails_alone("import tensorrt")
     first = f"import sys; sys.frozen, sys._MEIPASS = True, {lab.native('bundle')!r}"
     assert lab.loads("import tensorrt", first)("cublas:11") == ["bundle"]
 
@@ -59,7 +60,9 @@ def test_the_zip_that_pip_took_the_wheel_from(lab):
 
 def test_a_whole_install_beats_files_copied_into_the_toolkit(lab):
     lab.zip_install(needs={}, folder="cuda/bin", resource=False)
-    lab.zip_install(needs={})
+    lab.zip_install(needs={}, on_path=False)
+    lab.env["TENSORRT_ROOT"] = lab.native("trt")
+    lab.fails_alone("import tensorrt; tensorrt.Builder()", "nullptr")
     assert lab.loads("import tensorrt; tensorrt.Builder()")("nvinfer:8") == ["trt/lib"]
 
 
