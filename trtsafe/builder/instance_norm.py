@@ -22,11 +22,10 @@ def spell_out(source: Source) -> tuple[Source, list[str]]:
     if source.float_types() - {"float32"} or not any(node.op_type == _OPERATOR for node in source.model.graph.node):
         return source, []
     model = import_onnx().ModelProto.FromString(source.data)
-    opset = next(item.version for item in model.opset_import if item.domain in ("", "ai.onnx"))
     del model.graph.node[:]
     added = []
     for index, node in enumerate(source.model.graph.node):
-        steps = _steps(node, index, opset) if node.op_type == _OPERATOR else []
+        steps = _steps(node, index, source.opset) if node.op_type == _OPERATOR else []
         model.graph.node.extend(steps or [node])
         added += [step.output[0] for step in steps]
     return Source(model.SerializeToString(), source.label, source.path), added

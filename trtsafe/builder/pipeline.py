@@ -19,7 +19,7 @@ from . import compile as compiler
 from . import precision as precisions
 from . import shapes as shape_ranges
 from . import typed, verify
-from .settings import Hook, Settings
+from .settings import Hook, Settings, patterns
 from .source import Source
 
 if TYPE_CHECKING:
@@ -54,7 +54,7 @@ def build(
     """
     settings = Settings(
         precision,
-        (keep_fp32,) if isinstance(keep_fp32, str) else tuple(keep_fp32),
+        patterns(keep_fp32),
         api.plugin_paths(plugins),
         workspace,
         optimization_level,

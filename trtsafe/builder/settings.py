@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any, Callable
+from typing import Any, Callable, Iterable
 
 from ..errors import BuildError
 
@@ -34,3 +34,7 @@ class Settings:
             raise BuildError("keep_fp32 takes names: of submodules, ONNX nodes or operators.")
         if self.hook is not None and not callable(self.hook):
             raise BuildError("hook must be a function that takes TensorRT's network and config.")
+
+
+def patterns(keep_fp32: str | Iterable[str]) -> tuple[str, ...]:
+    return (keep_fp32,) if isinstance(keep_fp32, str) else tuple(keep_fp32)

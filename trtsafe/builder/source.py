@@ -57,6 +57,10 @@ class Source:
         except OSError as error:
             raise BuildError(f"{label} cannot be read: {error.strerror}.") from error
 
+    @property
+    def opset(self) -> int:
+        return next(item.version for item in self.model.opset_import if item.domain in ("", "ai.onnx"))
+
     def nodes(self, graph: Any = None) -> Iterator[Any]:
         """Those within loops and branches too."""
         for node in (graph or self.model.graph).node:
@@ -115,6 +119,8 @@ class Source:
 
     def select(self, patterns: Sequence[str]) -> list[int]:
         """The places of the nodes that each pattern names, by node name, operator or submodule."""
+        if not patterns:
+            return []
         names = [{node.name, node.op_type, *_module_paths(node)} for node in self.model.graph.node]
         chosen: set[int] = set()
         for pattern in patterns:

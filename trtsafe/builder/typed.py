@@ -123,7 +123,7 @@ def _to_int8(
     onnx = import_onnx()
     if not any(node.op_type in _QUANTIZED_OPERATORS and node.name not in kept for node in model.graph.node):
         raise BuildError(f"{source.label} has no convolution or matrix product to run in int8.")
-    if next(item.version for item in model.opset_import if item.domain in ("", "ai.onnx")) < 13:
+    if source.opset < 13:
         model = onnx.version_converter.convert_version(model, 13)  # for scales per channel
     feeds = ({spec.name: array for spec, array in zip(source.inputs, batch)} for batch in batches)
 

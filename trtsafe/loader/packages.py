@@ -23,7 +23,6 @@ class Package(NamedTuple):
     version: str | None = None
     demands: tuple[Demand, ...] = ()
     own_folders: tuple[str, ...] = ()
-    module: str = ""  # what to import
     from_path: tuple[str, ...] = ()  # names that it looks up on PATH and loads by full path
     self_loaded: tuple[str, ...] = ()  # files that its `_libs` package loads by full path
     cuda: int | None = None  # the CUDA major version that it was built for
@@ -60,7 +59,7 @@ def from_binaries(name: str, folder: str, files: list[str], own_folders: tuple[s
     libraries = list(map(read, files))
     runpath = (folder for library in libraries if library.demands for folder in library.runpath)
     demands = tuple(demand for library in libraries for demand in library.demands)
-    return Package(name, folder, None, demands, tuple(dict.fromkeys((*own_folders, *runpath))), name)
+    return Package(name, folder, None, demands, tuple(dict.fromkeys((*own_folders, *runpath))))
 
 
 def _declared_version(source: str) -> str | None:
@@ -99,7 +98,7 @@ def _tensorrt(flavour: str) -> Package | None:
     if front and hidden:
         mine = os.path.dirname(front) if front.endswith("__init__.py") else front
         fault = (f"{mine} hides the real {flavour} package in {os.path.dirname(hidden)}.", f"Rename {mine}.")
-        return Package(flavour, os.path.dirname(front), module=flavour, fault=fault)
+        return Package(flavour, os.path.dirname(front), fault=fault)
     # The zip's wheel holds the extension itself. pip's front package only forwards to `_bindings`.
     forwards = not front or not _extensions(front)
     origin = bindings if forwards and bindings else front
@@ -123,7 +122,6 @@ def _tensorrt(flavour: str) -> Package | None:
         version=version,
         demands=tuple(demands),
         own_folders=package.own_folders + _unpacked_from(records),
-        module=flavour if front else f"{flavour}_bindings",
         from_path=tuple(from_path),
         self_loaded=tuple(path for _, path in self_loaded),
         cuda=next((record.cuda for record in records if record.cuda), None),

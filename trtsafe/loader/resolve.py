@@ -62,11 +62,18 @@ def resolve(machine: Machine, demands: Sequence[Demand], from_path: Sequence[str
     """
     rejected: list[tuple[Copy | None, Flaw]] = []
 
+    def judge(choice: Choice) -> tuple[Walk, tuple[str, ...]]:
+        """The walk, with an order of `PATH` once nothing else is open or wrong."""
+        walked = walk(machine, demands, choice)
+        if walked.flaw or walked.undecided:
+            return walked, ()
+        order, flaw = _path_order(
+            machine, dict(choice), {name: walked.files[name] for name in from_path if name in walked.files}
+        )
+        return walked._replace(flaw=flaw), order
+
     def search(choice: Choice, latest: Copy | None) -> Outcome | frozenset[Group]:
-        files, flaw, undecided = walk(machine, demands, choice)
-        order: tuple[str, ...] = ()
-        if not flaw and not undecided:
-            order, flaw = _path_order(machine, choice, {name: files[name] for name in from_path if name in files})
+        (_, flaw, undecided), order = judge(choice)
         if flaw:
             rejected.append((latest, flaw))
             return flaw.blame
@@ -82,11 +89,9 @@ def resolve(machine: Machine, demands: Sequence[Demand], from_path: Sequence[str
 
     # Nearly always every first choice works, which one walk shows. The search takes a walk for each group.
     first = _FirstChoices(machine)
-    files, flaw, _ = walk(machine, demands, first)
-    if not flaw:
-        order, flaw = _path_order(machine, dict(first), {name: files[name] for name in from_path if name in files})
-        if not flaw:
-            return Outcome(dict(first), order, [])
+    walked, order = judge(first)
+    if not walked.flaw:
+        return Outcome(dict(first), order, [])
     result = search({}, None)
     return result if isinstance(result, Outcome) else Outcome(None, (), rejected)
 

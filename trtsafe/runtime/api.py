@@ -196,7 +196,7 @@ def profile_range(engine: Any, name: str, profile: int, of_values: bool) -> tupl
     elif hasattr(engine, "get_tensor_profile_values"):
         found = engine.get_tensor_profile_values(profile, name)
     else:
-        # TensorRT 8 returns only the first value of each bound. It checks the others itself, at the call.
+        # TensorRT 8 returns only the first value of each bound.
         first = _deprecated(lambda: engine.num_bindings) // engine.num_optimization_profiles * profile
         found = _deprecated(lambda: engine.get_profile_shape_input(profile, first + engine.get_binding_index(name)))
     return tuple(tuple(bound) for bound in found)

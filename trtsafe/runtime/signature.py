@@ -97,8 +97,6 @@ def of_engine(engine: Any, old_plan: bool) -> Signature:
     noted = embedded_in((engine.name or "").encode())
     source = {spec.name: spec.dtype for spec in noted.inputs + noted.outputs} if noted else {}
     names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
-    # TensorRT 8.6 lists the inner size tensor of an NMS as well, with no mode.
-    names = [name for name in names if engine.get_tensor_mode(name) != trt.TensorIOMode.NONE]
     names = [*(name for name in source if name in names), *(name for name in names if name not in source)]
     inputs: list[TensorSpec] = []
     outputs: list[TensorSpec] = []

@@ -12,7 +12,7 @@ from ..builder import compile as compiler
 from ..builder import shapes
 from ..builder.export import FlatModule
 from ..builder.pipeline import Job
-from ..builder.settings import Settings
+from ..builder.settings import Settings, patterns
 from ..builder.source import Source
 from ..errors import BuildError, InputError
 from ..runtime import api, driver
@@ -115,12 +115,11 @@ def torch2trt(
     ranges = _ranges(dataset, flat.input_flattener, min_shapes, opt_shapes, max_shapes, max_batch_size)
 
     tuning = (fp16_mode, strict_type_constraints, default_device_type, dla_core, gpu_fallback, avg_timing_iterations)
-    keep_fp32 = kwargs.pop("keep_fp32", ())
     # torch2trt applies its 32 MiB only before TensorRT 10, and later versions often need more.
     unlimited = max_workspace_size == _DEFAULT_WORKSPACE and (api.is_rtx() or api.version() >= (10,))
     settings = Settings(
         "int8" if int8_mode else "fp16" if fp16_mode else None,
-        (keep_fp32,) if isinstance(keep_fp32, str) else tuple(keep_fp32),
+        patterns(kwargs.pop("keep_fp32", ())),
         api.plugin_paths(kwargs.pop("plugins", ())),
         None if unlimited else int(max_workspace_size),
         kwargs.pop("optimization_level", None),
