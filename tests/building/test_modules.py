@@ -176,6 +176,8 @@ def test_operators_that_the_exporter_gets_wrong(compiles):
                 x.view(x.size(0) // 2, -1),
                 x.narrow(-1, -1, 1),
                 x.narrow(0, 1, 2),
+                n.sum() // 2,
+                x + (x.size(0) - 7) // 2,
             )
 
     inputs = torch.linspace(-5, 5, 12).view(4, 3), torch.arange(-7, 7)

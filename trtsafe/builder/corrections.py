@@ -28,8 +28,6 @@ def _floor_divide(graph, left: Any, right: Any) -> Any:
     quotient = graph.op("Div", left, right)
     if {left.type().scalarType(), right.type().scalarType()} & {"Float", "Half", "Double", "BFloat16"}:
         return graph.op("Floor", quotient)
-    if left.type().dim() == 0:  # a size, which is never negative and must stay fit for use in a shape
-        return quotient
     rest = graph.op("Sub", left, graph.op("Mul", quotient, right))
     zero, one = graph.op("Sub", rest, rest), graph.op("Constant", value_t=torch.tensor(1))
     signed = graph.op("Where", graph.op("Less", right, zero), graph.op("Sub", zero, rest), rest)
