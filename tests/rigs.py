@@ -18,7 +18,7 @@ _LEAN = "tensorrt-lean-cu12-{}=={}"
 WHEELS = {
     "windows-support": (
         *_WINDOWS,
-        *("numpy==1.26.4", "pefile", "platformdirs", "packaging", "tomlkit", "filelock", "typing_extensions"),
+        *("numpy==1.26.4", "pefile", "packaging", "tomlkit", "filelock", "typing_extensions"),
         *("sympy", "mpmath", "fsspec", "jinja2", "markupsafe", "networkx"),
     ),
     "windows-torch": (*_WINDOWS, "torch==2.9.1"),
@@ -71,6 +71,11 @@ def windows_path(path):
     return str(path) if ON_WINDOWS else "Z:" + str(path).replace("/", "\\")
 
 
+def windows_home():
+    create = ("micromamba", "create", "-yq", "-p", "{folder}", "--platform", "win-64", "-c", "conda-forge")
+    return _once("python", (*create, "python=3.11"))
+
+
 def windows_python(arguments, env, cwd, search_path=()):
     """Runs Windows Python. Wine only logs a missing symbol, so that log line becomes WinError 127 here."""
     search = ";".join(map(str, search_path))
@@ -80,14 +85,13 @@ def windows_python(arguments, env, cwd, search_path=()):
         return subprocess.run(
             [sys.executable, "-S", *arguments], env=env, cwd=cwd, capture_output=True, encoding="utf-8"
         )
-    create = ("micromamba", "create", "-yq", "-p", "{folder}", "--platform", "win-64", "-c", "conda-forge")
-    command = [wine(), str(_once("python", (*create, "python=3.11")) / "python.exe"), "-S", *arguments]
+    command = [wine(), str(windows_home() / "python.exe"), "-S", *arguments]
     env.update(WINEPREFIX=str(HOME / "prefix"), WINEDEBUG="-all,warn+module", WINEPATH=search)
     env.update(KMP_AFFINITY="disabled", LC_ALL="C.UTF-8")
     status, stdout, stderr = _until_it_exits(command, env=env, cwd=cwd)
     lines = [line for line in stderr.splitlines() if ":module:" not in line and not line.startswith("wine: ")]
     for symbol in re.findall(r"No implementation for ((?:cu|nv)\S+)", stderr, re.IGNORECASE)[:3]:
-        status, lines = 127, [*lines, f"WinError 127: {symbol}"]
+        status, lines = status or 127, [*lines, f"WinError 127: {symbol}"]
     return subprocess.CompletedProcess(arguments, status, stdout, "\n".join(lines))
 
 

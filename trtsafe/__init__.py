@@ -49,7 +49,7 @@ _HOMES = {
     "wrap": "torch2trt",
 }
 FLAVOURS = ("tensorrt", "tensorrt_rtx", "tensorrt_lean", "tensorrt_dispatch")
-_WATCHED = {"torch", "pycuda", "onnxruntime"} | {
+_WATCHED = {"torch", "pycuda", "pycuda.driver", "onnxruntime"} | {
     flavour + part for flavour in FLAVOURS for part in ("", "_libs", "_bindings")
 }
 
@@ -66,9 +66,16 @@ def __dir__() -> "list[str]":
 
 
 def _before_import(name: str) -> "hook.Runner":
-    from .loader.activation import before_import
+    """A fault of the loader's own never stops an import. Only the runner that it returns can."""
+    try:
+        from .loader.activation import before_import
 
-    return before_import(name)
+        return before_import(name)
+    except Exception as error:
+        import logging
+
+        logging.getLogger(__name__).warning("trtsafe: %s is imported without its help, after %r", name, error)
+        return hook.unchanged
 
 
 if os.environ.get("TRTSAFE_DISABLE") != "1" and sys.platform in ("linux", "win32"):

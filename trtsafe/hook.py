@@ -17,6 +17,10 @@ if TYPE_CHECKING:
 _searching: set[tuple[int, str]] = set()
 
 
+def unchanged(module: ModuleType, body: Callable[[], None]) -> None:
+    body()
+
+
 def install(names: Collection[str], callback: Callable[[str], Runner]) -> None:
     uninstall()
     sys.meta_path.insert(0, _Finder(names, callback))
@@ -26,13 +30,15 @@ def uninstall() -> None:
     sys.meta_path[:] = [finder for finder in sys.meta_path if type(finder).__module__ != __name__]
 
 
-def find_unhooked(name: str, path: Any = None, target: ModuleType | None = None) -> ModuleSpec | None:
-    """Asks every finder, editable installs' too. Other hooks delegate like this, hence the guard."""
+def find_unhooked(
+    name: str, path: Any = None, target: ModuleType | None = None, skip: object = None
+) -> ModuleSpec | None:
+    """Asks every finder but `skip`, editable installs' too. Other hooks delegate like this, hence the guard."""
     key = (get_ident(), name)
     _searching.add(key)
     try:
         for finder in list(sys.meta_path):
-            spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
+            spec = finder.find_spec(name, path, target) if finder is not skip and hasattr(finder, "find_spec") else None
             if spec is not None:
                 return spec
         return None
@@ -60,7 +66,7 @@ class _Loader:
         self._real: Any = spec.loader
         self._spec = spec
         self._callback = callback
-        self._runner: Runner = lambda module, body: body()
+        self._runner: Runner = unchanged
         self._finished_spec: ModuleSpec | None = None
 
     def __getattr__(self, name: str) -> Any:

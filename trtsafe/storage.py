@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import os
 from contextlib import suppress
-from functools import lru_cache
 
 
 def cache_folder(kind: str) -> str:
-    root = os.environ.get("TRTSAFE_CACHE")
-    return os.path.join(typed_path(root) if root else _users_cache(), kind)
-
-
-@lru_cache(maxsize=None)
-def _users_cache() -> str:
-    import platformdirs
-
-    return platformdirs.user_cache_dir("trtsafe", appauthor=False)
+    """Raises `OSError` for a user without a home folder."""
+    if os.environ.get("TRTSAFE_CACHE"):
+        return os.path.join(typed_path(os.environ["TRTSAFE_CACHE"]), kind)
+    if os.name == "nt":
+        root = os.path.join(os.environ.get("LOCALAPPDATA", ""), "trtsafe", "Cache")
+    else:
+        root = os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "trtsafe")
+    if not os.path.isabs(root):
+        raise FileNotFoundError("There is no home folder to keep a cache in. Name a folder in TRTSAFE_CACHE.")
+    return os.path.join(root, kind)
 
 
 def typed_path(path: str | os.PathLike[str]) -> str:

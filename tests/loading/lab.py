@@ -52,7 +52,14 @@ if sys.platform == "win32":
     os.add_dll_directory(lib)
     for path in sorted(glob.glob(os.path.join(lib, "*.dll"))):
         ctypes.CDLL(path)
-ctypes.CDLL(os.path.join(lib, "torch_cuda.dll" if sys.platform == "win32" else "libtorch_cuda.so"), ctypes.RTLD_GLOBAL)
+name = "torch_cuda.dll" if sys.platform == "win32" else "libtorch_cuda.so"
+ctypes.CDLL(os.path.join(lib, name), ctypes.RTLD_GLOBAL).uses()  # Wine misses a symbol only when it is called
+"""
+_ONNX_RUNTIME = """
+import ctypes, os
+__version__ = '1.20.0'
+def session():
+    ctypes.CDLL(os.path.join(os.path.dirname(__file__), "capi", {name!r}), winmode=8).uses()
 """
 
 
@@ -189,6 +196,12 @@ class Lab:
         self.write("site/torch/__init__.py", _TORCH)
         self.write("site/torch/version.py", f"__version__ = '{version}'")
 
+    def onnxruntime(self, needs, body=""):
+        """`onnxruntime.session()` opens the TensorRT provider, as a real session does."""
+        name = "onnxruntime_providers_tensorrt.dll" if self.windows else "libonnxruntime_providers_tensorrt.so"
+        self.library("site/onnxruntime/capi", name, (), needs)
+        self.write("site/onnxruntime/__init__.py", _ONNX_RUNTIME.format(name=name) + body)
+
     def python(self, *arguments, cwd=""):
         """Sees only this install, trtsafe and what trtsafe needs."""
         env = {name: value for name, value in os.environ.items() if name.upper() in _KEPT_VARIABLES}
@@ -208,7 +221,7 @@ class Lab:
         folder = self.root / ".support"
         if not folder.exists():
             folder.mkdir()
-            for name in ("elftools", "platformdirs", "packaging", "tomli", "tomlkit", "numpy", "filelock"):
+            for name in ("elftools", "packaging", "tomli", "tomlkit", "numpy", "filelock"):
                 spec = importlib.util.find_spec(name)
                 for path in Path(spec.origin).parent.parent.glob(f"*{name}*") if spec else ():
                     (folder / path.name).symlink_to(path)

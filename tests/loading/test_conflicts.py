@@ -93,7 +93,7 @@ def test_a_system_cudnn_that_another_package_loads(lab):
     lab.search_path.append("system")
     lab.zip_install("10.3.0", {})
     opens = f"import ctypes; ctypes.CDLL({lab.file_name('cudnn_base:9')!r}, winmode=0)"
-    lab.write("site/onnxruntime/__init__.py", opens)
+    lab.onnxruntime({"nvinfer:10": ["createInferBuilder"], "cudnn:9": ["cudnnCreate"]}, opens)
     lab.fails_alone("import onnxruntime, torch", *MISSING_SYMBOL)
     assert lab.loads("import onnxruntime, torch")("cudnn_base:9") == [TORCH]
     lab.explains("import torch", "cudnn_dropped", lab.native("system"), "first line", first=opens, doctor=False)
@@ -250,6 +250,8 @@ def test_an_old_msvcp140_with_torch_2_9(windows):
     windows.zip_install("10.3.0", {})
     windows.library(TORCH, "msvcp140.dll", version="14.29.30139")
     windows.torch({}, "2.9.1")
+    assert windows.loads("import torch")("torch_cuda"), "a prediction stops nothing"
+    windows.write("site/torch/__init__.py", "raise OSError(None, 'initialization routine failed', None, 1114)")
     windows.explains(
         "import torch",
         "msvcp140.dll is version 14.29",

@@ -7,9 +7,8 @@ from __future__ import annotations
 from contextlib import ExitStack, contextmanager
 from typing import Any, Iterator
 
-import torch
-
 from ..errors import BuildError
+from ..optional import torch
 
 
 @contextmanager

@@ -10,10 +10,10 @@ from itertools import count
 from typing import Any, Iterator, Mapping, Sequence
 
 import numpy as np
-import torch
 
 from ..errors import BuildError
 from ..loader.catalog import numbers
+from ..optional import torch
 from ..runtime import api
 from . import corrections, frozen, shapes
 from .source import WRAPPED, Source, import_onnx

@@ -8,8 +8,7 @@ from typing import Any, Callable, Sequence
 from warnings import WarningMessage
 from weakref import WeakValueDictionary
 
-import torch
-from torch.utils._pytree import tree_flatten
+from ..optional import torch
 
 _TO_PYTHON = {"__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy", "__array__"}
 
@@ -32,14 +31,22 @@ def find(
         def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             result, name = function(*args, **(kwargs or {})), getattr(function, "__name__", "")
             only_sizes = name.endswith("_like") or name.startswith("new_")
-            if not only_sizes and any(id(value) in derived for value in tree_flatten((args, kwargs))[0]):
+            if not only_sizes and any(
+                id(value) in derived for value in torch.utils._pytree.tree_flatten((args, kwargs))[0]
+            ):
                 if name in _TO_PYTHON:
                     caller: Any = sys._getframe(1)
                     while caller.f_globals.get("__name__") in ("torch._tensor", "torch.overrides"):
                         caller = caller.f_back
                     found.append((caller.f_code.co_filename, caller.f_lineno))
                 written = args[0] if name == "__setitem__" else result
-                derived.update({id(value): value for value in tree_flatten(written)[0] if torch.is_tensor(value)})
+                derived.update(
+                    {
+                        id(value): value
+                        for value in torch.utils._pytree.tree_flatten(written)[0]
+                        if torch.is_tensor(value)
+                    }
+                )
             return result
 
     with Follow():

@@ -6,6 +6,7 @@ import importlib
 import logging
 import os
 import re
+from importlib import import_module
 from typing import Any, Sequence
 
 import numpy as np
@@ -62,7 +63,7 @@ def convert(source: Source, settings: Settings, batches: Sequence[Batch], folder
 
 
 def _to_fp16(model: Any, kept: list[str]) -> Any:
-    from onnxruntime.transformers.float16 import convert_float_to_float16
+    convert_float_to_float16 = import_module("onnxruntime.transformers.float16").convert_float_to_float16
 
     graph = model.graph
     too_large = _beyond_fp16(graph)
@@ -109,7 +110,7 @@ def _unshare_constants(graph: Any, blocked: set[str]) -> None:
 
 
 def _to_bf16(model: Any, kept: list[str]) -> Any:
-    from modelopt.onnx.autocast import convert_to_f16
+    convert_to_f16 = import_module("modelopt.onnx.autocast").convert_to_f16
 
     excluded = [f"^{re.escape(name)}$" for name in kept]
     return convert_to_f16(model, low_precision_type="bf16", keep_io_types=True, nodes_to_exclude=excluded)
@@ -118,7 +119,7 @@ def _to_bf16(model: Any, kept: list[str]) -> Any:
 def _to_int8(
     model: Any, source: Source, kept: list[str], batches: Sequence[Batch], method: str | None, path: str
 ) -> None:
-    from onnxruntime import quantization
+    quantization = import_module("onnxruntime.quantization")
 
     onnx = import_onnx()
     if not any(node.op_type in _QUANTIZED_OPERATORS and node.name not in kept for node in model.graph.node):
@@ -127,7 +128,7 @@ def _to_int8(
         model = onnx.version_converter.convert_version(model, 13)  # for scales per channel
     feeds = ({spec.name: array for spec, array in zip(source.inputs, batch)} for batch in batches)
 
-    class Reader(quantization.CalibrationDataReader):
+    class Reader(quantization.CalibrationDataReader):  # type: ignore[name-defined]
         def get_next(self) -> Any:
             return next(feeds, None)
 

@@ -28,7 +28,7 @@ def onnx_reference(source: Source) -> Reference:
         feed = {spec.name: array for spec, array in zip(source.inputs, arrays)}
         model = source.path if source.external_files else source.data
         try:
-            import onnxruntime
+            from ..optional import onnxruntime
         except ModuleNotFoundError:  # onnx's own is slower, and gives the same
             from onnx.reference import ReferenceEvaluator
 

@@ -14,6 +14,7 @@ from typing import Any
 from .. import __version__
 from ..loader.activation import status
 from ..loader.checks import driver_cuda_version
+from ..loader.folders import identity
 from ..loader.report import render
 
 MARK = "trtsafe-trial "
@@ -28,14 +29,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
-    plan = status().as_dict()
+    found = status().as_dict()
     cuda = ".".join(map(str, driver_cuda_version() or ())) or None
     if not options.json:
         print(f"trtsafe {__version__}, Python {platform.python_version()}, {platform.platform()}")
-        print(f"Driver    {f'runs CUDA up to {cuda}' if cuda else 'none found'}\n{render(plan)}\n", flush=True)
+        print(f"Driver    {f'runs CUDA up to {cuda}' if cuda else 'none found'}\n{render(found)}\n", flush=True)
     trial = _trial(options.timeout)
+    # The trial has the last word on what loads.
+    chosen = {identity(file) for entry in found["chosen"] for file in entry["files"]}
+    loaded = list(dict.fromkeys(file for step in trial for file in step.pop("loaded", ())))
     results = {step["step"]: step["result"] for step in trial}
-    ok = plan["ok"] and not plan["problems"] and "failed" not in results.values()
+    ok = found["ok"] and not found["problems"] and "failed" not in results.values()
     ok = ok and (results[STEPS[-1]] == "ok" or not options.require_gpu)
     if options.json:
         variables = (name for name in os.environ if name in _VARIABLES or name.startswith(("TRTSAFE_", "CUDA_PATH")))
@@ -46,9 +50,11 @@ def main(options: argparse.Namespace) -> int:
             "driver_cuda": cuda,
             "environment": {name: os.environ[name] for name in sorted(variables)},
         }
-        print(json.dumps({**snapshot, **plan, "trial": trial, "ok": ok}, indent=2))
+        print(json.dumps({**snapshot, **found, "loaded": loaded, "trial": trial, "ok": ok}, indent=2))
     else:
-        known = [problem["cause"] for problem in plan["problems"]]
+        for file in (file for file in loaded if identity(file) not in chosen):
+            print(f"Loaded    {file}, though not chosen")
+        known = [problem["cause"] for problem in found["problems"]]
         for step in trial:
             detail = "see the problem above" if any(cause in step["detail"] for cause in known) else step["detail"]
             print(f"{step['result']:<9} {step['step']}{f': {detail}' if detail else ''}")
@@ -57,7 +63,7 @@ def main(options: argparse.Namespace) -> int:
 
 def _trial(timeout: float) -> list[dict[str, Any]]:
     """In a child process, because a wrong library crashes or hangs the one that loads it."""
-    # The child gets our own path, so that it sees exactly the packages that the plan describes.
+    # The child gets our own path, so that it sees exactly the packages that the status describes.
     code = "import sys; sys.path[:] = sys.argv[1:]; from trtsafe.cli.trial import main; main()"
     with tempfile.TemporaryFile() as log:  # not a pipe, which a stuck grandchild would hold open
         try:

@@ -9,9 +9,10 @@ from pathlib import Path
 from ..errors import LoadError
 from ..loader import pins
 from ..loader.catalog import FAMILIES
-from ..loader.plan import Plan
-from ..loader.problems import BUILDER
-from ..loader.report import NO_TENSORRT
+from ..loader.packages import ONNX_RUNTIME
+from ..loader.problems import BUILDER, no_tensorrt
+from ..loader.status import Status, assess
+from ..loader.survey import survey
 from ..storage import write_atomically
 
 
@@ -22,24 +23,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(options: argparse.Namespace) -> int:
     import tomlkit
 
-    plan = Plan()
-    problems = [it for it in plan.blocking(str(plan.flavour), "torch") if it not in plan.drift]
-    if problems or not plan.flavour:
-        raise LoadError("There is no working set to pin.\n" + "\n\n".join(map(str, problems or [NO_TENSORRT])))
+    status = assess(survey())
+    pinned, found = status.survey.pins, status.versions()
+    problems = [it for it in status.blocking(status.flavour or ONNX_RUNTIME, "torch") if it not in status.drift]
+    if problems or "tensorrt" not in found:
+        raise LoadError("There is no working set to pin.\n" + "\n\n".join(map(str, problems or [no_tensorrt()])))
     root = next(filter(pins.is_project_root, pins.project_folders(os.getcwd())), os.getcwd())
-    path = plan.pins.file or os.path.join(root, pins.FILE_NAME)
-    before = pins.read_text(path) if plan.pins.file else ""
+    path = pinned.file or os.path.join(root, pins.FILE_NAME)
+    before = pins.read_text(path) if pinned.file else ""
     document = tomlkit.parse(before)
 
-    for kind, folder in _folders(plan).items():
-        pin = plan.pins.paths.get(kind)
+    for kind, folder in _folders(status).items():
+        pin = pinned.paths.get(kind)
         if kind not in document:
             document[kind] = _portable(pin.path if pin else folder, os.path.dirname(path))
         elif pin and pin.source != path:
             print(f"Kept {kind} as the file has it, although {pin.source} overrides that now.")
     versions = document.setdefault("versions", tomlkit.table())
-    found = plan.versions()
-    for key in dict.fromkeys((*versions, *found)):
+    for key in dict.fromkeys((*versions, *(key for key in found if key in pins.VERSIONED))):
         written, version = versions.get(key), found.get(key)
         if written is not None and pins.allows(written, version):
             continue
@@ -56,22 +57,23 @@ def main(options: argparse.Namespace) -> int:
     except OSError as error:
         raise LoadError(f"{path} cannot be written: {error.strerror}.") from error
     print(f"Wrote {path}:\n\n{text}")
-    for problem in plan.blocking(BUILDER):
+    for problem in status.blocking(BUILDER):
         print(f"Problem: {problem}")
     return 0
 
 
-def _folders(plan: Plan) -> dict[str, str]:
+def _folders(status: Status) -> dict[str, str]:
     """One folder a pin."""
+    selection = status.selection
     copies = {
-        "tensorrt": plan.in_use(str(plan.flavour)),
-        "cuda": plan.in_use("cublas") or plan.in_use("cuda"),
-        "cudnn": plan.in_use("cudnn"),
+        "tensorrt": selection.in_use(status.flavour or "tensorrt"),
+        "cuda": selection.in_use("cublas") or selection.in_use("cuda"),
+        "cudnn": selection.in_use("cudnn"),
     }
     folders = {kind: copy.folder for kind, copy in copies.items() if copy}
     # The cuda pin governs all of CUDA's families that its folder holds, so it must not displace a chosen one.
-    chosen = {group: copy.folder for group, copy in plan.choice.items() if copy and group.family != "cudnn"}
-    held = (copy for group in chosen for copy in plan.copies.get(group, ()) if copy.folder == folders.get("cuda"))
+    chosen = {group: copy.folder for group, copy in selection.choice.items() if copy and group.family != "cudnn"}
+    held = (it for group in chosen for it in status.survey.copies.get(group, ()) if it.folder == folders.get("cuda"))
     if any(chosen[copy.group] != copy.folder and FAMILIES[copy.group.family].pin == "cuda" for copy in held):
         del folders["cuda"]
     return folders

@@ -12,10 +12,12 @@ import sys
 from ..errors import LoadError, TrtsafeError
 from ..loader import apply, discover, pins, system
 from ..loader.catalog import WINDOWS
+from ..loader.choose import Selection
 from ..loader.folders import absolute_entries, identity
-from ..loader.packages import from_binaries
-from ..loader.plan import Plan
+from ..loader.packages import ONNX_RUNTIME, from_binaries
 from ..loader.resolve import search_orders
+from ..loader.status import Status, assess
+from ..loader.survey import survey
 
 _NOT_FOUND, _NOT_RUNNABLE = 127, 126
 
@@ -35,12 +37,13 @@ def start(command: list[str]) -> int:
     is_script = command[0].lower().endswith((".py", ".pyw", ".pyz"))
     if is_script:
         pins.script_to_run = command[0]
-    plan = Plan()
-    name = plan.flavour
+    status = assess(survey())
+    name, native = status.flavour or ONNX_RUNTIME, False
     if is_script or command[0].startswith("-"):
-        command = [sys.executable, *command]
+        # A portable Python has a ._pth file, which makes it ignore PYTHONPATH.
+        command = [sys.executable, *(["-m", f"{__package__}.launch"] if sys.flags.isolated else []), *command]
     else:
-        program = _find_program(command[0], plan)
+        program = _find_program(command[0], status)
         if not program:
             print(f"trtsafe: {command[0]} was not found, or may not be run.", file=sys.stderr)
             return _NOT_FOUND
@@ -50,12 +53,13 @@ def start(command: list[str]) -> int:
         real = os.path.realpath(program)
         package = from_binaries(os.path.basename(real), os.path.dirname(real), [real], _beside(real))
         if package.demands:
-            plan, name = Plan(program=package), package.name
+            name, native = package.name, True
+            status = Status(survey(program=package), name)
     # A broken Python package is reported when the program imports it, which it may never do.
-    fatal = plan.problems if not plan.flavour and name else plan.pin_problems
-    if fatal:
-        raise LoadError("\n\n".join(map(str, fatal)))
-    _prepare_environment(plan, name, _beside(os.path.realpath(command[0])) if command[0] != sys.executable else ())
+    if status.survey.pin_fault or (native and status.problems):
+        raise LoadError(status.survey.pin_fault or "\n\n".join(map(str, status.problems)))
+    beside = _beside(os.path.realpath(command[0])) if command[0] != sys.executable else ()
+    _prepare_environment(status.selection, name, native, beside)
     return _execute(command)
 
 
@@ -64,27 +68,27 @@ def _beside(program: str) -> tuple[str, ...]:
     return folder, os.path.join(os.path.dirname(folder), "lib")
 
 
-def _find_program(name: str, plan: Plan) -> str | None:
+def _find_program(name: str, status: Status) -> str | None:
     """A pinned or chosen TensorRT's own tools come before those on PATH."""
-    pin, core = plan.pins.paths.get("tensorrt"), plan.in_use(str(plan.flavour))
+    pin, core = status.survey.pins.paths.get("tensorrt"), status.selection.in_use(status.flavour or "tensorrt")
     installs = [*(pin.folders if pin else ()), *([core.folder] if core and core.origin != discover.SYSTEM else ())]
     tools = [os.path.join(os.path.dirname(folder), "bin") for folder in installs]
     found = shutil.which(name, path=os.pathsep.join([*tools, os.environ.get("PATH", ""), "/usr/src/tensorrt/bin"]))
     return found and os.path.abspath(found)
 
 
-def _prepare_environment(plan: Plan, name: str | None, beside: tuple[str, ...]) -> None:
-    files = plan.files(name) if name else {}
-    order, _ = search_orders(plan.copies, plan.choice, files)[0]
+def _prepare_environment(selection: Selection, name: str, native: bool, beside: tuple[str, ...]) -> None:
+    files = selection.files(name)
+    order, _ = search_orders(selection.survey.copies, selection.choice, files)[0]
     # Newer trtexec opens TensorRT by name, so its import table does not lead to its libraries.
     own = [folder for folder in beside if "tensorrt" in pins.kinds_in(folder)]
-    folders = list(dict.fromkeys([*order, *apply.folders_for(plan, name or ""), *own]))
-    apply.export_to_children(plan)
+    folders = list(dict.fromkeys([*order, *apply.folders_for(selection, name), *own]))
+    apply.export_to_children(selection)
     if not WINDOWS:
         # System folders are searched anyway, and ahead of other programs' run paths they would do harm.
         searched = set(map(os.path.realpath, system.system_folders()))
         folders = [folder for folder in folders if folder not in searched]
-        if not plan.flavour:  # a Python program preloads for itself
+        if native:  # a Python program preloads for itself
             ahead = [*folders, *absolute_entries(os.environ.get(system.SEARCH_VARIABLE, ""))]
             shadowed = [path for key, path in files.items() if _first_found(key, ahead) not in (None, identity(path))]
             for path in shadowed:

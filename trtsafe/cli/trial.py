@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import ctypes
 import json
+import os
 from contextlib import nullcontext, suppress
+from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 
 from ..builder import compile as compiler
-from ..loader.activation import import_tensorrt
-from ..loader.catalog import WINDOWS
+from ..loader import system
+from ..loader.activation import import_tensorrt, status
+from ..loader.catalog import WINDOWS, group_of
 from ..runtime import api, driver, general
 from ..runtime.engine import Engine
 from .doctor import MARK, STEPS
@@ -39,16 +42,17 @@ class _Trial:
         return f"{self.device.name}, compute capability {'.'.join(map(str, self.device.capability))}{_driver_release()}"
 
     def import_tensorrt(self) -> str:
+        found = status()
+        if not found.flavour and "tensorrt" in found.versions():
+            return f"through ONNX Runtime {import_module('onnxruntime').__version__}"
         self.trt = import_tensorrt()
         return f"{self.trt.__name__} {getattr(self.trt, '__version__', '')}"
 
     def import_torch(self) -> str:
         if not find_spec("torch"):
             raise _Skipped("it is not installed")
-        import torch
-
-        self.torch = torch
-        return str(getattr(torch, "__version__", ""))
+        self.torch = import_module("torch")
+        return str(getattr(self.torch, "__version__", ""))
 
     def build(self) -> str:
         if not hasattr(self.trt, "Builder"):
@@ -106,4 +110,5 @@ def main() -> None:
             result, detail = "skipped", str(reason)
         except Exception as error:
             result, detail = "failed", f"{type(error).__name__}: {error}"
-        print(f"\n{MARK}{json.dumps({'step': step, 'result': result, 'detail': detail})}", flush=True)
+        loaded = [path for path in system.loaded_files() if group_of(os.path.basename(path))]
+        print(f"\n{MARK}{json.dumps({'step': step, 'result': result, 'detail': detail, 'loaded': loaded})}", flush=True)

@@ -1,7 +1,7 @@
 """Chooses one working set of CUDA and TensorRT libraries, and loads it.
 
-`packages` and `discover` look at the machine, `binaries` reads files, `resolve` chooses, `plan` joins the three,
-and `activation` carries the plan out.
+`survey` reads the machine, `choose` decides without touching it, `checks` judges the decision, and `status` joins the
+three. Only `activation`, through `apply`, changes the process.
 """
 
 import sys

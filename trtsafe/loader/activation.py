@@ -1,28 +1,34 @@
-"""What happens before torch, pycuda, ONNX Runtime or TensorRT is imported, and the loader's public functions."""
+"""What happens around the imports that we watch, and the loader's public functions.
+
+Only TensorRT's own import may be refused. Every other runs whatever we found, and gets our diagnosis if it fails.
+"""
 
 from __future__ import annotations
 
-import importlib
 import os
 import sys
 import warnings
+from contextlib import contextmanager
+from importlib import import_module
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, Callable
+from typing import TYPE_CHECKING, Any, Callable, Iterable, Iterator, Sequence
 
-from .. import FLAVOURS
+from .. import FLAVOURS, hook
 from ..errors import LoadError
 from . import apply, packages, pins, system
 from .catalog import WINDOWS, group_of
-from .folders import listing
-from .plan import FLAVOUR_VARIABLE, Plan, flavour_of
-from .problems import BUILDER, Problem
+from .checks import damaged_files
+from .folders import forget
+from .packages import ONNX_RUNTIME
+from .problems import BUILDER, FORBIDDEN, UNSOUND, Problem, no_tensorrt
+from .status import Status, assess, provider_is_wanted
+from .survey import FLAVOUR_VARIABLE, flavour_of, survey
 
 if TYPE_CHECKING:
     from ..hook import Runner
 
 # There is no lock, as one held across an import can deadlock. Every step is safe to repeat instead.
-_applied: dict[str, Plan] = {}
-_warned: set[str] = set()
+_applied: dict[str, Status] = {}
 
 
 def configure(
@@ -32,7 +38,7 @@ def configure(
     cudnn: str | os.PathLike[str] | None = None,
 ) -> None:
     """Pins installs, each by its root or its library folder. Call it before importing torch or TensorRT."""
-    listing.cache_clear()
+    forget()
     given = {"tensorrt": tensorrt, "cuda": cuda, "cudnn": cudnn}
     paths = {kind: pins.make_pin(kind, path, "configure()").path for kind, path in given.items() if path is not None}
     imported = [name for name in FLAVOURS if name in _applied or name in sys.modules]
@@ -45,130 +51,197 @@ def configure(
     os.environ.update({pins.variable(kind): path for kind, path in paths.items()})
 
 
-def status() -> Plan:
+def status() -> Status:
     """The libraries in use, or those that would be, with the reasons and any problems. Loads nothing."""
-    return Plan(_flavour_in_use(), apply.preloaded)
+    return assess(survey(_flavour_in_use()))
 
 
-def activate() -> Plan:
+def activate() -> Status:
     """Loads TensorRT's libraries now, for `ctypes` users. Raises `LoadError` if they cannot work."""
-    return _apply(_require_flavour())
+    found = _tensorrt_status()
+    flavour = str(found.flavour)
+    if found.blocking(flavour) or _apply(found, flavour).blocking(flavour):
+        raise LoadError(_text(found.blocking(flavour)))
+    return found
 
 
 def import_tensorrt() -> ModuleType:
     """The flavour that the program imported, else the one that is installed."""
-    flavour = _require_flavour()
-    if flavour in sys.modules or packages.is_installed(flavour):
-        return importlib.import_module(flavour)
-    return importlib.import_module(f"{flavour}_bindings")
+    found = _tensorrt_status()
+    package = found.survey.packages[str(found.flavour)]
+    if package.hidden_by:
+        raise LoadError(_text(found.blocking(package.name)))
+    return import_module(package.module)
 
 
 def before_import(module: str) -> Runner:
     name = flavour_of(module)
     if name in FLAVOURS:
-        return _tensorrt_runner(module, _apply(name))
-    if name == "pycuda":
-        plan = _apply(name)
-        if WINDOWS:
-            apply.repair_cuda_path(plan)
-    elif name == "torch":
-        _before_torch()
-    else:
-        _before_onnxruntime()
-    return lambda module, body: body()
-
-
-def _flavour_in_use() -> str | None:
-    imported = (name for name in FLAVOURS if name in sys.modules or f"{name}_bindings" in sys.modules)
-    return next((name for name in _applied if name in FLAVOURS), None) or next(imported, None)
-
-
-def _require_flavour() -> str:
-    asked = os.environ.get(FLAVOUR_VARIABLE)
-    flavour = _flavour_in_use() or asked
-    present = [name for name in FLAVOURS if name == flavour or not flavour]
-    present = [name for name in present if name in sys.modules or packages.has_flavour(name)]
-    if present:
-        return present[0]
-    if asked:
-        raise LoadError(f"{FLAVOUR_VARIABLE} is {asked}, which is not an installed one of {', '.join(FLAVOURS)}.")
-    from .report import NO_TENSORRT
-
-    raise LoadError(str(NO_TENSORRT))
-
-
-def _apply(name: str) -> Plan:
+        return _tensorrt_runner(module, _applied.get(name) or Status(survey(name), name))
     if name not in _applied:
-        plan = _applied.get(str(_flavour_in_use()))
-        if name in FLAVOURS or not plan or not plan.still_holds_for(name):
-            plan = Plan(name if name in FLAVOURS else _flavour_in_use(), apply.preloaded)
-        blocking = plan.blocking(name)
-        if blocking:
-            raise LoadError("\n\n".join(map(str, blocking)), name=name)
-        apply.load_for(plan, name)
-        if not any(flavour in _applied for flavour in FLAVOURS):
-            apply.export_to_children(plan)
-        _applied[name] = plan
-    return _applied[name]
+        {"torch": _before_torch, "pycuda": _before_pycuda, ONNX_RUNTIME: _before_onnx_runtime}[name]()
 
-
-def _before_torch() -> None:
-    if not any(map(packages.has_flavour, FLAVOURS)):
-        return
-    try:
-        import_tensorrt()
-    except Exception as error:  # whatever is wrong with TensorRT, torch must still import
-        if "torch" not in _warned:
-            _warned.add("torch")
-            message = f"trtsafe: TensorRT cannot be loaded, so torch goes on without it.\n{error}"
-            warnings.warn(message, RuntimeWarning, stacklevel=1)
-    _apply("torch")
-
-
-def _before_onnxruntime() -> None:
-    """It opens cuDNN and TensorRT by name later, and whichever copies it finds would then serve torch too."""
-    for name in ("torch", *(flavour for flavour in FLAVOURS[:1] if packages.has_flavour(flavour))):
-        try:
-            _apply(name)
-        except LoadError:
-            continue  # reported if that package is imported; ONNX Runtime may not need it
-
-
-def _tensorrt_runner(module_name: str, plan: Plan) -> Runner:
-    name = flavour_of(module_name)
-
-    def run(module: ModuleType, body: Callable[[], None]) -> None:
-        if module_name.endswith("_libs") and _would_load_rivals(plan, name):
-            return  # its body only loads libraries, and the plan has loaded the right ones
-        try:
-            with system.importing_tensorrt(apply.folders_for(plan, name)):
-                body()
-        except LoadError:
-            raise
-        except Exception as error:
-            cause = f"{module_name} failed to import: {error}"
-            raise LoadError(str(Problem((), cause, "Run `trtsafe doctor` to see the libraries.")), name=name) from error
-        if module_name == name and hasattr(module, "Builder"):
-            for problem in plan.blocking(BUILDER):
-                _explain_failure(module.Builder, problem)
+    def run(_: ModuleType, body: Callable[[], None]) -> None:
+        with _diagnosed(module, (ImportError, OSError), lambda: Status(survey(), name).blocking(name)):
+            body()
 
     return run
 
 
-def _would_load_rivals(plan: Plan, name: str) -> bool:
-    own = plan.packages[name].self_loaded if name in plan.packages else ()
-    chosen = {path: plan.choice.get(group) for path in own for group in [group_of(os.path.basename(path))] if group}
-    return any(not copy or copy.folder != os.path.realpath(os.path.dirname(path)) for path, copy in chosen.items())
+def _flavour_in_use() -> str | None:
+    return next((name for name in list(_applied) if name in FLAVOURS), None)
 
 
-def _explain_failure(builder: Any, problem: Problem) -> None:
-    """Programs that only run engines are fine, so the error waits until `Builder()` does fail."""
-    construct = builder.__init__
+def _tensorrt_status() -> Status:
+    in_use, asked = _flavour_in_use(), os.environ.get(FLAVOUR_VARIABLE)
+    found = _applied[in_use] if in_use else Status(survey())
+    if asked and not in_use and asked not in found.survey.flavours:
+        raise LoadError(f"{FLAVOUR_VARIABLE} is {asked}, which is not an installed one of {', '.join(FLAVOURS)}.")
+    if not found.flavour:
+        raise LoadError(str(no_tensorrt()))
+    return found
 
-    def explained(self: object, *args: object, **kwargs: object) -> None:
+
+def _apply(found: Status, name: str) -> Status:
+    if name not in _applied and name in found.selection.admitted:
+        found.problems += apply.load_for(found.selection, name)
+        if name in FLAVOURS and not _flavour_in_use():
+            apply.export_to_children(found.selection)
+        _applied[name] = found
+    return found
+
+
+def _before_torch() -> None:
+    forget()
+    names = (flavour + part for flavour in FLAVOURS for part in ("", "_bindings"))
+    if not any(map(packages.find, names)) and (WINDOWS or not os.environ.get(system.SEARCH_VARIABLE)):
+        return  # nothing can come between torch and its own libraries
+    found = Status(survey(_flavour_in_use()), "torch")
+    package = found.survey.packages.get(str(found.flavour))
+    if package and package.genuine and package.module not in sys.modules and _leaves_torch_free(found, package.name):
         try:
-            construct(self, *args, **kwargs)
-        except Exception as error:
-            raise LoadError(str(problem)) from error
+            if found.blocking(package.name) or _apply(found, package.name).blocking(package.name):
+                raise LoadError(_text(found.blocking(package.name)))
+            import_module(package.module)
+        except (Exception, SystemExit) as error:
+            _tell(f"TensorRT cannot be loaded, so torch goes on without it.\n{error}")
+    _apply(found, "torch")
 
-    builder.__init__ = explained
+
+def _leaves_torch_free(found: Status, flavour: str) -> bool:
+    """Where we see no way for torch to load, it may know one, and TensorRT must not take libraries from it."""
+    torch, selection = found.survey.packages.get("torch"), found.selection
+    if not torch or "torch" in selection.admitted:
+        return True
+    needed = {group_of(name) for demand in torch.demands for name in demand.names}
+    return not any(copy.group in needed for copy in selection.copies_for(flavour))
+
+
+def _before_pycuda() -> None:
+    found = Status(survey(_flavour_in_use()), "pycuda")
+    if found.blocking("pycuda"):
+        _tell(f"pycuda goes on without our help.\n{_text(found.blocking('pycuda'))}")
+    elif _apply(found, "pycuda") and WINDOWS:
+        apply.repair_cuda_path(found.selection)
+
+
+def _before_onnx_runtime() -> None:
+    """Its TensorRT provider opens later, and without its libraries the session falls back to another."""
+    machine = survey(_flavour_in_use())
+    if provider_is_wanted(machine):
+        found = Status(machine, ONNX_RUNTIME)
+        if found.blocking(ONNX_RUNTIME) or _apply(found, ONNX_RUNTIME).blocking(ONNX_RUNTIME, BUILDER):
+            _tell(f"ONNX Runtime's TensorRT provider cannot work.\n{_text(found.blocking(ONNX_RUNTIME, BUILDER))}")
+
+
+def _tensorrt_runner(module_name: str, found: Status) -> Runner:
+    name, selection = flavour_of(module_name), found.selection
+    package = found.survey.packages.get(name)
+    if not package or (module_name == name and package.module != name):
+        return hook.unchanged  # the user's own module, or libraries without bindings
+    if package.hidden_by:
+        return _own_module_runner(found.blocking(name)) if module_name == name else hook.unchanged
+    if not any(problem.verdict == FORBIDDEN for problem in found.blocking(name)):
+        _apply(found, name)
+    folders = apply.folders_for(selection, name) if name in _applied else []
+
+    def refuse(verdict: str) -> None:
+        if any(problem.verdict == verdict for problem in found.blocking(name)):
+            raise LoadError(_text(found.blocking(name)))
+
+    def diagnose() -> list[Problem]:
+        return found.blocking(name) or list(damaged_files(selection, name, after_failure=True))
+
+    def run(module: ModuleType, body: Callable[[], None]) -> None:
+        refuse(FORBIDDEN)
+        if module_name.endswith("_libs") and selection.replaces_own_libraries(name):
+            return  # its body only loads libraries, and we have loaded the right ones
+        with _diagnosed(module_name, (Exception,), diagnose, always=True), system.importing_tensorrt(folders):
+            body()
+        if not module_name.endswith("_libs"):
+            refuse(UNSOUND)
+        if module_name == package.module and found.blocking(BUILDER) and hasattr(module, "Builder"):
+            vars(module)["Builder"] = _explaining_builder(module.Builder, found.blocking(BUILDER))
+
+    return run
+
+
+def _own_module_runner(problems: Sequence[Problem]) -> Runner:
+    """The program may well mean its own module, so we speak only when that has not what it asks for."""
+
+    def missing(attribute: str) -> None:
+        raise LoadError.like(AttributeError(), f"There is no attribute {attribute!r}. {_text(problems)}")
+
+    def run(module: ModuleType, body: Callable[[], None]) -> None:
+        vars(module)["__getattr__"] = missing
+        body()
+        if all(name.startswith("__") and name != "__path__" for name in vars(module)):
+            raise LoadError(_text(problems))
+
+    return run
+
+
+def _explaining_builder(real: Any, problems: Sequence[Problem]) -> type:
+    """Programs that only run engines are fine, so the error waits until `Builder()` does fail."""
+
+    class Builder(real):
+        def __init__(self, *args: object, **kwargs: object) -> None:
+            try:
+                super().__init__(*args, **kwargs)
+            except Exception as error:
+                raise LoadError.like(error, f"{error}\n{_text(problems)}") from error
+
+    return Builder
+
+
+@contextmanager
+def _diagnosed(
+    module: str, kinds: tuple[type[Exception], ...], diagnose: Callable[[], list[Problem]], always: bool = False
+) -> Iterator[None]:
+    """Adds what we know to a real failure, which every handler still catches."""
+    try:
+        yield
+    except LoadError:
+        raise
+    except kinds as error:
+        try:
+            problems = diagnose()
+            explained = LoadError.like(error, f"{module} failed to import: {error}\n{_text(problems)}".strip())
+        except Exception:  # no fault of ours may take the place of the real one
+            raise error from None
+        if problems or always:
+            raise explained from error
+        raise
+
+
+def _text(problems: Iterable[Problem]) -> str:
+    return "\n\n".join(dict.fromkeys(map(str, problems)))
+
+
+def _tell(message: str) -> None:
+    try:
+        warnings.warn_explicit(f"trtsafe: {message}", RuntimeWarning, "trtsafe", 0)
+    except RuntimeWarning:  # the program has made warnings errors
+        import logging
+
+        logging.getLogger("trtsafe").warning("trtsafe: %s", message)

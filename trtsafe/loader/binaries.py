@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-import json
+import marshal
 import os
+import sys
 import zlib
 from contextlib import suppress
 from functools import lru_cache
+from typing import Any
 
 from ..storage import cache_folder, write_atomically
 from .catalog import WINDOWS
-from .library import Defect, Demand, Library
+from .library import Defect, Demand, Exports, Library
 
-_FORMAT = 1  # raise it whenever `pe` or `elf` would read a file differently
+_FORMAT = 2  # raise it whenever `pe` or `elf` would read a file differently
 
 
 def read(path: str) -> Library:
@@ -21,34 +23,36 @@ def read(path: str) -> Library:
     except OSError as error:
         return Library(defect=f"it cannot be opened ({error.strerror})")
     # The change time catches a copy that kept its size and modification time.
-    return _read(path, repr((_FORMAT, path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino)))
-
-
-@lru_cache(maxsize=2048)
-def _read(path: str, identity: str) -> Library:
-    entry = os.path.join(cache_folder("libraries"), f"{zlib.crc32(os.fsencode(path)):08x}")
-    with suppress(OSError), open(entry, "rb") as file:
-        seal, body = file.read(4), file.read()
-        if seal == _seal(identity, body):
-            return _decode(body)
+    identity, known = (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino), _known()
+    if path in known and known[path][0] == identity:
+        demands, exports, *rest = known[path][1:]
+        return Library(tuple(Demand(*demand) for demand in demands), Exports(exports), *rest)
     library = _parse(path)
     if not library.defect:
+        known[path] = (identity, tuple(map(tuple, library.demands)), str(library.exports), *library[2:])
+        body = marshal.dumps({path: entry for path, entry in list(known.items()) if os.path.exists(path)})
         with suppress(OSError):  # a read-only cache only costs time
-            os.makedirs(os.path.dirname(entry), exist_ok=True)
-            body = json.dumps(library._replace(exports=" ".join(library.exports))).encode()  # type: ignore[arg-type]
-            write_atomically(entry, _seal(identity, body), body, durable=False)
+            os.makedirs(cache_folder("libraries"), exist_ok=True)
+            write_atomically(_cache_file(), _seal(body), body, durable=False)
     return library
 
 
-def _seal(identity: str, body: bytes) -> bytes:
-    """Fails alike for a changed library and a damaged entry."""
-    return zlib.crc32(body, zlib.crc32(identity.encode())).to_bytes(4, "little")
+@lru_cache(maxsize=None)
+def _known() -> dict[str, tuple[Any, ...]]:
+    with suppress(OSError), open(_cache_file(), "rb", buffering=0) as file:
+        seal, body = file.read(4), file.read()
+        if seal == _seal(body):
+            return marshal.loads(body)
+    return {}
 
 
-def _decode(body: bytes) -> Library:
-    demands, exports, version, soname, runpath, needs_driver, _ = json.loads(body)
-    demands = tuple(Demand(by, tuple(names), tuple(symbols), *rest) for by, names, symbols, *rest in demands)
-    return Library(demands, frozenset(exports.split()), version, soname, tuple(runpath), needs_driver)
+def _cache_file() -> str:
+    """One for each environment, as opening a file for each library is slow on Windows."""
+    return os.path.join(cache_folder("libraries"), f"{zlib.crc32(os.fsencode(sys.prefix + sys.version)):08x}.{_FORMAT}")
+
+
+def _seal(body: bytes) -> bytes:
+    return zlib.crc32(body).to_bytes(4, "little")
 
 
 def _parse(path: str) -> Library:

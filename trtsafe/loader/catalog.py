@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import re
 import sys
 from functools import lru_cache
-from typing import NamedTuple
+
+from .record import NamedTuple
 
 WINDOWS = sys.platform == "win32"
 
@@ -13,7 +13,7 @@ WINDOWS = sys.platform == "win32"
 class Family(NamedTuple):
     title: str
     pin: str  # the pin that governs it
-    stems: str  # a pattern for its file names, without prefix, version or suffix
+    stems: str  # its file names, without prefix, version or suffix
     symbols: tuple[str, ...] = ()  # how its exported names begin
     wheel: str = ""
     together: bool = False  # its files open each other by name, so all of them load
@@ -21,13 +21,13 @@ class Family(NamedTuple):
 
 _TENSORRT_SYMBOLS = ("createInfer", "createNvOnnx", "getInferLib", "getNvOnnx", "initLibNvInfer", "getPluginRegistry")
 FAMILIES = {
-    "tensorrt": Family("TensorRT", "tensorrt", "nvinfer|nvinfer_plugin|nvonnxparser|nvparsers", _TENSORRT_SYMBOLS),
-    "tensorrt_rtx": Family("TensorRT-RTX", "tensorrt", "tensorrt_rtx|tensorrt_onnxparser_rtx", _TENSORRT_SYMBOLS),
+    "tensorrt": Family("TensorRT", "tensorrt", "nvinfer nvinfer_plugin nvonnxparser nvparsers", _TENSORRT_SYMBOLS),
+    "tensorrt_rtx": Family("TensorRT-RTX", "tensorrt", "tensorrt_rtx tensorrt_onnxparser_rtx", _TENSORRT_SYMBOLS),
     "tensorrt_lean": Family("TensorRT lean", "tensorrt", "nvinfer_lean", _TENSORRT_SYMBOLS),
     "tensorrt_dispatch": Family("TensorRT dispatch", "tensorrt", "nvinfer_dispatch", _TENSORRT_SYMBOLS),
     "myelin": Family("TensorRT 7's Myelin", "tensorrt", "myelin"),
-    "cudnn": Family("cuDNN", "cudnn", "cudnn(?:_[a-z_]+?)?", ("cudnn",), "nvidia-cudnn", together=True),
-    "cublas": Family("cuBLAS", "cuda", "cublas|cublaslt", ("cublas",), "nvidia-cublas", together=True),
+    "cudnn": Family("cuDNN", "cudnn", "cudnn", ("cudnn",), "nvidia-cudnn", together=True),
+    "cublas": Family("cuBLAS", "cuda", "cublas cublaslt", ("cublas",), "nvidia-cublas", together=True),
     "cuda": Family("CUDA runtime", "cuda", "cudart", (), "nvidia-cuda-runtime"),
     "nvrtc": Family("NVRTC", "cuda", "nvrtc", ("nvrtc",), "nvidia-cuda-nvrtc"),
     "nvjitlink": Family("nvJitLink", "cuda", "nvjitlink", ("__nvJitLink", "nvJitLink"), "nvidia-nvjitlink"),
@@ -47,10 +47,7 @@ BUILDER_RESOURCE_SINCE = (8, 2)
 OLDEST_DRIVER = {11: 450, 12: 525, 13: 580}  # by CUDA major version
 DRIVER = "nvcuda.dll" if WINDOWS else "libcuda.so.1"
 
-_STEMS = "|".join(f"(?P<{name}>{family.stems})" for name, family in FAMILIES.items())
-_NAME = re.compile(
-    rf"(?:{_STEMS})(?:64)?(?:_(?P<tag>[0-9_]+))?\.dll" if WINDOWS else rf"lib(?:{_STEMS})\.so\.(?P<tag>\d+(?:\.\d)?)"
-)
+_FAMILY_OF = {stem: name for name, family in FAMILIES.items() for stem in family.stems.split()}
 
 
 class Group(NamedTuple):
@@ -70,13 +67,22 @@ def normal(name: str) -> str:
 
 @lru_cache(maxsize=4096)
 def group_of(name: str) -> Group | None:
-    match = _NAME.fullmatch(name.lower())
-    if not match:
-        return None
-    return Group(next(family for family in FAMILIES if match[family]), match["tag"] or "")
+    """Without regular expressions, here and elsewhere on the way to an import: compiling them outlasts their work."""
+    if WINDOWS:  # cublasLt64_11.dll, nvrtc64_120_0.dll, nvinfer.dll
+        base, _, suffix = name.lower().partition(".")
+        stem = base.rstrip("0123456789_")
+        width, _, tag = base[len(stem) :].partition("_")
+        fits = suffix == "dll" and width in ("", "64")
+    else:  # libcublasLt.so.11, libcudart.so.11.0
+        base, _, tag = name.lower().partition(".so.")
+        stem, (major, _, minor) = base[3:], tag.partition(".")
+        fits = base[:3] == "lib" and major.isdigit() and minor in "0123456789" and len(minor) < 2
+    is_cudnn_part = stem.startswith("cudnn_") and stem.replace("_", "").isalpha()
+    family = "cudnn" if is_cudnn_part else _FAMILY_OF.get(stem)
+    return Group(family, tag) if family and fits else None
 
 
 def numbers(version: str | None) -> tuple[int, ...]:
     """`10.16.1.post1` as (10, 16, 1); empty if unknown."""
-    match = re.match(r"\d+(?:\.\d+)*", version or "")
-    return tuple(map(int, match[0].split("."))) if match else ()
+    text = version or ""
+    return tuple(int(part) for part in text[: len(text) - len(text.lstrip("0123456789."))].split(".") if part)

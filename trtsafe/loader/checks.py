@@ -1,31 +1,87 @@
-"""Faults that no import table shows."""
+"""Judges a selection: why packages were refused, and the faults that no import table shows."""
 
 from __future__ import annotations
 
 import ctypes
 import os
-from typing import Iterable, Iterator, Mapping, Sequence
+import sys
+from typing import Iterator, Mapping
 
 from .. import FLAVOURS
 from . import system
-from .binaries import read
-from .catalog import BUILDER_RESOURCE, BUILDER_RESOURCE_SINCE, DRIVER, FAMILIES, OLDEST_DRIVER, WINDOWS, Group, numbers
-from .discover import Copy
-from .folders import listing
-from .packages import Package
+from .catalog import BUILDER_RESOURCE, BUILDER_RESOURCE_SINCE, DRIVER, FAMILIES, OLDEST_DRIVER, WINDOWS, numbers
+from .choose import Selection
+from .library import CUT_OFF
+from .packages import ONNX_RUNTIME, Package
 from .pins import Pins, allows
-from .problems import BUILDER, Problem
+from .problems import BUILDER, FORBIDDEN, PREDICTED, UNSOUND, Problem, conflict, pip, reinstall, wheel
+
+
+def problems_of(selection: Selection, user: str | None) -> Iterator[Problem]:
+    """`user` is the package that calls TensorRT: a flavour, or ONNX Runtime."""
+    survey = selection.survey
+    if survey.pin_fault:
+        yield Problem(tuple({*FLAVOURS, *survey.packages} - {"torch"}), survey.pin_fault, "", FORBIDDEN)
+    torch_is_loaded = "torch._C" in sys.modules
+    for package, outcome, blocks in selection.refusals:
+        # With nothing of another's loaded, torch's trouble is within torch, and it says so itself.
+        if package.name != "torch" or "torch" not in blocks or (survey.loaded and not torch_is_loaded):
+            yield conflict(package, outcome.rejected, survey.copies, survey.pins)._replace(blocks=blocks)
+    for package in selection.admitted.values() if survey.pins.paths else ():
+        yield from _ignored_pins(selection, package)
+    if "torch" in survey.packages and not torch_is_loaded:
+        yield from _old_cpp_runtime(selection, survey.packages["torch"])
+    for flavour in survey.flavours:
+        yield from _incomplete(survey.packages[flavour])
+    if user:
+        yield from damaged_files(selection, user)
+        yield from _old_driver(selection, survey.packages[user])
+        yield from builder_resource(selection, user)[1]
+
+
+def _incomplete(package: Package) -> Iterator[Problem]:
+    name = package.name
+    if package.hidden_by:
+        cause = f"{package.hidden_by} hides the real {name} package in {package.folder}."
+        yield Problem((name,), cause, f"Rename {package.hidden_by}.")
+    if package.lacks_bindings:
+        title = f"{name} {package.version or ''}".strip()
+        cause = f"{title} in {package.folder} lacks its bindings package, {name}_bindings."
+        yield Problem((name,), cause, pip(f"install {wheel(package, 'bindings')}"))
+
+
+def damaged_files(selection: Selection, name: str, after_failure: bool = False) -> Iterator[Problem]:
+    """Follows all that the package loads outside the catalog, which the resolver does not look at.
+
+    A file that is not found may lie where only the system looks, so it counts only after a real failure.
+    """
+    package, read = selection.survey.packages[name], selection.survey.read
+    own = () if selection.replaces_own_libraries(name) else package.self_loaded
+    paths = list(dict.fromkeys([*package.binaries, *own, *selection.files(name).values()]))
+    blamed = {flaw.name for it in selection.refusals for _, flaw in it.outcome.rejected if flaw.kind == "defect"}
+    for path in paths:
+        library = read(path)
+        if library.defect and os.path.normcase(os.path.basename(path)) not in blamed:
+            verdict = FORBIDDEN if library.defect == CUT_OFF and not WINDOWS else PREDICTED
+            yield Problem((name,), f"{path} cannot be loaded: {library.defect}.", reinstall(package, path), verdict)
+        for needed in library.other_needs if after_failure or not WINDOWS else ():
+            if needed == DRIVER:
+                if after_failure and not open_driver():
+                    yield Problem((name,), f"{path} needs {DRIVER}, which was not found.", "Install the NVIDIA driver.")
+                continue
+            places = (os.path.join(folder, needed) for folder in system.search_order(path, library))
+            found = next(filter(os.path.exists, places), None)
+            if found and found not in paths and not WINDOWS:
+                paths.append(found)
+            elif not found and after_failure:
+                fix = f"Install {needed}, or add its folder to {system.SEARCH_VARIABLE}."
+                yield Problem((name,), f"{path} needs {needed}, which was not found.", fix)
 
 
 def open_driver() -> ctypes.CDLL | None:
     """By name, as TensorRT and torch find it, unless that would mean the working folder."""
-    entries = os.environ.get("LD_LIBRARY_PATH", "/").split(":")
-    if not WINDOWS and any(
-        not os.path.isabs(entry) and os.path.exists(os.path.join(entry, DRIVER)) for entry in entries
-    ):
-        return None
     try:
-        return ctypes.CDLL(DRIVER)
+        return None if system.working_folder_offers(DRIVER) else ctypes.CDLL(DRIVER)
     except OSError:
         return None
 
@@ -38,21 +94,26 @@ def driver_cuda_version() -> tuple[int, int] | None:
     return (version.value // 1000, version.value % 1000 // 10) if version.value else None
 
 
-def old_driver(package: Package) -> Iterator[Problem]:
-    driver = driver_cuda_version() if package.cuda else None
-    if package.cuda and driver and driver[0] < package.cuda:
-        name = package.name.replace("_", "-")
-        wrong = " ".join([name, *(f"{name}-cu{package.cuda}{part}" for part in ("", "-libs", "-bindings"))])
+def _old_driver(selection: Selection, package: Package) -> Iterator[Problem]:
+    """The file counts before pip's records: the wheels for CUDA 12 and 13 overwrite each other."""
+    core = selection.in_use(_family(package.name))
+    cuda = core and (selection.survey.read(core.main_file).cuda or package.cuda)
+    driver = driver_cuda_version() if cuda else None
+    if core and cuda and driver and driver[0] < cuda:
+        name = core.group.family.replace("_", "-")
+        wheels = [f"{name}-cu{major}{part}" for major in (cuda, driver[0]) for part in ("", "-libs", "-bindings")]
         yield Problem(
             (package.name,),
-            f"{package.name} in {package.folder} is the CUDA {package.cuda} build, which needs driver "
-            f"{OLDEST_DRIVER.get(package.cuda, 'for that CUDA')} or later. "
+            f"{core.main_file} is the CUDA {cuda} build, which needs driver "
+            f"{OLDEST_DRIVER.get(cuda, 'for that CUDA')} or later. "
             f"This driver runs CUDA {driver[0]}.{driver[1]} at most.",
-            f"Update the driver, or: pip uninstall {wrong}\n     and then: pip install {name}-cu{driver[0]}",
+            f"Update the driver, or: {pip(' '.join(['uninstall', name, *wheels]))}\n"
+            f"     and then: {pip(f'install {name}-cu{driver[0]}')}",
+            UNSOUND,
         )
 
 
-def old_cpp_runtime(torch: Package) -> Iterator[Problem]:
+def _old_cpp_runtime(selection: Selection, torch: Package) -> Iterator[Problem]:
     """torch 2.9 is built with a compiler whose mutexes crash in older runtimes, as WinError 1114."""
     if not WINDOWS or numbers(torch.version) < (2, 9):
         return
@@ -60,7 +121,7 @@ def old_cpp_runtime(torch: Package) -> Iterator[Problem]:
     loaded = [path for path in system.loaded_files() if os.path.basename(path).lower() == name]
     folders = (*torch.own_folders, *system.system_folders())
     path = next(filter(os.path.isfile, [*loaded, *(os.path.join(folder, name) for folder in folders)]), None)
-    version = read(path).version if path else None
+    version = selection.survey.read(path).version if path else None
     if version and numbers(version) < (14, 40):
         fix = "Install the current Microsoft Visual C++ Redistributable (x64)."
         if os.path.basename(os.path.dirname(str(path))).lower() != "system32":
@@ -69,55 +130,51 @@ def old_cpp_runtime(torch: Package) -> Iterator[Problem]:
         yield Problem(("torch",), cause, fix)
 
 
-def holds_builder_resource(folder: str, version: str | None) -> bool:
-    major = ".".join(map(str, numbers(version)[:1]))
-    names = (name.lower() for name in listing(folder) if BUILDER_RESOURCE in name.lower())
-    if WINDOWS:
-        ending = f"_{major}.dll" if numbers(version) >= (10,) else "resource.dll"
-        return any(name.endswith(ending) for name in names)
-    wanted = ".so." + ".".join(map(str, numbers(version)[:2]))
-    return any(wanted in name for name in names)
-
-
-def builder_resource(
-    package: Package, core: Copy, version: str | None, folders: Iterable[str]
-) -> tuple[str | None, Problem | None]:
-    """The folder that holds the library which `Builder()` opens by name, or why it will not be found."""
-    if package.name != "tensorrt" or numbers(version) < BUILDER_RESOURCE_SINCE:
-        return None, None
-    folder = next((place for place in (core.folder, *folders) if holds_builder_resource(place, version)), None)
+def builder_resource(selection: Selection, name: str) -> tuple[str | None, list[Problem]]:
+    """The folder that holds the library which `Builder()` opens by name, and why it will not be found."""
+    survey = selection.survey
+    core = selection.in_use("tensorrt") if _family(name) == "tensorrt" and name in selection.admitted else None
+    version = core and (survey.version(core) or (survey.packages[name].version if name in FLAVOURS else None))
+    if not core or numbers(version) < BUILDER_RESOURCE_SINCE:
+        return None, []
+    folder = next((place for place in (core.folder, *survey.folders) if survey.can_build(place, version)), None)
     if not folder:
         cause = f"TensorRT {version} in {core.folder} has no {BUILDER_RESOURCE} library, so it cannot build engines."
-        return None, Problem((BUILDER,), cause, "Reinstall TensorRT whole, or pin a complete install.")
+        return None, [Problem((BUILDER,), cause, "Reinstall TensorRT whole, or pin a complete install.")]
     folder = os.path.realpath(folder)
-    if system.reachable_by_name(folder, read(core.files[min(core.files, key=len)]).runpath):
-        return folder, None
-    return folder, Problem(
-        (BUILDER,),
+    if WINDOWS or folder in map(os.path.realpath, system.search_order(core.main_file, survey.read(core.main_file))):
+        return folder, []
+    cause = (
         f"TensorRT opens lib{BUILDER_RESOURCE} by name, and {folder} was not on LD_LIBRARY_PATH when this process "
-        "started. Its SONAME differs from its file name, so loading it first does not help.",
-        "Start the program with: trtsafe run YOUR_SCRIPT.py",
+        "started. Its SONAME differs from its file name, so loading it first does not help."
     )
+    return folder, [Problem((BUILDER,), cause, "Start the program with: trtsafe run YOUR_SCRIPT.py")]
 
 
-def ignored_pins(
-    package: Package, needed: Iterable[Copy], copies: Mapping[Group, Sequence[Copy]], pins: Pins
-) -> Iterator[Problem]:
-    for copy in needed:
+def _family(name: str) -> str:
+    return "tensorrt" if name == ONNX_RUNTIME else name
+
+
+def _ignored_pins(selection: Selection, package: Package) -> Iterator[Problem]:
+    pins, is_torch = selection.survey.pins, package.name == "torch"
+    blocks = FLAVOURS if is_torch else (package.name,)
+    for copy in selection.copies_for(package.name, optional=is_torch):
         family = FAMILIES[copy.group.family]
         pin = pins.paths.get(family.pin)
-        if not pin or os.path.normcase(copy.folder) in map(os.path.normcase, pin.folders):
+        allowed = list(map(os.path.normcase, pin.folders)) if pin else []
+        strays = [path for path in copy.files.values() if os.path.normcase(os.path.dirname(path)) not in allowed]
+        if not pin or not strays:
             continue
-        pinned = [other.group for found in copies.values() for other in found if other.folder in pin.folders]
+        pinned = [it.group for found in selection.survey.copies.values() for it in found if it.folder in pin.folders]
         offered = [group for group in pinned if group.family == copy.group.family]
         what = f"{pin.source} pins {family.pin} to {pin.path}"
         if copy.group in offered:
-            cause = f"{what}, but {next(iter(copy.files.values()))} is already loaded."
-            yield Problem((package.name,), cause, "Make `import trtsafe` and the pin the program's first lines.")
+            fix = "Make `import trtsafe` and the pin the program's first lines."
+            yield Problem(blocks, f"{what}, but {strays[0]} is already loaded.", fix, FORBIDDEN)
         # CUDA comes in parts, so its pin may hold only some families.
-        elif package.name != "torch" and (offered or family.pin != "cuda"):
+        elif not is_torch and (offered or family.pin != "cuda"):
             cause = f"{what}, which holds {', '.join(map(str, offered or pinned))}. {package.name} needs {copy.group}."
-            yield Problem((package.name,), cause, f"Pin an install of {copy.group}, or remove the pin.")
+            yield Problem(blocks, cause, f"Pin an install of {copy.group}, or remove the pin.", FORBIDDEN)
 
 
 def drift(pins: Pins, versions: Mapping[str, str | None]) -> Iterator[Problem]:
@@ -127,7 +184,8 @@ def drift(pins: Pins, versions: Mapping[str, str | None]) -> Iterator[Problem]:
                 "of a version that its files do not tell" if key in versions else "not in use"
             )
             yield Problem(
-                FLAVOURS,
+                (*FLAVOURS, ONNX_RUNTIME),
                 f'Drift: {pins.file} asks for {key} "{specifier}", but {key} is {found}.',
                 "Install that version, or accept this one with: trtsafe pin",
+                FORBIDDEN,
             )

@@ -5,11 +5,12 @@ from __future__ import annotations
 import os
 import re
 import sys
-from typing import Iterable, Iterator, NamedTuple
+from typing import Callable, Iterable, Iterator
 
+from .. import FLAVOURS
 from . import system
 from .binaries import read
-from .catalog import FAMILIES, NAME_STARTS, WINDOWS, Group, group_of, normal
+from .catalog import BUILDER_RESOURCE, FAMILIES, NAME_STARTS, WINDOWS, Group, group_of, normal, numbers
 from .folders import (
     absolute_entries,
     children,
@@ -18,13 +19,16 @@ from .folders import (
     identity,
     libraries_in,
     library_folders,
+    listing,
+    modules_in,
     text_of,
 )
+from .library import Library
 from .packages import Package
 from .pins import Pins
+from .record import NamedTuple
 
 SYSTEM, CONDA = "a system folder", "the conda environment"
-CHOSEN_VARIABLE = "TRTSAFE_CHOSEN"
 _ROOT_VARIABLES = (
     *("TENSORRT_ROOT", "TENSORRT_HOME", "TENSORRT_PATH", "TRT_ROOT", "TRT_LIBPATH"),
     *("CUDNN_PATH", "CUDNN_HOME", "CUDA_PATH", "CUDA_HOME", "CUDA_ROOT"),
@@ -40,6 +44,10 @@ class Copy(NamedTuple):
     origin: str
     loaded: frozenset[str] = frozenset()  # the names among `files` that the process already holds
 
+    @property
+    def main_file(self) -> str:
+        return self.files[min(self.files, key=len)]
+
 
 def search_folders(packages: Iterable[Package], pins: Pins) -> Iterator[tuple[str, str]]:
     """Each folder with the reason that it is searched. docs/loading.md lists this order."""
@@ -54,13 +62,16 @@ def search_folders(packages: Iterable[Package], pins: Pins) -> Iterator[tuple[st
         sites.append(bundle)
         yield from _installs([bundle, os.path.dirname(sys.executable)], "the application's bundle")
     # Python puts the working folder, or the script's, first on its path.
-    sites += [entry for entry in sys.path[1:] if os.path.isabs(entry) and identity(entry) != identity(".")]
+    others = (entry for entry in sys.path[1:] if os.path.isabs(entry) and _has_wheels(entry))
+    sites += [entry for entry in others if identity(entry) != identity(".")]
     for site in dict.fromkeys(sites):
-        wheels = children(os.path.join(site, "nvidia"))
+        wheels = children(os.path.join(site, "nvidia")) if "nvidia" in modules_in(site) else []
         yield from _installs(wheels, "a pip wheel")
         yield from ((folder, "a pip wheel") for folder in children(site, "tensorrt") if folder.endswith("_libs"))
     prefixes = (sys.prefix, sys.base_prefix, *(folder for folder, _ in from_variables("CONDA_PREFIX")))
-    yield from _installs([root for root in prefixes if os.path.isdir(os.path.join(root, "conda-meta"))], CONDA)
+    yield from _installs(
+        [root for root in dict.fromkeys(prefixes) if os.path.isdir(os.path.join(root, "conda-meta"))], CONDA
+    )
     for entry in absolute_entries(os.environ.get(system.SEARCH_VARIABLE, "")):
         yield entry, f"on {system.SEARCH_VARIABLE}"
     side_by_side = sorted((name for name in os.environ if name.startswith("CUDA_PATH_V")), reverse=True)
@@ -72,6 +83,10 @@ def search_folders(packages: Iterable[Package], pins: Pins) -> Iterator[tuple[st
             yield from _installs([root], "an install on PATH")
     yield from ((folder, SYSTEM) for folder in system.system_folders())
     yield from _installs(system.default_roots(), "a default install folder")
+
+
+def _has_wheels(site: str) -> bool:
+    return not modules_in(site).isdisjoint(("nvidia", *(f"{flavour}_libs" for flavour in FLAVOURS)))
 
 
 def _installs(roots: Iterable[str], origin: str) -> Iterator[tuple[str, str]]:
@@ -104,7 +119,7 @@ def _by_group(files: dict[str, str]) -> dict[Group, dict[str, str]]:
 
 
 def loaded_copies() -> dict[Group, Copy]:
-    """A loaded file cannot be replaced, and the rest of its group must come from beside it."""
+    """What the process holds of each group, with the files that lie beside it."""
     files: dict[str, str] = {}
     for path in system.loaded_files():
         folder, name = os.path.split(path)
@@ -119,10 +134,9 @@ def loaded_copies() -> dict[Group, Copy]:
     return copies
 
 
-def version_of(copy: Copy) -> str | None:
+def version_of(copy: Copy, read: Callable[[str], Library]) -> str | None:
     """From the files if they say, else from the wheel or the headers that they came with."""
-    main = min(copy.files, key=len)
-    version = read(copy.files[main]).version
+    version = read(copy.main_file).version
     if version:
         return version
     site, wheel = os.path.split(copy.folder)
@@ -141,3 +155,13 @@ def version_of(copy: Copy) -> str | None:
         parts = re.findall(r"#define CUDNN_(?:MAJOR|MINOR|PATCHLEVEL) +(\d+)", header)
         return ".".join(parts) if parts[:1] == [copy.group.tag] else None
     return None
+
+
+def holds_builder_resource(folder: str, version: str | None) -> bool:
+    major = ".".join(map(str, numbers(version)[:1]))
+    names = (name.lower() for name in listing(folder) if BUILDER_RESOURCE in name.lower())
+    if WINDOWS:
+        ending = f"_{major}.dll" if numbers(version) >= (10,) else "resource.dll"
+        return any(name.endswith(ending) for name in names)
+    wanted = ".so." + ".".join(map(str, numbers(version)[:2]))
+    return any(wanted in name for name in names)

@@ -8,11 +8,11 @@ import re
 import struct
 from typing import Any, Iterator
 
-from elftools.common.exceptions import ELFError
 from elftools.elf.elffile import ELFFile
 
-from .catalog import DRIVER, FAMILIES, group_of
-from .library import Defect, Demand, Library, tensorrt_version
+from .. import FLAVOURS
+from .catalog import FAMILIES, group_of
+from .library import CUT_OFF, Defect, Demand, Exports, Library, built_for_cuda, tensorrt_version
 
 _MACHINES = {"x86_64": "EM_X86_64", "aarch64": "EM_AARCH64"}
 _C_RUNTIME = ("libc.", "libm.", "libdl.", "librt.", "libpthread.", "libstdc++.", "libgcc_s.", "libutil.", "ld-linux")
@@ -24,17 +24,11 @@ def parse(path: str, data: mmap.mmap) -> Library:
         raise Defect("it is not a shared library")
     if data[4:5] == b"\x01":
         raise Defect("it is 32-bit")
-    try:
-        return _parse(path, data, ELFFile(data))
-    except (ELFError, ValueError, struct.error) as error:
-        raise Defect("it is cut off") from error
-
-
-def _parse(path: str, data: mmap.mmap, image: Any) -> Library:
+    if _lacks_mapped_bytes(data):
+        raise Defect(CUT_OFF)
+    image = ELFFile(data)
     if image["e_machine"] != _MACHINES.get(os.uname().machine, image["e_machine"]):
         raise Defect("it is for another processor")
-    if image["e_shoff"] + image["e_shnum"] * image["e_shentsize"] > len(data):
-        raise Defect("it is cut off")
     sections = {section["sh_type"]: section for section in image.iter_sections()}
     tags = list(sections["SHT_DYNAMIC"].iter_tags()) if "SHT_DYNAMIC" in sections else []
     needed = [tag.needed for tag in tags if hasattr(tag, "needed")]
@@ -52,14 +46,27 @@ def _parse(path: str, data: mmap.mmap, image: Any) -> Library:
             else:
                 imports.setdefault(file, []).append(name)
     full_name = re.search(r"\.so\.(\d+\.\d+\.[\d.]+)$", os.path.realpath(path))
+    constants = image.get_section_by_name(".rodata") if provides and provides.family in FLAVOURS else None
     return Library(
         tuple(_demands(path, needed, imports)),
-        frozenset(exports),
+        Exports.of(exports),
         tensorrt_version(exports) or (full_name[1] if full_name else None),
         soname,
         tuple(os.path.normpath(folder) for folder in runpath if os.path.isabs(folder)),
-        DRIVER in needed,
+        not any(hasattr(tag, "runpath") for tag in tags),
+        tuple(name for name in needed if not group_of(name) and not name.startswith(_C_RUNTIME)),
+        built_for_cuda(data, constants["sh_offset"], constants["sh_size"], b"libnvrtc.so.") if constants else None,
     )
+
+
+def _lacks_mapped_bytes(data: mmap.mmap) -> bool:
+    """From the program headers alone, as pyelftools starts at the file's end."""
+    try:
+        table, entry_size, count = struct.unpack_from("<32xQ14xHH", data)
+        segments = [struct.unpack_from("<8xQ16xQ", data, table + index * entry_size) for index in range(count)]
+    except struct.error:
+        return False  # the system's loader notices that much by itself
+    return any(offset + size > len(data) for offset, size in segments)
 
 
 def _symbols(image: Any, sections: dict[str, Any], with_exports: bool) -> Iterator[tuple[str, bool, str | None]]:

@@ -3,29 +3,40 @@
 from __future__ import annotations
 
 import os
-import re
 from functools import lru_cache
-from typing import Iterator, NamedTuple
+from typing import Iterator
 
 from ..storage import typed_path
-from .catalog import NAME_STARTS, WINDOWS, group_of, normal
+from .catalog import NAME_STARTS, WINDOWS, group_of, normal, numbers
+from .record import NamedTuple
 
+_LETTERS = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ-_ "
 _LAYOUTS = ("", "lib", "lib64", "bin", "bin/x64", "bin/x86_64", "lib/x64", "Library/bin", "Library/bin/x64")
+
+
+def forget() -> None:
+    """Folders are listed once for each survey, which begins with this."""
+    for remembered in (listing, modules_in, identity):
+        remembered.cache_clear()
 
 
 @lru_cache(maxsize=None)
 def listing(folder: str) -> list[str]:
-    """Remembered until `listing.cache_clear()`, with which each plan begins."""
     try:
         return os.listdir(folder)
     except (OSError, ValueError):
         return []
 
 
+@lru_cache(maxsize=None)
+def modules_in(folder: str) -> set[str]:
+    return {name.partition(".")[0] for name in listing(folder)}
+
+
 def children(folder: str, start: str = "") -> list[str]:
     """The entries whose names begin with `start`, highest version first."""
     names = [name for name in listing(folder) if name.lower().startswith(start)]
-    names.sort(key=lambda name: ([int(part) for part in re.findall(r"[0-9]+", name)], name), reverse=True)
+    names.sort(key=lambda name: (numbers(name.lstrip(_LETTERS)), name), reverse=True)
     return [os.path.join(folder, name) for name in names]
 
 
@@ -52,9 +63,13 @@ def library_folders(root: str) -> Iterator[str]:
 
 
 def absolute_entries(search_path: str) -> list[str]:
-    """An empty or relative entry means the working folder, from which nothing may load."""
+    """Without those that mean the working folder by accident, as an empty one does: nothing may load from there."""
     entries = (entry.strip().strip('"') for entry in search_path.split(os.pathsep))
-    return [entry for entry in entries if os.path.isabs(entry)]
+    return [os.path.abspath(entry) for entry in entries if not means_working_folder(entry)]
+
+
+def means_working_folder(entry: str) -> bool:
+    return os.path.normpath(entry) == "."
 
 
 def from_variables(*variables: str) -> list[tuple[str, str]]:
@@ -79,15 +94,18 @@ class Distribution(NamedTuple):
 
 
 def distributions(site: str, *names: str) -> list[Distribution]:
-    """Folder names say enough, and `importlib.metadata` takes longer to import than a whole plan may."""
+    """Folder names say enough, and `importlib.metadata` takes longer to import than a whole survey may."""
     found, starts = [], tuple(name.partition("_")[0] for name in names)
     for entry in sorted([entry for entry in listing(site) if entry.startswith(starts)]):
-        match = re.fullmatch(r"(\w+?)(?:_cu(\d+))?(_libs|_bindings)?-([^-]+)\.dist-info", entry)
-        if match and match[1] + (match[3] or "") in names:
-            cuda = int(match[2]) if match[2] else None
-            found.append(Distribution(os.path.join(site, entry), match[1] + (match[3] or ""), cuda, match[4]))
+        project, _, version = entry[: -len(".dist-info")].partition("-")
+        words = project.split("_")
+        cuda = next((word for word in words if word[:2] == "cu" and word[2:].isdigit()), "")
+        name = "_".join(word for word in words if word != cuda)
+        if name in names and entry.endswith(".dist-info"):
+            found.append(Distribution(os.path.join(site, entry), name, int(cuda[2:]) if cuda else None, version))
     return sorted(found, key=lambda distribution: names.index(distribution.name))
 
 
+@lru_cache(maxsize=None)
 def identity(path: str) -> str:
     return os.path.normcase(os.path.realpath(path))

@@ -2,7 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Iterable, NamedTuple
+from functools import lru_cache
+from typing import TYPE_CHECKING, Iterable, Iterator
+
+from .record import NamedTuple
+
+if TYPE_CHECKING:
+    import mmap
+
+CUT_OFF = "it is cut off"  # Linux maps such a file all the same, and the process dies of SIGBUS
 
 
 class Demand(NamedTuple):
@@ -16,13 +24,31 @@ class Demand(NamedTuple):
     guessed: bool = False  # a symbol may come from elsewhere, so it counts only if some copy exports it
 
 
+class Exports(str):
+    """Sorted names in one string, as building sets of them would take longer than all else in a warm start."""
+
+    @classmethod
+    def of(cls, names: Iterable[str]) -> Exports:
+        return cls(" ".join(["", *sorted(names), ""]))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.split())
+
+    @lru_cache(maxsize=256)  # noqa: B019 (each package's admission asks again)
+    def issuperset(self, names: tuple[str, ...]) -> bool:
+        place = 0
+        return all((place := self.find(f" {name} ", place)) >= 0 for name in sorted(names))
+
+
 class Library(NamedTuple):
     demands: tuple[Demand, ...] = ()  # only those on libraries in the catalog
-    exports: frozenset[str] = frozenset()
+    exports: Exports = Exports()
     version: str | None = None
     soname: str | None = None
     runpath: tuple[str, ...] = ()
-    needs_driver: bool = False
+    runpath_first: bool = False  # DT_RPATH comes before LD_LIBRARY_PATH, and DT_RUNPATH after it
+    other_needs: tuple[str, ...] = ()  # outside the catalog and the C runtime
+    cuda: int | None = None  # the CUDA major version that a TensorRT was built for
     defect: str | None = None  # why it cannot be loaded
 
 
@@ -34,3 +60,13 @@ def tensorrt_version(exports: Iterable[str]) -> str | None:
     """TensorRT exports its version as a name, such as `tensorrt_version_8_6_0_12`."""
     prefix = "tensorrt_version_"
     return next((name[len(prefix) :].replace("_", ".") for name in exports if name.startswith(prefix)), None)
+
+
+def built_for_cuda(data: mmap.mmap, start: int, size: int, nvrtc: bytes) -> int | None:
+    """TensorRT links CUDA statically, but its constants name the NVRTC that it would open."""
+    majors, end = set(), start + size
+    while (found := data.find(nvrtc, start, end)) >= 0:
+        start = found + len(nvrtc)
+        majors.add(data[start : start + 2])
+    known = [int(major) for major in majors if major.isdigit()]
+    return known[0] if len(known) == 1 else None

@@ -5,29 +5,35 @@ from __future__ import annotations
 import ctypes
 import os
 from contextlib import nullcontext
+from functools import lru_cache
 from typing import ContextManager, Iterator, Sequence
 
-from .folders import absolute_entries, children, text_of
+from .catalog import NAME_STARTS, group_of
+from .folders import absolute_entries, children, means_working_folder, text_of
+from .library import Library
 
 SEARCH_VARIABLE = "LD_LIBRARY_PATH"
 
 
-class _Module(ctypes.Structure):
-    _fields_ = (("address", ctypes.c_void_p), ("path", ctypes.c_char_p))
-
-
 def loaded_files() -> list[str]:
-    """In load order: among equal names, the first one serves."""
-    paths: list[str] = []
+    """The catalog's loaded libraries. Among equal names, the first one serves.
 
-    @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(_Module), ctypes.c_size_t, ctypes.c_void_p)
-    def visit(module: ctypes._Pointer[_Module], size: int, data: int) -> int:
-        paths.append(os.fsdecode(module.contents.path or b""))
-        return 0
+    The kernel's list is used, since `dl_iterate_phdr` would run Python under the loader's lock, and can deadlock.
+    """
+    files = dict.fromkeys(line[line.find("/") :] for line in text_of("/proc/self/maps").split("\n") if ".so" in line)
+    mapped = [path for path in files if os.path.basename(path).startswith(NAME_STARTS)]
+    sonames = [".".join(os.path.basename(path).split()[0].split(".")[:parts]) for path in mapped for parts in (3, 4)]
+    names = [*filter(group_of, sonames), *mapped]
+    return list(dict.fromkeys(filter(None, map(_loaded_as, dict.fromkeys(names)))))
 
-    # PyDLL keeps the GIL. Taking it back under the loader's lock deadlocks with a thread that imports.
-    ctypes.PyDLL(None).dl_iterate_phdr(visit, None)
-    return paths
+
+def _loaded_as(name: str) -> str | None:
+    try:
+        handle = ctypes.CDLL(name, mode=os.RTLD_NOLOAD)._handle
+    except OSError:
+        return None
+    # A handle is a `link_map`, whose second field is the path that the file was opened by.
+    return os.fsdecode(ctypes.c_char_p.from_address(handle + ctypes.sizeof(ctypes.c_void_p)).value or b"")
 
 
 def default_roots() -> Iterator[str]:
@@ -38,20 +44,29 @@ def default_roots() -> Iterator[str]:
     yield "/usr/lib/cuda"
 
 
+@lru_cache(maxsize=None)
 def system_folders() -> list[str]:
     """Where the loader looks unasked: Debian's packages, Jetson and WSL are all here."""
     configured = "\n".join(map(text_of, ["/etc/ld.so.conf", *sorted(children("/etc/ld.so.conf.d"))]))
     multiarch = f"/usr/lib/{os.uname().machine}-linux-gnu"
     listed = [line.strip() for line in configured.splitlines() if line.startswith("/")]
-    return [*listed, multiarch, "/usr/lib64", "/usr/lib", f"{multiarch}/tegra", "/usr/lib/wsl/lib"]
+    folders = [*listed, multiarch, "/usr/lib64", "/usr/lib", f"{multiarch}/tegra", "/usr/lib/wsl/lib"]
+    merged = os.path.islink("/lib")  # then each of these large folders has two names
+    return list(dict.fromkeys(f"/usr{folder}" if merged and folder[:5] == "/lib/" else folder for folder in folders))
 
 
-def reachable_by_name(folder: str, runpath: Sequence[str]) -> bool:
-    """Whether a library with this run path can open a file in `folder` by its bare name."""
+def search_order(path: str, library: Library) -> list[str]:
+    """Where the system's loader looks, unaided, for what this library needs."""
     # The loader read the variable when the process started; later changes mean nothing to it.
     started_with = dict(item.partition("=")[::2] for item in text_of("/proc/self/environ").split("\0"))
-    searched = [*runpath, *absolute_entries(started_with.get(SEARCH_VARIABLE, "")), *system_folders()]
-    return folder in map(os.path.realpath, searched)
+    listed = absolute_entries(started_with.get(SEARCH_VARIABLE, ""))
+    return [*((*library.runpath, *listed) if library.runpath_first else (*listed, *library.runpath)), *system_folders()]
+
+
+def working_folder_offers(name: str) -> bool:
+    """Whether asking for this name might load it from the working folder."""
+    entries = (os.environ.get(SEARCH_VARIABLE) or "/").split(":")
+    return any(map(means_working_folder, entries)) and os.path.exists(name)
 
 
 def add_folders(folders: Sequence[str]) -> None:

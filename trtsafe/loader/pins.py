@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 import sys
-from typing import Any, Iterable, NamedTuple
+from typing import Any, Iterable
 
 from ..errors import LoadError
 from ..storage import typed_path
 from . import system
 from .catalog import FAMILIES, group_of
 from .folders import libraries_in, library_folders
+from .record import NamedTuple
 
 KINDS = ("tensorrt", "cuda", "cudnn")
 VERSIONED = (*KINDS, "cublas", "torch", "pycuda")

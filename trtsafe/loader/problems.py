@@ -2,16 +2,26 @@
 
 from __future__ import annotations
 
-from typing import Mapping, NamedTuple, Sequence
+import os
+import sys
+from typing import Mapping, Sequence
 
 from .. import FLAVOURS
-from .catalog import FAMILIES, Group, group_of, numbers
+from . import system
+from .catalog import FAMILIES, WINDOWS, Group, group_of, numbers
 from .discover import Copy
-from .packages import Package, install_command
+from .folders import text_of
+from .library import CUT_OFF
+from .packages import Package
 from .pins import Pins
+from .record import NamedTuple
 from .resolve import Flaw
 
 BUILDER = "builder"  # in `Problem.blocks`: importing works, building does not
+# What a problem means for a program that imports TensorRT itself. Under any other import, none stops it.
+PREDICTED = "predicted"  # the import is tried, and we may be wrong
+UNSOUND = "unsound"  # it is tried, to learn how it fails; but what imports would misbehave, so it is refused too
+FORBIDDEN = "forbidden"  # it is not tried: that would kill the process, or load what the user has ruled out
 _MOST_LINES = 12
 
 
@@ -19,9 +29,42 @@ class Problem(NamedTuple):
     blocks: tuple[str, ...]  # the packages that cannot be imported
     cause: str
     fix: str = ""
+    verdict: str = PREDICTED
 
     def __str__(self) -> str:
         return f"{self.cause}\nFix: {self.fix}" if self.fix else self.cause
+
+
+def pip(arguments: str) -> str:
+    """A command for this very Python: the `pip` on PATH is often another's."""
+    if getattr(sys, "frozen", False):
+        return f"pip {arguments}, and then build the application again"
+    from shlex import quote
+    from subprocess import list2cmdline
+
+    python = list2cmdline([sys.executable]) if WINDOWS else quote(sys.executable)
+    if "\nuv = " in text_of(os.path.join(sys.prefix, "pyvenv.cfg")):  # its environments have no pip
+        return f"uv pip {arguments} --python {python}"
+    return f"{python} -m pip {arguments}"
+
+
+def wheel(package: Package, part: str) -> str:
+    """The requirement for a flavour's `libs` or `bindings`."""
+    cuda = f"-cu{package.cuda}" if package.cuda else "" if numbers(package.version)[:1] in ((8,), (9,)) else "-cu12"
+    return f"{package.name.replace('_', '-')}{cuda}-{part}" + (f"=={package.version}" if package.version else "")
+
+
+def no_tensorrt() -> Problem:
+    cause = "TensorRT is not installed for this Python."
+    others = "With driver 580 or later, take tensorrt-cu13; for an RTX card, tensorrt-rtx."
+    return Problem((), cause, f"{pip('install tensorrt-cu12')}\n     {others}")
+
+
+def reinstall(package: Package, path: str) -> str:
+    part = os.path.basename(os.path.dirname(path)).rpartition("_")[2]
+    if package.name in FLAVOURS and part in ("libs", "bindings"):
+        return pip(f"install --force-reinstall --no-deps {wheel(package, part)}")
+    return f"Reinstall whatever brought {path}."
 
 
 def describe(flaw: Flaw) -> str:
@@ -46,6 +89,8 @@ def conflict(
     with_copies = {*copies, *(flaw.copy.group for _, flaw in rejected if flaw.copy)}
     flaws = [flaw for _, flaw in rejected if flaw.copy or group_of(flaw.name) not in with_copies]
     flaws = flaws or [rejected[-1][1]]
+    # A copy that was meant to serve and is damaged says more than the others, which were only tried in its place.
+    flaws.sort(key=lambda flaw: flaw.kind != "defect")
     lines = list(dict.fromkeys(map(describe, flaws)))
     if len(lines) > _MOST_LINES:
         lines[_MOST_LINES:] = [f"and {len(lines) - _MOST_LINES} more"]
@@ -57,7 +102,21 @@ def conflict(
         lines += [f"{other.group} in {other.folder} is another major version, and cannot serve" for other in others]
     title = f"{package.name} {package.version or ''}".strip()
     cause = "\n  ".join([f"{title} cannot be loaded with the libraries on this machine:", *lines])
-    return Problem((package.name,), cause, _fix(package, flaw, group, pins, copies))
+    verdicts = {_verdict(flaw, pins) for flaw in flaws}
+    verdict = next(verdict for verdict in (FORBIDDEN, UNSOUND, PREDICTED) if verdict in verdicts)
+    return Problem((package.name,), cause, _fix(package, flaw, group, pins, copies), verdict)
+
+
+def _verdict(flaw: Flaw, pins: Pins) -> str:
+    group = group_of(flaw.name)
+    assert group
+    if FAMILIES[group.family].pin in pins.paths or system.working_folder_offers(flaw.name):
+        return FORBIDDEN
+    if not WINDOWS:
+        return FORBIDDEN if flaw.detail == CUT_OFF else UNSOUND if flaw.kind == "version" else PREDICTED
+    # The attempt hides PATH, so it would raise `OSError` where the plain import raises `ImportError`, or nothing.
+    from_bindings = flaw.kind == "version" or (flaw.kind == "symbol" and flaw.demand.by.endswith(".pyd"))
+    return FORBIDDEN if from_bindings or group.family == "zlib" else PREDICTED
 
 
 def _fix(package: Package, flaw: Flaw, group: Group, pins: Pins, copies: Mapping[Group, Sequence[Copy]]) -> str:
@@ -70,10 +129,13 @@ def _fix(package: Package, flaw: Flaw, group: Group, pins: Pins, copies: Mapping
     if group.family == "zlib":
         return "Put a 64-bit zlibwapi.dll in a folder on PATH, or install cuDNN 8.9.4 or later, which needs none."
     elsewhere = f"If it is installed, set TRTSAFE_{kind.upper()} to its folder."
+    if kind == "tensorrt" and copy and flaw.kind == "defect":
+        return reinstall(package, copy.files[flaw.name])
     if kind == "tensorrt":
-        wanted = f"the libraries of TensorRT {package.version or group.tag}"
-        command = f": {install_command(package, 'libs')}" if package.name in FLAVOURS else ""
-        return f"Install {wanted}{command}\n     {elsewhere}"
+        if package.name not in FLAVOURS:
+            return f"Install the libraries of {group}, for the same CUDA as {package.name}.\n     {elsewhere}"
+        command = pip(f"install {wheel(package, 'libs')}")
+        return f"Install the libraries of TensorRT {package.version or group.tag}: {command}\n     {elsewhere}"
     action = {"symbol": "Install a newer", "defect": "Reinstall"}.get(flaw.kind, "Install")
     return f"{action} {group}{_wheel_command(package, flaw, group)}\n     {elsewhere}"
 
@@ -84,10 +146,10 @@ def _wheel_command(package: Package, flaw: Flaw, group: Group) -> str:
         if numbers(major) < (8,):
             return " from NVIDIA's cuDNN archive."
         # In torch's own environment pip would replace the cuDNN that torch needs.
-        wheel = f'"nvidia-cudnn-cu{package.cuda or 12}=={major}.*"'
-        return f" in a folder of its own, and pin that: pip install --no-deps --target cudnn{major} {wheel}"
+        name = f'"nvidia-cudnn-cu{package.cuda or 12}=={major}.*"'
+        return f" in a folder of its own, and pin that: {pip(f'install --no-deps --target cudnn{major} {name}')}"
     if group.family in ("cublas", "cuda", "nvrtc", "nvjitlink") and numbers(major) >= (11,):
-        wheel = FAMILIES[group.family].wheel + (f"-cu{major}" if numbers(major) < (13,) else "")
+        name = FAMILIES[group.family].wheel + (f"-cu{major}" if numbers(major) < (13,) else "")
         upgrade = "--upgrade " if flaw.kind == "symbol" else ""
-        return f", with the CUDA {major} toolkit or with: pip install {upgrade}{wheel}"
+        return f", with the CUDA {major} toolkit or with: {pip(f'install {upgrade}{name}')}"
     return ", which comes with the CUDA toolkit."

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections import deque
 from itertools import chain, permutations
-from typing import Any, Callable, Dict, Iterable, Mapping, NamedTuple, Optional, Sequence
+from typing import Any, Callable, Dict, Iterable, Mapping, Optional, Sequence
 
 from .catalog import FAMILIES, Group, group_of, numbers
 from .discover import Copy
 from .library import Demand, Library
+from .record import NamedTuple
 
 Choice = Dict[Group, Optional[Copy]]  # None: the group is not loaded at all
 
@@ -155,11 +156,20 @@ def _mismatch(machine: Machine, demand: Demand, providers: dict[str, Copy], blam
         library = machine.read(path)
         if library.defect and name in copy.loaded:  # replaced on disk since it loaded
             return None
-        missing -= library.exports
+        missing.difference_update(library.exports)
+    damaged = [member for member, path in copy.files.items() if missing and machine.read(path).defect]
+    if damaged and ".so" in name and not demand.guessed:  # the symbols may well be that file's
+        return Flaw("defect", demand, damaged[0], copy, str(machine.read(copy.files[damaged[0]]).defect), blame)
     if missing and demand.guessed:
         rivals = (rival for provider in providers.values() for rival in machine.copies.get(provider.group, ()))
-        libraries = (machine.read(path) for rival in rivals for path in rival.files.values())
-        missing = {symbol for library in libraries for symbol in missing & library.exports}
+        files = (item for rival in rivals for item in rival.files.items())
+        homes = {
+            symbol: member for member, path in files for symbol in missing.intersection(machine.read(path).exports)
+        }
+        missing = set(homes)
+        if missing and homes[min(missing)] in providers:  # blame the file that should have it
+            name = homes[min(missing)]
+            copy = providers[name]
     if not missing:
         return None
     more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""

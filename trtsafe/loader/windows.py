@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import Iterator, Sequence
 
 from .folders import absolute_entries, children, libraries_in
+from .library import Library
 
 assert sys.platform == "win32"
 
@@ -40,9 +41,14 @@ def system_folders() -> list[str]:
     return [os.path.dirname(sys.executable), os.path.join(os.environ.get("SYSTEMROOT", r"C:\Windows"), "System32")]
 
 
-def reachable_by_name(folder: str, runpath: Sequence[str]) -> bool:
-    """Any folder is, after `add_folders`."""
-    return True
+def search_order(path: str, library: Library) -> list[str]:
+    """Where the system's loader looks, unaided, for what this library needs."""
+    return [os.path.dirname(path), *system_folders(), *absolute_entries(os.environ.get(SEARCH_VARIABLE, ""))]
+
+
+def working_folder_offers(name: str) -> bool:
+    """Never: Python does not search it, and `importing_tensorrt` takes it off `PATH`."""
+    return False
 
 
 def add_folders(folders: Sequence[str]) -> None:

@@ -71,7 +71,7 @@ def for_numpy(name: str) -> np.dtype[Any]:
 
 
 def for_torch(name: str) -> Any:
-    import torch
+    from ..optional import torch
 
     if not hasattr(torch, carrier(name)):
         raise EngineError(f"torch {torch.__version__} has no {name}. Upgrade torch, or pass NumPy arrays.")

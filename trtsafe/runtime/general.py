@@ -91,11 +91,11 @@ def _allocator(values: Sequence[Any], device: driver.Device) -> Callable[[Shape,
     leader: Any = min(values, key=lambda value: (not on_gpu(value), not inputs.is_tensor(value)), default=None)
     library = type(leader).__module__.partition(".")[0]
     if inputs.is_tensor(leader):
-        import torch
+        from ..optional import torch
 
         return lambda shape, dtype: torch.empty(shape, dtype=dtypes.for_torch(dtype), device=leader.device)
     if library == "cupy":
-        import cupy
+        from ..optional import cupy
 
         def empty(shape: Shape, dtype: str) -> Any:
             with cupy.cuda.Device(device.index):
@@ -116,7 +116,7 @@ def _settle(values: Sequence[Any], device: driver.Device) -> None:
         with device:
             driver.call("cuCtxSynchronize")
     elif any(inputs.is_tensor(value) and value.is_cuda for value in values):
-        import torch
+        from ..optional import torch
 
         stream = torch.cuda.current_stream(device.index)
         if driver.is_capturing(stream.cuda_stream):

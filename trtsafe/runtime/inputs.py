@@ -82,7 +82,7 @@ def as_array(spec: TensorSpec, value: Any) -> np.ndarray[Any, Any]:
 
 def as_tensor(spec: TensorSpec, tensor: Any, device: int, capturing: bool = False) -> Any:
     """Contiguous and in the engine's type, where it was. Checking a narrowing on the GPU waits for the GPU."""
-    import torch
+    from ..optional import torch
 
     where = tensor.device
     if where.type != "cpu" and (where.type, where.index) != ("cuda", device):

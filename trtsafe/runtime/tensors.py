@@ -5,9 +5,8 @@ from __future__ import annotations
 from ctypes import byref, c_void_p
 from typing import Any, Sequence
 
-import torch
-
 from ..errors import InputError
+from ..optional import torch
 from . import driver, dtypes, inputs
 from .contexts import Layout
 from .executor import MOST_LAYOUTS, Executor

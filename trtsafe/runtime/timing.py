@@ -132,8 +132,7 @@ def _time_engine(
 def _time_module(
     name: str, module: Any, engine: Engine, arrays: list[Any], seconds: float, warm_up: float, transfers: bool
 ) -> Timings:
-    import torch
-    from torch.utils._pytree import tree_flatten
+    from ..optional import torch
 
     if not callable(module):
         raise InputError(f"benchmark() takes engines, plan files and torch modules, not {type(module).__name__}.")
@@ -153,7 +152,7 @@ def _time_module(
                 tensor.copy_(host, non_blocking=True)
 
         def compute() -> None:
-            outputs[:] = filter(torch.is_tensor, tree_flatten(module(*tensors))[0])
+            outputs[:] = filter(torch.is_tensor, torch.utils._pytree.tree_flatten(module(*tensors))[0])
 
         def download() -> None:
             for output in outputs:

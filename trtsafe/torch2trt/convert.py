@@ -6,8 +6,6 @@ from contextlib import nullcontext
 from functools import partial
 from typing import Any, NoReturn, Sequence
 
-import torch
-
 from ..builder import compile as compiler
 from ..builder import shapes
 from ..builder.export import FlatModule
@@ -15,6 +13,7 @@ from ..builder.pipeline import Job
 from ..builder.settings import Settings, patterns
 from ..builder.source import Source
 from ..errors import BuildError, InputError
+from ..optional import torch
 from ..runtime import api, driver
 from .dataset import Dataset, ListDataset
 from .flattener import Flattener

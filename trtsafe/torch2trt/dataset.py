@@ -8,8 +8,7 @@ from contextlib import suppress
 from itertools import count
 from typing import Any, Callable, Iterable, Sequence
 
-import torch
-
+from ..optional import torch
 from .flattener import Flattener
 
 

@@ -5,9 +5,8 @@ from __future__ import annotations
 from itertools import count
 from typing import Any, Callable, Mapping
 
-import torch
-
 from ..errors import InputError
+from ..optional import torch
 
 
 def _rebuild(structure: Any, leaf: Callable[[Any], Any], is_leaf: Callable[[Any], bool]) -> Any:

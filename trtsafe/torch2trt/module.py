@@ -5,9 +5,8 @@ from __future__ import annotations
 import os
 from typing import Any, Callable, Sequence
 
-import torch
-
 from ..errors import EngineError, InputError
+from ..optional import torch
 from ..runtime import api
 from ..runtime.engine import Engine, load
 from ..runtime.results import unpack
