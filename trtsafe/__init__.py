@@ -13,6 +13,7 @@ __version__ = "0.1.0"
 
 TYPE_CHECKING = False  # importing `typing` would take most of the start-up budget
 if TYPE_CHECKING:
+    from .builder.checking import verify
     from .builder.pipeline import build
     from .loader.activation import activate, configure, status
     from .runtime.driver import has_gpu
@@ -34,6 +35,7 @@ __all__ = [
     "has_gpu",
     "load",
     "status",
+    "verify",
     "wrap",
 ]
 
@@ -46,6 +48,7 @@ _HOMES = {
     "load": "runtime.engine",
     "benchmark": "runtime.timing",
     "build": "builder.pipeline",
+    "verify": "builder.checking",
     "wrap": "torch2trt",
 }
 FLAVOURS = ("tensorrt", "tensorrt_rtx", "tensorrt_lean", "tensorrt_dispatch")

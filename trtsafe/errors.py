@@ -18,7 +18,8 @@ class LoadError(TrtsafeError):
     @staticmethod
     def like(plain: Exception, message: str) -> "LoadError":
         """One that every handler of `plain` catches, with the details that such handlers read."""
-        error = _load_error(type(plain), message)
+        # With two faults, ours may be the other one. Windows raises either of these two for a DLL.
+        error = _load_error(FileNotFoundError if type(plain) is OSError else type(plain), message)
         vars(error).update(vars(plain))
         for detail in ("name", "path", "errno", "winerror", "strerror", "filename"):
             if getattr(plain, detail, None) is not None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 from contextlib import suppress
 
 
@@ -28,19 +29,49 @@ def typed_path(path: str | os.PathLike[str]) -> str:
 
 
 def write_atomically(path: str | os.PathLike[str], *parts: bytes, durable: bool = True) -> None:
-    """Readers see the old file or the whole new one. A link is followed, and permissions are kept."""
-    target = os.path.realpath(os.path.expanduser(path))
-    draft = os.path.join(os.path.dirname(target), f".trtsafe-{os.urandom(8).hex()}.tmp")
+    """Readers see the old file or the whole new one. A link is followed, and permissions are kept.
+
+    A pipe or a device is written to, never replaced.
+    """
+    given = os.path.expanduser(path)
+    if os.path.exists(given) and not os.path.isfile(given):
+        with open(given, "wb") as file:
+            return file.writelines(parts)
+    target = os.path.realpath(given)
+    folder = os.path.dirname(target)
+    draft = os.path.join(folder, f".trtsafe-{os.urandom(8).hex()}.tmp")
+    unnamed = _unnamed_file(folder)
+    if unnamed is None:
+        _remove_old_drafts(folder)
     try:
-        with open(draft, "xb") as file:
+        with open(draft, "xb") if unnamed is None else open(unnamed, "wb") as file:
             with suppress(OSError):
-                os.chmod(draft, os.stat(target).st_mode & 0o777)
+                os.chmod(draft if unnamed is None else unnamed, os.stat(target).st_mode & 0o777)
             file.writelines(parts)
+            file.flush()
             if durable:
-                file.flush()
                 os.fsync(file.fileno())
+            if unnamed is not None:  # only with a `dir_fd` does Python follow the link
+                os.link(f"/proc/self/fd/{unnamed}", draft, src_dir_fd=unnamed)
         os.replace(draft, target)
     except BaseException:
         with suppress(OSError):
             os.unlink(draft)
         raise
+
+
+def _unnamed_file(folder: str) -> int | None:
+    """It vanishes if the process is killed. Only Linux has such files, and not on every file system."""
+    try:
+        return os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666) if os.path.isdir("/proc/self/fd") else None
+    except OSError:
+        return None
+
+
+def _remove_old_drafts(folder: str) -> None:
+    """Those of killed processes. One that is being written is seconds old."""
+    with suppress(OSError):
+        for entry in os.scandir(folder):
+            is_draft = entry.name.startswith(".trtsafe-") and entry.name.endswith(".tmp") and len(entry.name) == 29
+            if is_draft and entry.stat().st_mtime < time.time() - 3600:
+                os.unlink(entry.path)

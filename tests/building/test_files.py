@@ -47,6 +47,7 @@ def test_the_first_format_of_a_plans_name():
         (("y", "bool", (), "bool", False),),
         ({"x": ((1,), (2,), (3,))},),
         True,
+        None,
     )
 
 

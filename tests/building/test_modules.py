@@ -139,7 +139,7 @@ def test_the_module_and_its_examples_are_left_as_they_were():
 def test_nested_and_keyword_examples_give_named_inputs_and_outputs():
     x = torch.randn(2, 3)
     engine = trtsafe.build(models.Nested(), {"extra": {"b": [x], "a": x}, "x": x, "scale": 2.0})
-    assert [spec.name for spec in engine.inputs] == ["extra_b_0", "extra_a", "x"]
+    assert [spec.name for spec in engine.inputs] == ["x", "extra_b_0", "extra_a"]
     assert [(it.name, it.dtype) for it in engine.outputs] == [
         ("sum", "float32"),
         ("parts_0", "float32"),

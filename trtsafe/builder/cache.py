@@ -5,7 +5,9 @@ from __future__ import annotations
 import hashlib
 import os
 import platform
+import re
 from contextlib import ExitStack, contextmanager, suppress
+from functools import lru_cache
 from typing import Iterable, Iterator
 
 from filelock import FileLock
@@ -23,7 +25,7 @@ _DIGEST_SIZE = 32
 def key(device: driver.Device | None, parts: Iterable[bytes], files: Iterable[str] = ()) -> str:
     """Covers `parts`, the files' contents, and the TensorRT, GPU and system that build."""
     machine = (
-        (__version__, api.title(), status().versions().get("tensorrt"), platform.system(), platform.machine()),
+        _software(),
         (device.name, device.capability) if device else None,
         os.environ.get("NVIDIA_TF32_OVERRIDE"),
     )
@@ -37,6 +39,11 @@ def key(device: driver.Device | None, parts: Iterable[bytes], files: Iterable[st
             while block := file.read(1 << 24):
                 digest.update(block)
     return digest.hexdigest()
+
+
+@lru_cache(maxsize=None)
+def _software() -> object:
+    return __version__, api.title(), status().versions().get("tensorrt"), platform.system(), platform.machine()
 
 
 def limit() -> int:
@@ -64,8 +71,8 @@ def building(name: str) -> Iterator[None]:
 
 
 def read(name: str) -> bytes | None:
-    path = os.path.join(_folder(), name)
     try:
+        path = os.path.join(_folder(), name)
         with open(path, "rb") as file:
             seal, content = file.read(_DIGEST_SIZE), file.read()
     except OSError:
@@ -84,14 +91,14 @@ def write(name: str, content: bytes) -> None:
     with suppress(OSError):
         entries = []
         for entry in os.scandir(_folder()):
-            if entry.name != name and entry.name.endswith((".plan", ".timing", ".tmp")):
+            if entry.name != name and re.fullmatch(r"[0-9a-f]{64}\.(plan|timing|kept)", entry.name):
                 with suppress(OSError):  # another process may be evicting too
-                    entries.append((entry.stat().st_mtime, entry.stat().st_size, entry.path))
-        for _, size, path in sorted(entries, reverse=True):
+                    entries.append((entry.stat().st_mtime, entry.stat().st_size, entry.name))
+        for _, size, other in sorted(entries, reverse=True):
             room -= size
-            if room < 0:
+            if room < 0 and read(other) is not None:  # only its seal shows that a file is ours
                 with suppress(OSError):
-                    os.unlink(path)
+                    os.unlink(os.path.join(_folder(), other))
         write_atomically(os.path.join(_folder(), name), _seal(name, content), content, durable=False)
 
 

@@ -2,22 +2,35 @@
 
 from __future__ import annotations
 
-import warnings
 from contextlib import ExitStack
-from typing import Any, Mapping, Sequence
+from typing import Any, Collection, Mapping, NamedTuple, Sequence
 
 from ..errors import BuildError
 from ..loader.activation import status
+from ..loader.binaries import read
 from ..loader.problems import BUILDER
+from ..quiet import no_warnings
 from ..runtime import api, driver, dtypes, inputs
 from ..runtime.signature import LONGEST_NAME, Profile, Signature, TensorSpec
-from . import cache, calibration, instance_norm, precision, progress
+from . import cache, calibration, precision, progress, rewrite
 from .settings import Settings
 from .source import Source
 
-# NVIDIA's plugins that take their cuDNN handle from TensorRT.
-_CUDNN_PLUGINS = ("InstanceNormalization", "InstanceNormalization_TRT", "GroupNormalizationPlugin")
+# NVIDIA's plugins that take a library's handle from TensorRT.
+_HANDLE_USERS = {
+    "CUDNN": ("InstanceNormalization", "InstanceNormalization_TRT", "GroupNormalizationPlugin"),
+    "CUBLAS": ("CustomFCPluginDynamic", "CustomQKVToContextPluginDynamic", "Normalize_TRT"),
+}
 _first_builder: list[Any] = []
+
+
+class Request(NamedTuple):
+    settings: Settings
+    profiles: Sequence[Profile]
+    examples: Mapping[str, Any]
+    batches: Sequence[calibration.Batch]  # for TensorRT's own calibration
+    kept: Collection[str]  # nodes in fp32
+    precision: str  # the loosest in it
 
 
 def require_builder() -> None:
@@ -37,21 +50,23 @@ def create_builder() -> Any:
     return builder
 
 
-def create_network(builder: Any) -> Any:
+def create_network(builder: Any, strongly_typed: bool) -> Any:
     kinds = api.tensorrt().NetworkDefinitionCreationFlag
-    flag = getattr(kinds, "EXPLICIT_BATCH" if api.has_precision_flags() else "STRONGLY_TYPED", None)
+    flag = getattr(kinds, "STRONGLY_TYPED" if strongly_typed else "EXPLICIT_BATCH", None)
     return builder.create_network(0 if flag is None else 1 << int(flag))
 
 
 def parse(builder: Any, source: Source) -> Any:
     """The network. It keeps its parser, which owns the weights, alive."""
-    trt = api.tensorrt()
-    network = create_network(builder)
-    parser = trt.OnnxParser(network, api.logger())
-    if instance_norm.native_flag() is not None:
-        parser.set_flag(instance_norm.native_flag())
+    network = create_network(builder, precision.is_strongly_typed(source))
+    parser, data = api.tensorrt().OnnxParser(network, api.logger()), rewrite.for_old_parser(source)
+    if api.native_instance_norm() is not None:
+        parser.set_flag(api.native_instance_norm())
     with api.Listening() as heard:
-        parsed = parser.parse(source.data, source.path) if source.external_files else parser.parse(source.data)
+        try:
+            parsed = parser.parse(data, source.path) if source.external_files else parser.parse(data)
+        except Exception as error:  # as when it cannot open a library of plugins
+            raise BuildError(f"{api.title()} cannot read {source.label}: {error}") from error
     if not parsed:
         faults = [_describe(parser.get_error(index), source) for index in range(parser.num_errors)]
         raise BuildError("\n  ".join([f"{api.title()} cannot read {source.label}:", *(faults[:5] or [str(heard)])]))
@@ -66,36 +81,33 @@ def _describe(error: Any, source: Source) -> str:
         name, operator = nodes[error.node()].name or f"number {error.node()}", nodes[error.node()].op_type
     else:
         return error.desc()
+    node = next((node for node in nodes if node.name == name), None)
+    where = (
+        f"{source.owner(node)!r} ({source.classes[source.owner(node)]})"
+        if node and source.owner(node) in source.classes
+        else f"node {source.plain_name(name)!r}"
+    )
     if "plugin" in error.desc().lower():
-        return f"node {name!r}: operator {operator} is not supported. Rewrite it, or name a library in plugins=."
-    return f"node {name!r} ({operator}): {error.desc()}"
+        return f"{where}: operator {operator} is not supported. Rewrite it, or name a library in plugins=."
+    return f"{where}, {operator}: {error.desc()}"
 
 
 def compile_plan(
-    source: Source,
-    settings: Settings,
-    profiles: Sequence[Profile],
-    examples: Mapping[str, Any],
-    batches: Sequence[calibration.Batch],
-    device: driver.Device | None,
-    use_cache: bool,
-    show_progress: bool | None,
+    source: Source, request: Request, device: driver.Device | None, use_cache: bool, show_progress: bool | None
 ) -> bytes:
+    settings, profiles, examples, batches = request[:4]
     with ExitStack() as stack:
-        stack.enter_context(warnings.catch_warnings())
-        warnings.simplefilter("ignore", DeprecationWarning)  # TensorRT 10 on the flags that it still has
+        stack.enter_context(no_warnings(DeprecationWarning))  # TensorRT 10 on the flags that it still has
         if device:
             stack.enter_context(device)
         builder = create_builder()
-        kept = [name for place in source.select(settings.keep_fp32) for name in source.model.graph.node[place].output]
-        source, squaring = instance_norm.spell_out(source)
         network = parse(builder, source)
         # Only now: a parser whose network inherited a recorder crashes when it is destroyed.
         builder.error_recorder = api.error_recorder()
         config = builder.create_builder_config()
-        precision.configure(network, config, source, settings, [*kept, *squaring])
+        precision.configure(network, config, source, settings, request.kept)
         _apply_settings(config, settings)
-        library_tactics = _set_tactics(network, config, source)
+        library_tactics = _set_tactics(network, config, source, settings)
         ranges = _ranges(network, source, profiles, examples, lenient=settings.hook is not None)
         for each in filter(None, ranges):
             config.add_optimization_profile(_profile(builder, network, each))
@@ -118,7 +130,7 @@ def compile_plan(
             settings.hook(network, config)
             if not config.num_optimization_profiles:
                 _ranges(network, source, profiles, examples, lenient=False)
-        _name_network(network, config, source, ranges)
+        _name_network(network, config, source, ranges, request.precision)
 
         with progress.monitored(config, source.label, show_progress), api.Listening() as heard:
             plan = builder.build_serialized_network(network, config)
@@ -150,11 +162,17 @@ def _apply_settings(config: Any, settings: Settings) -> None:
         config.set_preview_feature(trt.PreviewFeature.PROFILE_SHARING_0806, True)
 
 
-def _set_tactics(network: Any, config: Any, source: Source) -> int:
-    """cuBLAS and cuDNN cost memory and bring the conflicts back. Returns the tactics that were turned off."""
+def _set_tactics(network: Any, config: Any, source: Source, settings: Settings) -> int:
+    """cuBLAS and cuDNN cost memory and bring the conflicts back. Returns the tactics that were turned off.
+
+    A plugin gets a library's handle only while its tactics are on, and one that uses the handle links to the library.
+    """
     has_plugins = any("PLUGIN" in network.get_layer(index).type.name for index in range(network.num_layers))
-    needs_cudnn = has_plugins and any(node.op_type in _CUDNN_PLUGINS for node in source.nodes())
-    sources, names = api.tensorrt().TacticSource, ("CUBLAS", "CUBLAS_LT", *(() if needs_cudnn else ("CUDNN",)))
+    linked = " ".join(demand.names[0] for path in settings.plugins for demand in read(path).demands).upper()
+    operators = {node.op_type for node in source.nodes()}
+    used = [name for name, users in _HANDLE_USERS.items() if name in linked or operators.intersection(users)]
+    sources = api.tensorrt().TacticSource
+    names = [name for name in ("CUBLAS", "CUBLAS_LT", "CUDNN") if not (has_plugins and name in used)]
     mask = sum(1 << int(getattr(sources, name)) for name in names if hasattr(sources, name))
     if mask:
         config.set_tactic_sources(config.get_tactic_sources() & ~mask)
@@ -219,12 +237,15 @@ def _specs(network: Any, source: Source) -> tuple[tuple[TensorSpec, ...], tuple[
     )
 
 
-def _name_network(network: Any, config: Any, source: Source, ranges: Sequence[Profile]) -> None:
+def _name_network(network: Any, config: Any, source: Source, ranges: Sequence[Profile], precision: str) -> None:
     """A plan forgets the order of its outputs and, in TensorRT 8, that they were int64. Its name remembers."""
     sharing = getattr(getattr(api.tensorrt(), "PreviewFeature", None), "PROFILE_SHARING_0806", None)
     shares = sharing is not None and config.get_preview_feature(sharing)
     own = "" if network.name.startswith("Unnamed Network") else network.name
-    name = f"{own} {Signature(*_specs(network, source), tuple(ranges), shares).encode()} ".lstrip()
+    # Only TensorRT can tell what profiles a hook has added.
+    complete = config.num_optimization_profiles == len(list(filter(None, ranges)))
+    signature = Signature(*_specs(network, source), tuple(ranges) if complete else (), shares, precision)
+    name = f"{own} {signature.encode()} ".lstrip()
     if len(name.encode()) > LONGEST_NAME:
         raise BuildError(f"{source.label} has too many inputs and outputs: their description must compress to 3 kB.")
     network.name = name

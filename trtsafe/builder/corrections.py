@@ -1,40 +1,75 @@
-"""Operators that torch's tracing exporter gets wrong. torch 1.13 fails if `graph` is annotated."""
+"""Calls that torch's tracing exporter gets wrong or refuses, spelled in ones that it gets right.
 
-# mypy: disable-error-code=no-untyped-def
+They are replaced as they are made, on this thread alone, so the exporter's own registry stays as the user left it.
+"""
 
 from __future__ import annotations
 
-from contextlib import ExitStack, contextmanager
-from typing import Any, Iterator
+from typing import Any, Callable
 
-from ..errors import BuildError
 from ..optional import torch
 
 
-@contextmanager
-def registered(opset: int) -> Iterator[None]:
-    with ExitStack() as stack:
-        for name, function in (("aten::floor_divide", _floor_divide), ("aten::narrow", _narrow)):
-            torch.onnx.register_custom_op_symbolic(name, function, opset)
-            stack.callback(torch.onnx.unregister_custom_op_symbolic, name, opset)
-        yield
+class Corrections(torch.overrides.TorchFunctionMode):
+    """Under any such mode, torch's transformer layers also leave their fused path, which has no ONNX form."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        correction = _CORRECTIONS.get(name_of(function))
+        result = correction(*args, **(kwargs or {})) if correction else None
+        return function(*args, **(kwargs or {})) if result is None else result
 
 
-def _floor_divide(graph, left: Any, right: Any) -> Any:
+def name_of(function: Any) -> str:
+    """Of a function, a method or a property."""
+    name = getattr(function, "__name__", "")
+    return getattr(function.__self__, "__name__", name) if name == "__get__" else name
+
+
+def _floor_divide(left: Any, right: Any, **_: Any) -> Any:
     """The exporter's own `//` rounds towards zero."""
-    if not left.type().scalarType():
-        raise BuildError("The type of an operand of // is unknown.")  # the newer exporter takes over
-    quotient = graph.op("Div", left, right)
-    if {left.type().scalarType(), right.type().scalarType()} & {"Float", "Half", "Double", "BFloat16"}:
-        return graph.op("Floor", quotient)
-    rest = graph.op("Sub", left, graph.op("Mul", quotient, right))
-    zero, one = graph.op("Sub", rest, rest), graph.op("Constant", value_t=torch.tensor(1))
-    signed = graph.op("Where", graph.op("Less", right, zero), graph.op("Sub", zero, rest), rest)
-    return graph.op("Where", graph.op("Less", signed, zero), graph.op("Sub", quotient, one), quotient)
+    left = left if torch.is_tensor(left) else torch.full_like(right, left, dtype=torch.result_type(left, right))
+    if torch.result_type(left, right).is_floating_point:
+        return torch.floor(left / right)
+    quotient = torch.div(left, right, rounding_mode="trunc")
+    rest = left - quotient * right
+    signed = torch.where(right < 0, -rest, rest) if torch.is_tensor(right) else rest if right > 0 else -rest
+    return torch.where(signed < 0, quotient - 1, quotient)
 
 
-def _narrow(graph, x: Any, axis: Any, start: Any, length: Any) -> Any:
+def _narrow(input: Any, dim: int, start: Any, length: Any) -> Any:
     """The exporter's own is empty when a negative start reaches the end."""
-    zero, one, end = (graph.op("Constant", value_t=torch.tensor([value])) for value in (0, 1, 2**31 - 1))
-    axis, start, length = (graph.op("Reshape", value, one) for value in (axis, start, length))
-    return graph.op("Slice", graph.op("Slice", x, start, end, axis), zero, length, axis)
+    before = (slice(None),) * (dim % input.dim())
+    return input[(*before, slice(start, None))][(*before, slice(None, length))]
+
+
+def _adaptive_average(axes: int) -> Callable[..., Any]:
+    """As a product with each window's weights, which takes any size. The exporter takes only even windows."""
+
+    def pool(input: Any, output_size: Any) -> Any:
+        counts = list(output_size) if isinstance(output_size, (list, tuple)) else [output_size] * axes
+        if all(not torch.is_tensor(count) and count == 1 for count in counts):
+            return None
+        for axis, count in zip(range(input.dim() - axes, input.dim()), counts):
+            if count is not None:
+                size = input.size(axis)
+                place = torch.arange(size, device=input.device)[:, None] * count
+                window = torch.arange(count, device=input.device)[None] * size
+                inside = ((place + count > window) & (place < window + size)).float()
+                weights = (inside / inside.sum(0, keepdim=True)).to(input.dtype)
+                input = (input.transpose(axis, -1) @ weights).transpose(axis, -1)
+        return input
+
+    return pool
+
+
+_CORRECTIONS: dict[str, Callable[..., Any]] = {
+    "data": lambda tensor: tensor.detach(),  # the tracer loses sight of `.data`
+    "narrow": _narrow,
+    "floor_divide": _floor_divide,
+    "__floordiv__": _floor_divide,
+    "__rfloordiv__": lambda right, left: _floor_divide(left, right),
+    "__ifloordiv__": lambda left, right: (
+        left.copy_(_floor_divide(left, right)) if left.dim() else _floor_divide(left, right)
+    ),
+    **{f"adaptive_avg_pool{axes}d": _adaptive_average(axes) for axes in (1, 2, 3)},
+}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Collection
 
 from ..errors import BuildError
 from ..runtime import api, driver
@@ -34,27 +34,41 @@ def check(source: Source, settings: Settings, has_calibration: bool, device: dri
         raise BuildError(f"{api.title()} has no bf16. Use fp16, or TensorRT 10 or later.")
     if precision == "bf16" and device and device.capability < (8, 0):
         raise BuildError(f"The {device.name} has no bf16, which came with Ampere. Use fp16.")
-    if source.select(settings.keep_fp32) and narrow and not api.has_precision_flags():
+    if source.select(settings.keep_fp32) and narrow and is_strongly_typed(source):
         raise BuildError(
             f"keep_fp32 needs an fp32 model with {api.title()}, and {source.label} has {min(narrow)} in it."
         )
 
 
+def is_strongly_typed(source: Source) -> bool:
+    """With flags, TensorRT may ignore a model's own casts. So where it can, such a model goes without them."""
+    has_own_types = bool(source.float_types() & set(_DTYPES.values())) or source.is_quantized()
+    return not api.has_precision_flags() or (has_own_types and not api.is_before(10))
+
+
 def needs_conversion(source: Source, settings: Settings) -> bool:
-    if api.has_precision_flags() or settings.precision in (None, "fp32"):
+    if not is_strongly_typed(source) or settings.precision in (None, "fp32"):
         return False
     if settings.precision == "int8":
         return not source.is_quantized()
     return _DTYPES[str(settings.precision)] not in source.float_types() or "float32" in source.weight_types()
 
 
-def configure(network: Any, config: Any, source: Source, settings: Settings, in_fp32: list[str]) -> None:
-    """`in_fp32` names the values whose nodes are to stay in fp32."""
+def loosest(source: Source, settings: Settings) -> str:
+    if settings.precision == "int8" or source.is_quantized():
+        return "int8"
+    types = source.float_types()
+    return settings.precision or ("bf16" if "bfloat16" in types else "fp16" if "float16" in types else "fp32")
+
+
+def configure(network: Any, config: Any, source: Source, settings: Settings, kept: Collection[str]) -> None:
+    """`kept` names the nodes that are to stay in fp32."""
     flags = api.tensorrt().BuilderFlag
     if settings.precision in (None, "fp32"):
         config.clear_flag(flags.TF32)  # on by default, and it keeps only 10 bits
-    if not api.has_precision_flags():
+    if is_strongly_typed(source):
         return
+    in_fp32 = [name for node in source.model.graph.node if node.name in kept for name in node.output]
     types = source.float_types()
     wanted = {
         "FP16": settings.precision == "fp16" or "float16" in types,

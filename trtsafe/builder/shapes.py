@@ -12,31 +12,61 @@ from ..runtime.inputs import is_tensor
 from ..runtime.signature import Profile, Shape
 
 
-def parse(shapes: Any, names: Sequence[str], label: str) -> list[Profile]:
-    """One profile is a dict by input name, or a list in input order. Several are a list of those."""
+def parse(shapes: Any, inputs: Mapping[str, Shape], label: str) -> list[Profile]:
+    """One profile is a dict by input name, or a list in input order. Several are a list of those.
+
+    `inputs` has each one's shape in the examples, or as ONNX declares it.
+    """
     if shapes is None:
         return [{}]
     if not isinstance(shapes, (Mapping, list, tuple)):
         raise BuildError("shapes= takes a dict, such as {'x': (lowest, usual, highest)}, or a list in input order.")
     several = not isinstance(shapes, Mapping) and (any(isinstance(it, Mapping) for it in shapes) or _depth(shapes) > 3)
-    return [_profile(each, names, label) for each in (shapes if several else [shapes])]
+    return [_profile(each, inputs, label) for each in (shapes if several else [shapes])]
+
+
+def from_samples(seen: Mapping[str, Sequence[Shape]]) -> Profile:
+    """Each axis's least, middle and greatest size. A batch may always be smaller than those seen."""
+    profile: Profile = {}
+    batch_varies = any(len({shape[:1] for shape in shapes}) > 1 for shapes in seen.values())
+    for name, shapes in seen.items():
+        if len(set(map(len, shapes))) > 1:
+            raise BuildError(f"In samples=, {name!r} does not always have the same number of axes.")
+        axes = [sorted(sizes) for sizes in zip(*shapes)]
+        low, usual, high = (tuple(sizes[place] for sizes in axes) for place in (0, len(shapes) // 2, -1))
+        if low != high:
+            profile[name] = ((min(1, low[0]), *low[1:]) if batch_varies and low[0] < high[0] else low, usual, high)
+    return profile
 
 
 def _depth(value: Any) -> int:
     return 1 + max(map(_depth, value), default=0) if isinstance(value, (list, tuple)) else 0
 
 
-def _profile(ranges: Any, names: Sequence[str], label: str) -> Profile:
+def _profile(ranges: Any, inputs: Mapping[str, Shape], label: str) -> Profile:
+    names = list(inputs)
     if not isinstance(ranges, Mapping):
-        if len(names) == 1 and len(ranges) == 3 and _depth(ranges) == 2:
+        is_one_range = len(ranges) == 3 and all(_depth(it) == 1 and len(it) == len(ranges[0]) for it in ranges)
+        rises = is_one_range and ranges[0] != ranges[2] and all(a <= b <= c for a, b, c in zip(*ranges))
+        if is_one_range and len(names) == 1:
             ranges = [ranges]
+        elif rises and list(map(tuple, ranges)) != list(inputs.values()):
+            raise BuildError(
+                f"shapes= looks like one range, and the inputs of {label} are {names}. For all of them, write "
+                f"shapes={{'*': {tuple(ranges)}}}. For a fixed shape each, give them by name."
+            )
         if len(ranges) != len(names):
-            raise BuildError(f"shapes= has {len(ranges)} entries, but the inputs of {label} are {list(names)}.")
+            raise BuildError(f"shapes= has {len(ranges)} entries, but the inputs of {label} are {names}.")
         ranges = dict(zip(names, ranges))
     for name in ranges:
-        if name not in names:
-            raise BuildError(f"shapes= names {name!r}, but the inputs of {label} are {list(names)}.")
-    return {name: _range(name, ranges[name]) for name in names if ranges.get(name) is not None}
+        if name not in (*names, "*"):
+            raise BuildError(f"shapes= names {name!r}, but the inputs of {label} are {names}.")
+    profile = {name: _range(name, ranges[name]) for name in names if ranges.get(name) is not None}
+    for name in (name for name in names if "*" in ranges and name not in ranges and inputs[name]):
+        # It gives the leading axes, and the rest are the input's own.
+        own = inputs[name]
+        profile[name] = _range(name, [(*bound[: len(own)], *own[len(bound) :]) for bound in _range("*", ranges["*"])])
+    return {name: profile[name] for name in names if name in profile}
 
 
 def _range(name: str, given: Any) -> tuple[Shape, ...]:

@@ -4,47 +4,79 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 from fnmatch import fnmatchcase
 from typing import Any, Iterator, Sequence
 
 from ..errors import BuildError
 from ..runtime import plans
 from ..runtime.signature import TensorSpec
+from . import graphs
+from .graphs import import_onnx
 
 LARGEST_FILE = (1 << 31) - 1  # protobuf's limit
 WRAPPED = "trtsafe_model"  # the exporter's attribute for the user's module, which shows in node names
 _DTYPES = {1: "float32", 2: "uint8", 3: "int8", 6: "int32", 7: "int64", 9: "bool", 10: "float16", 11: "float64"}
 _DTYPES[16] = "bfloat16"
+ONNX_TYPES = {name: number for number, name in _DTYPES.items()}
 
-
-def import_onnx() -> Any:
-    try:
-        import onnx
-    except ModuleNotFoundError as error:
-        raise BuildError("Building needs the onnx package: pip install onnx") from error
-    return onnx
+__all__ = ["ONNX_TYPES", "WRAPPED", "Source", "import_onnx", "is_module"]
 
 
 class Source:
-    """`model` has no external data loaded; that lies beside `path`."""
+    """`model` has no external data loaded; that lies beside `path`. Its nodes are in order, each with its own name."""
 
-    def __init__(self, data: bytes, label: str, path: str | None = None) -> None:
-        onnx = import_onnx()
-        self.data, self.label, self.path = data, label, path
-        self.model = onnx.ModelProto()
-        looks_right = data[:1] == b"\x08"
-        try:
-            self.model.ParseFromString(data)
-            whole = bool(self.model.graph.output and self.model.opset_import)
-        except Exception:  # protobuf's DecodeError, whose module differs between its back ends
-            whole = False
-        if not whole:
-            reason = "it is cut off or damaged." if looks_right else plans.what_it_is(data[:64])
-            raise BuildError(f"{label} is not an ONNX model: {reason}")
-        weights = {tensor.name for tensor in self.model.graph.initializer}
-        self.inputs = [_spec(value) for value in self.model.graph.input if value.name not in weights]
-        self.outputs = [_spec(value) for value in self.model.graph.output]
+    def __init__(self, data: Any, label: str, path: str | None = None) -> None:
+        """`data` is a serialized model, or one that is ours to keep."""
+        self.label, self.path = label, path
+        self.classes: dict[str, str] = {}  # a module's submodules
+        self.needs_fp32: set[str] = set()  # nodes that a rewrite added
+        self.model = _parse(data, label) if isinstance(data, bytes) else data
+        graph, taken = self.model.graph, {""}
+        for index, node in enumerate(graph.node):
+            node.name = f"{node.name or node.op_type}_{index}" if node.name in taken else node.name
+            taken.add(node.name)
+        places = {node.name: place for place, node in enumerate(graphs.in_order(graph.node))}
+        if any(places[node.name] != place for place, node in enumerate(graph.node)):
+            graph.node.sort(key=lambda node: places[node.name])
         self.external_files = self._find_external_files()
+
+    def with_model(self, model: Any, path: str | None) -> Source:
+        other = Source(model, self.label, path)
+        other.classes, other.needs_fp32 = self.classes, self.needs_fp32
+        return other
+
+    @property
+    def data(self) -> bytes:
+        """Made when asked for, as it is another copy of the weights."""
+        return self.model.SerializeToString()
+
+    @property
+    def inputs(self) -> list[TensorSpec]:
+        weights = {tensor.name for tensor in self.model.graph.initializer}
+        return [_spec(value) for value in self.model.graph.input if value.name not in weights]
+
+    @property
+    def outputs(self) -> list[TensorSpec]:
+        return [_spec(value) for value in self.model.graph.output]
+
+    def array(self, tensor: Any) -> Any:
+        if tensor.data_location:  # loading would fill in the model's own
+            tensor = type(tensor).FromString(tensor.SerializeToString())
+        return import_onnx().numpy_helper.to_array(tensor, os.path.dirname(self.path or ""))
+
+    def rank(self, name: str) -> int | None:
+        shape = graphs.inferred(self.model).get(name)
+        return len(shape.shape.dim) if shape and shape.HasField("shape") else None
+
+    @classmethod
+    def of(cls, model: Any) -> Source:
+        if isinstance(model, (str, os.PathLike)):
+            return cls.read(model)
+        data = model.SerializeToString() if hasattr(model, "SerializeToString") else model
+        if not isinstance(data, (bytes, bytearray, memoryview)):
+            raise BuildError(f"A model is a torch module, or an ONNX path, bytes or model, not {type(model).__name__}.")
+        return cls(bytes(data), "the ONNX model")
 
     @classmethod
     def read(cls, path: str | os.PathLike[str], label: str | None = None) -> Source:
@@ -59,7 +91,7 @@ class Source:
 
     @property
     def opset(self) -> int:
-        return next(item.version for item in self.model.opset_import if item.domain in ("", "ai.onnx"))
+        return next((item.version for item in self.model.opset_import if item.domain in ("", "ai.onnx")), 1)
 
     def nodes(self, graph: Any = None) -> Iterator[Any]:
         """Those within loops and branches too."""
@@ -117,11 +149,32 @@ class Source:
             for node in self.nodes()
         )
 
+    def owners(self, node: Any) -> list[str]:
+        """The submodules that a node lies in, outermost first."""
+        paths = dict.fromkeys(_module_paths(node))
+        return [path for path in paths if path and (path in self.classes or not self.classes)]
+
+    def owner(self, node: Any) -> str:
+        return max(self.owners(node), key=len, default="")
+
+    def plain_name(self, name: str) -> str:
+        return name.replace(f"/{WRAPPED}", "")
+
+    def describe(self, node: Any) -> str:
+        owner = self.owner(node)
+        if owner in self.classes:
+            return f"{node.op_type} in {owner!r} ({self.classes[owner]})"
+        return f"node {self.plain_name(node.name)!r} ({node.op_type})"
+
     def select(self, patterns: Sequence[str]) -> list[int]:
-        """The places of the nodes that each pattern names, by node name, operator or submodule."""
+        """The places of the nodes that each pattern names, by node name, operator, submodule or its class."""
         if not patterns:
             return []
-        names = [{node.name, node.op_type, *_module_paths(node)} for node in self.model.graph.node]
+        names = [
+            {node.name, self.plain_name(node.name), node.op_type, *owners, *filter(None, map(self.classes.get, owners))}
+            for node in self.model.graph.node
+            for owners in [self.owners(node)]
+        ]
         chosen: set[int] = set()
         for pattern in patterns:
             found = {i for i, own in enumerate(names) if any(it == pattern or fnmatchcase(it, pattern) for it in own)}
@@ -133,6 +186,24 @@ class Source:
                 raise BuildError(f"keep_fp32: {self.label} has no submodule, node or operator {pattern!r}.{hint}")
             chosen |= found
         return sorted(chosen)
+
+
+def is_module(model: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(model, torch.nn.Module)
+
+
+def _parse(data: bytes, label: str) -> Any:
+    model = import_onnx().ModelProto()
+    try:
+        model.ParseFromString(data)
+        whole = bool(model.graph.output and model.opset_import)
+    except Exception:  # protobuf's DecodeError, whose module differs between its back ends
+        whole = False
+    if not whole:
+        reason = "it is cut off or damaged." if data[:1] == b"\x08" else plans.what_it_is(data[:64])
+        raise BuildError(f"{label} is not an ONNX model: {reason}")
+    return model
 
 
 def _spec(value: Any) -> TensorSpec:

@@ -1,153 +1,178 @@
-"""Puts the precision into the ONNX graph, for the TensorRT versions that have no flags for it."""
+"""Puts the precision into the ONNX graph, for a strongly typed network. Inputs and outputs keep their types."""
 
 from __future__ import annotations
 
-import importlib
-import logging
 import os
-import re
-from importlib import import_module
-from typing import Any, Sequence
+from typing import Any, Collection, Sequence
 
 import numpy as np
 
-from ..errors import BuildError, TrtsafeError
+from ..errors import BuildError
+from . import graphs
 from .calibration import Batch
-from .settings import Settings
-from .source import Source, import_onnx
+from .evaluate import Arrays, Evaluator
+from .graphs import Editor, import_onnx
+from .source import ONNX_TYPES, Source
 
-_FLOAT, _HALF = 1, 10
-_LARGEST_HALF = 65504
-_QUANTIZED_OPERATORS = ["Conv", "ConvTranspose", "Gemm", "MatMul"]
-
-
-def library_for(precision: str | None) -> Any:
-    name, install = ("modelopt", '"nvidia-modelopt[onnx]"') if precision == "bf16" else ("onnxruntime", "onnxruntime")
-    try:
-        return importlib.import_module(name)
-    except ModuleNotFoundError as error:
-        raise BuildError(
-            f"This TensorRT takes its precision from the graph, and {name} converts that to {precision}: "
-            f"pip install {install}"
-        ) from error
+LARGEST_HALF = 65504
+_FLOAT = ONNX_TYPES["float32"]
+_STAY_FP32 = ("Cast", "CastLike", "Shape", "Size", "Range", "CumSum", "RoiAlign", "QuantizeLinear", "DequantizeLinear")
+_QUANTIZED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+_BINS, _LEVELS = 2048, 128
 
 
-def convert(source: Source, settings: Settings, batches: Sequence[Batch], folder: str) -> Source:
-    onnx = import_onnx()
-    library_for(settings.precision)
-    model = onnx.shape_inference.infer_shapes(source.model)
-    taken: set[str] = set()
-    for index, node in enumerate(model.graph.node):  # the converters know nodes only by name
-        node.name = f"{node.name or node.op_type}_{index}" if not node.name or node.name in taken else node.name
-        taken.add(node.name)
-    kept = [model.graph.node[index].name for index in source.select(settings.keep_fp32)]
-    path = os.path.join(folder, "typed.onnx")
-    # ONNX Runtime's advice is for its own users, and logging it would configure the program's root logger.
-    root, quiet = logging.getLogger(), logging.NullHandler()
-    root.addHandler(quiet)
-    try:
-        if source.external_files:
-            onnx.load_external_data_for_model(model, os.path.dirname(str(source.path)))
-        if settings.precision == "int8":
-            _to_int8(model, source, kept, batches, settings.calibration_method, path)
-        else:
-            model = _to_fp16(model, kept) if settings.precision == "fp16" else _to_bf16(model, kept)
-            onnx.save(model, path, save_as_external_data=bool(source.external_files), location="typed.data")
-    except TrtsafeError:
-        raise
-    except Exception as error:
-        raise BuildError(f"{source.label} cannot be converted to {settings.precision}: {error}") from error
-    finally:
-        root.removeHandler(quiet)
-    return Source.read(path, source.label)
+def narrowed(source: Source, precision: str, kept: Collection[str], folder: str) -> Source:
+    """In fp16 or bf16, but for the nodes named in `kept`, and for arithmetic on shapes and weights alone."""
+    graph, types = source.model.graph, graphs.types(source.model)
+    narrow = ONNX_TYPES["float16" if precision == "fp16" else "bfloat16"]
+    editor, known, weights = Editor(graph), graphs.constants(graph), []
+    derived = graphs.derived(graph, (spec.name for spec in source.inputs))
+    dequantized = {node.output[0] for node in graph.node if node.op_type == "DequantizeLinear"}
+    twins: dict[str, str] = {}  # each fp32 value's narrow one
+
+    def twin(name: str) -> str:
+        if name not in twins and name in known:
+            twins[name] = editor.new_name(precision)
+            weights.append(_narrow_tensor(twins[name], source.array(known[name]), narrow))
+        elif name not in twins:
+            twins[name] = editor.add("Cast", name, to=narrow)
+        return twins[name]
+
+    for original in graph.node:
+        editor.beside = original.name
+        places = _narrowable_inputs(original, types, source.opset)
+        floats = [original.input[place] for place in places]
+        # What reads a dequantized value runs in int8, unless a cast comes between.
+        stays = (
+            original.name in kept
+            or not dequantized.isdisjoint(floats)
+            or derived.isdisjoint(original.input)
+            or not floats
+        )
+        if stays or (
+            precision == "fp16" and any(is_beyond_fp16(source.array(known[it])) for it in floats if it in known)
+        ):
+            editor.keep(original)
+            continue
+        inputs = [twin(name) if place in places else name for place, name in enumerate(original.input)]
+        node = editor.keep(original)
+        node.input[:] = inputs
+        for place, name in enumerate(original.output):
+            if types.get(name) == _FLOAT:
+                node.output[place] = twins[name] = editor.new_name(precision)
+                editor.add("Cast", twins[name], to=_FLOAT, output=name)  # dropped unless something reads it
+    return _assemble(source, editor, weights, folder)
 
 
-def _to_fp16(model: Any, kept: list[str]) -> Any:
-    convert_float_to_float16 = import_module("onnxruntime.transformers.float16").convert_float_to_float16
-
-    graph = model.graph
-    too_large = _beyond_fp16(graph)
-    blocked = {*kept, *(node.name for node in graph.node if too_large.intersection(node.input))}
-    _unshare_constants(graph, blocked)
-    original = {node.name for node in graph.node}
-    model = convert_float_to_float16(model, keep_io_types=True, disable_shape_infer=True, node_block_list=blocked)
-
-    # The converter passes through fp16 even between two fp32 nodes, where the value would still overflow.
-    added = [node for node in model.graph.node if node.op_type == "Cast" and node.name not in original]
-    narrowed = {node.output[0]: node.input[0] for node in added if node.attribute[0].i == _HALF}
-    for node in added:
-        if node.attribute[0].i == _FLOAT:
-            node.input[0] = narrowed.get(node.input[0], node.input[0])
-    return model
+def is_beyond_fp16(values: Any) -> bool:
+    """A hugely negative scalar is an attention mask's, and may be clamped."""
+    beyond = values[np.abs(values) > LARGEST_HALF]
+    return bool(np.isfinite(beyond).any()) and not (values.size == 1 and values.item() < 0)
 
 
-def _constants(graph: Any) -> dict[str, Any]:
-    constants = {tensor.name: tensor for tensor in graph.initializer}
-    constants.update({node.output[0]: node.attribute[0].t for node in graph.node if node.op_type == "Constant"})
-    return {name: tensor for name, tensor in constants.items() if tensor.data_type == _FLOAT}
+def _narrowable_inputs(node: Any, types: dict[str, int], opset: int) -> list[int]:
+    defs = import_onnx().defs
+    unknown = not all(types.get(name) for name in (*node.input, *node.output) if name)
+    if unknown or node.op_type in _STAY_FP32 or graphs.subgraphs(node) or node.domain or not defs.has(node.op_type):
+        return []
+    formal = defs.get_schema(node.op_type, opset).inputs
+    floats = [place for place, name in enumerate(node.input) if types.get(name) == _FLOAT]
+    places = [place for place in floats if "tensor(float16)" in formal[min(place, len(formal) - 1)].types]
+    return [place for place in places if node.op_type != "Resize" or place == 0]
 
 
-def _beyond_fp16(graph: Any) -> set[str]:
-    """Constants that the converter would clamp. A hugely negative scalar is an attention mask's, and may be."""
-    names = set()
-    for name, tensor in _constants(graph).items():
-        values = import_onnx().numpy_helper.to_array(tensor)
-        beyond = np.abs(values) > _LARGEST_HALF
-        if np.isfinite(values[beyond]).any() and not (values.size == 1 and values.item() < 0):
-            names.add(name)
-    return names
+def _narrow_tensor(name: str, values: Any, kind: int) -> Any:
+    if kind == ONNX_TYPES["float16"]:
+        bits = np.where(np.isinf(values), values, np.clip(values, -LARGEST_HALF, LARGEST_HALF)).astype("<f2")
+    else:  # the upper half, rounded to even, and short of infinity
+        whole = np.where(np.isinf(values), values, np.clip(values, -3.38e38, 3.38e38)).astype("<f4").view("<u4")
+        bits = ((whole + np.uint32(0x7FFF) + (whole >> 16 & 1)) >> 16).astype("<u2")
+    return import_onnx().TensorProto(name=name, data_type=kind, dims=values.shape, raw_data=bits.tobytes())
 
 
-def _unshare_constants(graph: Any, blocked: set[str]) -> None:
-    """An fp32 node gets constants of its own, which then stay fp32."""
-    constants = _constants(graph)
-    for node in graph.node:
-        for position, name in enumerate(node.input):
-            if node.name in blocked and name in constants:
-                own = graph.initializer.add()
-                own.CopyFrom(constants[name])
-                own.name = node.input[position] = f"{node.name}_fp32_{position}"
-
-
-def _to_bf16(model: Any, kept: list[str]) -> Any:
-    convert_to_f16 = import_module("modelopt.onnx.autocast").convert_to_f16
-
-    excluded = [f"^{re.escape(name)}$" for name in kept]
-    return convert_to_f16(model, low_precision_type="bf16", keep_io_types=True, nodes_to_exclude=excluded)
-
-
-def _to_int8(
-    model: Any, source: Source, kept: list[str], batches: Sequence[Batch], method: str | None, path: str
-) -> None:
-    quantization = import_module("onnxruntime.quantization")
-
-    onnx = import_onnx()
-    if not any(node.op_type in _QUANTIZED_OPERATORS and node.name not in kept for node in model.graph.node):
+def quantized(source: Source, kept: Collection[str], batches: Sequence[Batch], entropy: bool, folder: str) -> Source:
+    """With the operands of each convolution and matrix product quantized: weights by channel, others as a whole."""
+    graph, types = source.model.graph, graphs.types(source.model)
+    nodes = [it for it in graph.node if it.op_type in _QUANTIZED and types.get(it.input[0]) == _FLOAT]
+    chosen = {node.name for node in nodes if node.name not in kept}
+    if not chosen:
         raise BuildError(f"{source.label} has no convolution or matrix product to run in int8.")
-    if source.opset < 13:
-        model = onnx.version_converter.convert_version(model, 13)  # for scales per channel
-    feeds = ({spec.name: array for spec, array in zip(source.inputs, batch)} for batch in batches)
+    if source.opset < 10:
+        raise BuildError(f"int8 needs opset 10 or later, and {source.label} has {source.opset}.")
+    editor, known = Editor(graph), graphs.constants(graph)
+    measured = {name for node in nodes if node.name in chosen for name in node.input[:2] if name not in known}
+    limits, restored = _limits(source, measured, batches, entropy), {}
+    for original in graph.node:
+        editor.beside, inputs = original.name, list(original.input)
+        for place, name in enumerate(inputs[:2] if original.name in chosen else ()):
+            limit: Any = limits.get(name)
+            axis: dict[str, Any] = {}
+            if name in known:
+                values = np.abs(source.array(known[name]))
+                outer = original.op_type == "Conv" or graphs.attribute(original, "transB")
+                channel = 0 if outer else values.ndim - 1 if original.op_type == "MatMul" else 1
+                axis = {"axis": channel} if place and values.ndim > 1 and source.opset >= 13 else {}
+                limit = values.max(tuple(set(range(values.ndim)) - set(axis.values())))
+            if name in known or name not in restored:
+                scale = np.maximum(limit, 1e-12) / 127
+                ends = editor.constant(scale, np.float32), editor.constant(np.zeros_like(scale), np.int8)
+                restored[name] = editor.add(
+                    "DequantizeLinear", editor.add("QuantizeLinear", name, *ends, **axis), *ends, **axis
+                )
+            inputs[place] = restored[name]
+        editor.keep(original).input[:] = inputs
+    return _assemble(source, editor, [], folder)
 
-    class Reader(quantization.CalibrationDataReader):  # type: ignore[name-defined]
-        def get_next(self) -> Any:
-            return next(feeds, None)
 
-    external = bool(source.external_files)
-    onnx.save(model, path + ".float", save_as_external_data=external, location="float.data")
-    methods = quantization.CalibrationMethod
-    quantization.quantize_static(
-        path + ".float",
-        path,
-        Reader(),
-        op_types_to_quantize=_QUANTIZED_OPERATORS,
-        per_channel=True,
-        nodes_to_exclude=kept,
-        use_external_data_format=external,
-        calibrate_method=methods.Entropy if method in ("entropy", "entropy2") else methods.MinMax,
-        extra_options={  # the form that TensorRT takes
-            "ActivationSymmetric": True,
-            "QuantizeBias": False,
-            "AddQDQPairToWeight": True,
-            "OpTypesToExcludeOutputQuantization": _QUANTIZED_OPERATORS,
-        },
-    )
+def _limits(source: Source, names: set[str], batches: Sequence[Batch], entropy: bool) -> dict[str, float]:
+    """The size at which each value is clipped."""
+    evaluator, largest = Evaluator(source), dict.fromkeys(names, 0.0)
+    counts = {name: np.zeros(_BINS) for name in names}
+
+    def measure(node: Any, inputs: Arrays, _: Arrays) -> None:
+        for name, value in zip(node.input, inputs):
+            if name in names and value.size and node.op_type in _QUANTIZED:
+                if counting:
+                    counts[name] += np.histogram(np.abs(value[value != 0]), _BINS, (0, largest[name] or 1))[0]
+                else:
+                    largest[name] = max(largest[name], float(np.abs(value).max()))
+
+    for counting in (False, True)[: 1 + entropy]:  # noqa: B007 (`measure` reads it)
+        for batch in batches:
+            try:
+                evaluator(batch, measure)
+            except Exception as error:
+                raise BuildError(f"{source.label} cannot be run on the CPU to calibrate it: {error}") from error
+    return {name: largest[name] * (_least_divergent(counts[name]) if entropy else 1) for name in names}
+
+
+def _least_divergent(counts: Any) -> float:
+    """The share of the range whose 128 levels lose the least information."""
+    divergences = {}
+    for end in range(_BINS, _LEVELS - 1, -_LEVELS // 2):
+        clipped, level = counts[:end].copy(), np.arange(end) * _LEVELS // end
+        clipped[-1] += counts[end:].sum()
+        filled = clipped > 0
+        coarse = (np.bincount(level, counts[:end]) / np.maximum(np.bincount(level, filled), 1))[level][filled] + 1e-3
+        divergences[end] = np.sum(clipped[filled] * np.log(clipped[filled] / coarse))
+    return min(divergences, key=divergences.__getitem__) / _BINS
+
+
+def _assemble(source: Source, editor: Editor, weights: list[Any], folder: str) -> Source:
+    onnx, old = import_onnx(), source.model
+    model = onnx.ModelProto(ir_version=max(old.ir_version, 4), opset_import=old.opset_import, functions=old.functions)
+    names = {spec.name for spec in source.inputs}
+    model.graph.name = old.graph.name
+    model.graph.input.extend(value for value in old.graph.input if value.name in names)
+    model.graph.output.extend(old.graph.output)
+    editor.finish(model.graph)
+    used = {name for node in model.graph.node for name in graphs.reads(node)} | {it.name for it in old.graph.output}
+    model.graph.initializer.extend(tensor for tensor in old.graph.initializer if tensor.name in used)
+    while weights:
+        model.graph.initializer.append(weights.pop())
+    if not source.external_files:
+        return source.with_model(model, None)
+    path = os.path.join(folder, f"{len(os.listdir(folder))}.onnx")
+    onnx.load_external_data_for_model(model, os.path.dirname(str(source.path)))
+    onnx.save(model, path, save_as_external_data=True, location=f"{os.path.basename(path)}.data")
+    return source.with_model(onnx.load(path, load_external_data=False), path)

@@ -1,152 +1,164 @@
-"""Checks an engine against its source."""
+"""Holds an engine, or the graph that it was built from, against its source."""
 
 from __future__ import annotations
 
-import warnings
-from typing import Any, Callable, Iterator, Sequence
+from typing import Any, Callable, NamedTuple, Sequence
 
 import numpy as np
 
-from ..errors import BuildError, InputError, TrtsafeError
-from ..runtime import general
-from ..runtime.engine import Engine
-from ..runtime.results import unpack
-from ..runtime.signature import Shape
-from .calibration import to_host
-from .shapes import resized
+from ..errors import InputError
+from . import graphs
+from .cases import Arrays, Case
+from .evaluate import Evaluator
+from .measure import Error, comparable, error_of, typical
 from .source import Source
 
 # Relative error. fp32's allows for torch, whose own convolutions use TF32.
 TOLERANCES = {"fp32": 5e-3, "fp16": 3e-2, "bf16": 1e-1, "int8": 3e-1}
-_LARGEST_CORNER = 1 << 26  # items; beyond that the source may not fit in memory
-_ZERO = 1e-6
-Reference = Callable[[Sequence[Any]], Sequence[Any]]
+_RARE = 0.01
+_DECISIONS = ("ArgMax", "ArgMin", "TopK", "NonMaxSuppression", "Floor", "Ceil", "Round", "Sign", "Greater", "Less")
+Run = Callable[[Arrays], Sequence[Any]]  # None stands for an output that a hook replaced
 
 
-def onnx_reference(source: Source) -> Reference:
-    def run(arrays: Sequence[Any]) -> Sequence[Any]:
-        feed = {spec.name: array for spec, array in zip(source.inputs, arrays)}
-        model = source.path if source.external_files else source.data
+def onnx_reference(source: Source) -> Run:
+    return Evaluator(source)
+
+
+class Fault(NamedTuple):
+    case: Case
+    words: str
+    refused: bool = False
+
+
+class Judge:
+    def __init__(
+        self, names: Sequence[str], precision: str, tolerance: float | None, graph: Callable[[], Source]
+    ) -> None:
+        """`graph` is asked for only to learn what rounding and ties can explain."""
+        self.precision, self.tolerance = precision, TOLERANCES[precision] if tolerance is None else tolerance
+        self.errors: dict[str, dict[str, float]] = {}
+        self._names, self._graph = names, graph
+
+    def faults(self, run: Run, cases: Sequence[Case]) -> list[Fault]:
+        return list(filter(None, (self.fault(run, case) for case in cases)))
+
+    def fault(self, run: Run, case: Case) -> Fault | None:
+        self.errors.pop(case.where, None)
         try:
-            from ..optional import onnxruntime
-        except ModuleNotFoundError:  # onnx's own is slower, and gives the same
-            from onnx.reference import ReferenceEvaluator
+            results = run(case.arrays)
+        except InputError as error:
+            return Fault(case, f"it refuses them. {error}", refused=True)
+        errors = self._errors(results, case, ())
+        if case.expected and any(error.size > self.tolerance for error in errors.values()):
+            case.leeway = self._leeway(case) if case.leeway is None else case.leeway
+            errors = self._errors(results, case, case.leeway)
+        name = max(errors, key=errors.__getitem__, default=None)
+        if name and errors[name].size > self.tolerance:
+            return Fault(case, f"output {name!r} {errors[name].words}, where {self.tolerance:g} is allowed.")
+        self.errors[case.where] = {name: error.size for name, error in errors.items()}
+        return None
 
-            with np.errstate(all="ignore"):
-                return ReferenceEvaluator(model).run(None, feed)
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level = 4
-        return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"]).run(None, feed)
-
-    return run
-
-
-def verify(
-    engine: Engine,
-    source: Source,
-    reference: Reference,
-    examples: Sequence[Any],
-    precision: str,
-    tolerance: float | None,
-    at_corners: bool,
-) -> None:
-    tolerance = TOLERANCES[precision] if tolerance is None else tolerance
-    names = [spec.name for spec in source.outputs]
-    for number, (where, values) in enumerate(_cases(engine, examples, at_corners)):
-        try:
-            expected = list(map(_comparable, reference(values)))
-        except Exception as error:
-            if number:  # the model itself does not take this corner, so there is nothing to agree with
+    def _errors(self, results: Sequence[Any], case: Case, leeways: Arrays) -> dict[str, Error]:
+        errors = {}
+        for index, (name, got) in enumerate(zip(self._names, results)):
+            leeway = leeways[index] if leeways else 0.0
+            if got is None or leeway is None:
                 continue
-            expected = []
-            message = f"trtsafe: {source.label} cannot run outside TensorRT, so its engine is checked only for NaN"
-            warnings.warn(f"{message}: {error}", RuntimeWarning, stacklevel=4)
-        try:
-            # This path needs neither pycuda nor a CUDA build of torch.
-            results = dict(
-                zip((spec.name for spec in engine.outputs), unpack(general.call(engine.executor, values, None)))
+            if case.expected is None:
+                count = int(np.isnan(comparable(got)).sum())
+                errors[name] = Error(np.inf if count else 0.0, f"has {count} NaN among {np.size(got)} values")
+                continue
+            expected = comparable(case.expected[index])
+            if leeways and np.shape(got) == expected.shape:
+                leeway = self._bounded(leeway, comparable(got), expected)
+            if case.made_up:  # where the source itself gives up, anything goes
+                leeway = np.where(np.isfinite(expected), leeway, np.inf)
+            errors[name] = error_of(got, expected, leeway)
+        return errors
+
+    def _bounded(self, leeway: Any, got: Any, expected: Any) -> Any:
+        """Rounding excuses what is small or rare. Otherwise a sum that cancels would pass with any result."""
+        small = np.where(np.isinf(leeway), leeway, np.minimum(leeway, self.tolerance * max(typical(expected), 1)))
+        with np.errstate(all="ignore"):
+            is_rare = (
+                expected.dtype.kind == "f"
+                and np.mean(np.abs(got - expected) > small + self.tolerance * np.abs(expected)) < _RARE
             )
-        except TrtsafeError as error:
-            raise BuildError(f"The engine for {source.label} does not run {where}. {error}") from error
-        for index, name in enumerate(names):
-            if name not in results:  # a hook replaced it
-                continue
-            got = _comparable(results[name])
-            fault = _fault(got, expected[index] if expected else None, tolerance)
-            if fault:
-                raise BuildError(
-                    f"The {precision} engine for {source.label} is wrong {where}: output {name!r} {fault}\n"
-                    f"{_advice(precision, traced_corner=number > 0)}"
-                )
+        return leeway if is_rare else small
 
+    def _leeway(self, case: Case) -> list[Any]:
+        """What the graph's own results do under errors of the precision's size.
 
-def _cases(engine: Engine, examples: Sequence[Any], at_corners: bool) -> Iterator[tuple[str, Sequence[Any]]]:
-    """The examples. For a traced module also each range's ends, where a size that was frozen in would show."""
-    signature = engine.executor.signature
-    given = [tuple(example.shape) for example in examples]
-    values = {it.name: tuple(ex.reshape(-1).tolist()) for it, ex in zip(signature.inputs, examples) if it.on_host}
-
-    def at(profile: Any, bound: int) -> list[Shape]:
+        A value that turns on a near tie is left out, and so is an output whose shape does: None.
+        """
+        try:
+            source = self._graph()
+            evaluator = Evaluator(source)
+            exact = list(map(comparable, evaluator(case.arrays)))
+            if [it.shape for it in exact] != [np.shape(it) for it in case.expected or ()]:
+                return []
+            derived = graphs.derived(source.model.graph, (spec.name for spec in source.inputs))
+            decides = any(_decides(node) and node.output[0] in derived for node in source.model.graph.node)
+            seeds = [(seed, sign) for seed in range(3) for sign in (1, -1)]
+            tied = [evaluator(case.arrays, before=self._tipping(derived, *seed)) for seed in seeds if decides]
+            rounded = [evaluator(case.arrays, self._rounding(derived, *seed)) for seed in seeds[::2]]
+        except Exception:  # it cannot run here, so nothing is excused
+            return []
         return [
-            profile[spec.name][bound] if spec.name in profile and not spec.on_host else shape
-            for spec, shape in zip(signature.inputs, given)
+            self._leeway_of(value, *([comparable(run[index]) for run in runs] for runs in (tied, rounded)))
+            for index, value in enumerate(exact)
         ]
 
-    try:
-        signature.choose_profile(given, values)
-        first = given
-    except InputError:
-        first = at(signature.profiles[0], 1)
-    corners = [at(profile, bound) for profile in signature.profiles for bound in (0, 2)] if at_corners else []
-    for shapes in dict.fromkeys(map(tuple, (first, *corners))):
-        if list(shapes) == given:
-            yield "on the examples", examples
-        elif list(shapes) == first or sum(np.prod(shape, dtype=float) for shape in shapes) <= _LARGEST_CORNER:
-            yield f"at the shapes {list(shapes)}", [resized(example, shape) for example, shape in zip(examples, shapes)]
+    def _leeway_of(self, exact: Any, tied: list[Any], rounded: list[Any]) -> Any:
+        if any(other.shape != exact.shape for other in tied):
+            return None
+        leeway, unstable = np.zeros(exact.shape), np.zeros(exact.shape, bool)
+        with np.errstate(all="ignore"):
+            for other in tied:
+                near = exact.dtype.kind == "f" and np.abs(other - exact) <= self.tolerance * np.abs(exact)
+                unstable |= (other != exact) & ~np.asarray(near)
+            for other in (it for it in rounded if it.shape == exact.shape and exact.dtype.kind == "f"):
+                leeway = np.fmax(leeway, 2 * np.abs(other - exact))
+        return np.where(unstable, np.inf, leeway)
+
+    def _rounding(self, derived: set[str], seed: int, sign: int) -> Callable[..., Arrays]:
+        random, size = np.random.default_rng(seed), self.tolerance / 16
+
+        def disturb(node: Any, inputs: Arrays, outputs: Arrays) -> Arrays:
+            # A product's error goes with its operands, also where its own value is small.
+            level = (1 if self.precision == "int8" else 0.25) * (node.op_type in graphs.PRODUCTS)
+            return [
+                _disturbed(value, size * sign, level, random) if name in derived else value
+                for name, value in zip(node.output, outputs)
+            ]
+
+        return disturb
+
+    def _tipping(self, derived: set[str], seed: int, sign: int) -> Callable[..., Arrays | None]:
+        random, size = np.random.default_rng(seed), self.tolerance / 4
+
+        def disturb(node: Any, inputs: Arrays, _: Arrays) -> Arrays | None:
+            if not _decides(node):
+                return None
+            return [
+                _disturbed(value, size * sign, 1, random) if name in derived else value
+                for name, value in zip(node.input, inputs)
+            ]
+
+        return disturb
 
 
-def _comparable(value: Any) -> Any:
-    array = np.asarray(to_host(value))
-    return array if array.dtype.kind in "biu" else array.astype(np.float64)
+def _decides(node: Any) -> bool:
+    """Whether its result jumps with a small change of its input."""
+    is_float_to_integer = node.op_type == "Cast" and graphs.attribute(node, "to") in (2, 3, 6, 7)
+    return is_float_to_integer or node.op_type.startswith(_DECISIONS)
 
 
-def _fault(got: Any, expected: Any, tolerance: float) -> str | None:
-    if expected is None:
-        return f"has {np.isnan(got).sum()} NaN among {got.size} values." if np.isnan(got).any() else None
-    if got.shape != expected.shape:
-        return f"has the shape {got.shape}, and the source's has {expected.shape}."
-    if expected.dtype.kind in "biu":
-        wrong = int((got != expected).sum())
-        share = f"differs in {wrong} of {got.size} values, where {tolerance:.1%} may."
-        return share if wrong > tolerance * got.size else None
-    finite = np.isfinite(expected)
-    broken = np.where(finite, ~np.isfinite(got), (got != expected) & ~(np.isnan(got) & np.isnan(expected)))
-    if broken.any():
-        return f"differs from the source in NaN or infinity, at {broken.sum()} of {got.size} values."
-    difference, size = (got - expected)[finite], np.linalg.norm(expected[finite])
-    error = np.linalg.norm(difference) / max(float(size), _ZERO * max(difference.size, 1) ** 0.5)
-    if error <= tolerance:
-        return None
-    return (
-        f"has a relative error of {error:.3g}, where {tolerance:g} is allowed. The largest difference is "
-        f"{np.abs(difference).max():.3g}, and the source's values reach {np.abs(expected[finite]).max():.3g}."
-    )
-
-
-def _advice(precision: str, traced_corner: bool) -> str:
-    if traced_corner:
-        advice = (
-            "It is right on the examples, so export may have frozen a size: look for int(), len() or an `if` on one."
-        )
-    elif precision == "fp16":
-        advice = (
-            "fp16 overflows above 65504, most often in a normalisation. Keep such layers in fp32, with "
-            'keep_fp32=["submodule, node or operator"], or use precision="bf16" or "fp32".'
-        )
-    elif precision == "int8":
-        advice = "Calibrate on data like the examples, keep sensitive layers in fp32 with keep_fp32=, or use fp16."
-    elif precision == "bf16":
-        advice = 'bf16 keeps about 3 digits. Keep sensitive layers in fp32 with keep_fp32=, or use precision="fp32".'
-    else:
-        advice = "Look for randomness or state in the model, or an operator that exports inexactly."
-    return f"{advice} If this is acceptable, raise tolerance= or pass check=False."
+def _disturbed(value: Any, size: float, level: float, random: np.random.Generator) -> Any:
+    """By `size` of each value, and by `level` times as much of the typical one."""
+    if not isinstance(value, np.ndarray) or "float" not in value.dtype.name:
+        return value
+    wide = comparable(value)
+    scale = np.where(np.isfinite(wide), np.abs(wide) + (level * (typical(wide) or 1e-9) if level else 1e-4), 0)
+    noise = size * scale * (2 * random.random(value.shape, np.float32) - 1)
+    return np.asarray(np.where(np.abs(wide) < 1e30, wide + noise, wide)).astype(value.dtype)

@@ -41,11 +41,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(options: argparse.Namespace) -> int:
     from .. import build
-    from ..runtime.driver import has_gpu
+    from ..builder.source import Source
 
     output = os.path.expanduser(options.output or os.path.splitext(options.model)[0] + ".engine")
-    if os.path.exists(output) and os.path.exists(options.model) and os.path.samefile(output, options.model):
-        raise BuildError(f"{output} is the model itself. Name another file with -o.")
+    read = [options.model, *Source.read(options.model).external_files, options.examples, options.calibration]
+    for path in (os.path.expanduser(path) for path in (*read, *options.plugin) if path):
+        if os.path.exists(output) and os.path.exists(path) and os.path.samefile(output, path):
+            raise BuildError(f"{output} is the model itself, or a file that it needs. Name another with -o.")
     if os.path.isdir(output) or not os.access(os.path.dirname(output) or ".", os.W_OK):
         raise BuildError(f"{output} cannot be written: it must be a file in a writable folder.")
     profiles: list[dict[str, Any]] = [{}]
@@ -71,12 +73,7 @@ def main(options: argparse.Namespace) -> int:
         device=options.device,
     )
     engine.save(output)
-    checked = (
-        "checked against the model"
-        if options.examples and has_gpu()
-        else "not checked: that takes --examples and a GPU"
-    )
-    print(f"Wrote {output}: {len(engine.plan) / 1e6:.1f} MB in {time.perf_counter() - start:.1f} s, {checked}")
+    print(f"Wrote {output}: {len(engine.plan) / 1e6:.1f} MB in {time.perf_counter() - start:.1f} s\n{engine.check}")
     return 0
 
 

@@ -63,7 +63,7 @@ class _Trial:
             raise _Skipped("this TensorRT needs a GPU to build")
         with self.device or nullcontext(), api.Listening() as heard:
             builder = compiler.create_builder()
-            network = compiler.create_network(builder)
+            network = compiler.create_network(builder, not api.has_precision_flags())
             x = network.add_input("x", self.trt.float32, _INPUT.shape)
             network.mark_output(network.add_activation(x, self.trt.ActivationType.RELU).get_output(0))
             plan = builder.build_serialized_network(network, builder.create_builder_config())

@@ -38,9 +38,24 @@ def version() -> tuple[int, ...]:
     return numbers(tensorrt().__version__)
 
 
+def is_before(major: int) -> bool:
+    """TensorRT-RTX numbers its versions from 1, and is as new as TensorRT 10."""
+    return not is_rtx() and version() < (major,)
+
+
+def native_instance_norm() -> Any:
+    """From TensorRT 8.6.1 on, this flag tells the parser to do without its plugin."""
+    return getattr(getattr(tensorrt(), "OnnxParserFlag", None), "NATIVE_INSTANCENORM", None)
+
+
 def has_precision_flags() -> bool:
     """TensorRT 11 and TensorRT-RTX have none: they compute in the graph's own types."""
     return hasattr(tensorrt().BuilderFlag, "FP16")
+
+
+def is_strongly_typed(network: Any) -> bool:
+    flag = getattr(tensorrt().NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
+    return flag is not None and network.get_flag(flag)
 
 
 def title() -> str:
@@ -110,7 +125,7 @@ def error_recorder() -> Any:
             _hear(1, message)
             return False
 
-        def num_errors(self) -> int:
+        def get_num_errors(self) -> int:
             return 0
 
         def has_overflowed(self) -> bool:

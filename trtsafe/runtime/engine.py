@@ -17,6 +17,7 @@ from ..storage import write_atomically
 from . import api, driver, general, inputs, plans, signature
 from .arrays import IN_FLIGHT, ArrayRoute
 from .executor import CLOSED, Executor
+from .results import Check
 from .signature import Profile, Signature, TensorSpec
 
 if TYPE_CHECKING:
@@ -50,6 +51,7 @@ class Engine:
             "graphs": graphs,
             "name": name,
         }
+        self.check = Check()
         self._closed = False
         self._opening = threading.RLock()
         self._executor: Executor | None = None
@@ -167,6 +169,9 @@ class Engine:
                 _open_engines.add(self)
             return self._executor
 
+    def open(self) -> None:
+        _ = self.executor
+
     def _array_route(self) -> ArrayRoute:
         with self._opening:
             executor = self.executor
@@ -186,22 +191,22 @@ class Engine:
             return self._tensors
 
     @property
-    def _signature(self) -> Signature:
+    def signature(self) -> Signature:
         noted = None if self._executor else signature.embedded_in(self.plan)
         return noted or (self._executor or self.executor).signature
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
-        return self._signature.inputs
+        return self.signature.inputs
 
     @property
     def outputs(self) -> tuple[TensorSpec, ...]:
-        return self._signature.outputs
+        return self.signature.outputs
 
     @property
     def profiles(self) -> tuple[Profile, ...]:
         """For each profile, the lowest, usual and highest shape of every input that varies."""
-        return self._signature.profiles
+        return self.signature.profiles
 
     @property
     def built_by(self) -> str:
@@ -214,9 +219,9 @@ class Engine:
         return self._plan
 
     def save(self, path: Path) -> None:
-        """Writes a plain TensorRT plan, atomically."""
+        """Writes a plain TensorRT plan, atomically. Metadata, as ultralytics' files have, goes in front of it."""
         try:
-            write_atomically(path, self.plan)
+            write_atomically(path, plans.header(self.metadata), self.plan)
         except OSError as error:
             raise EngineError(f"{os.fspath(path)} cannot be written: {error.strerror}.") from error
 

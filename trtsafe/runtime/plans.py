@@ -44,6 +44,11 @@ def unwrap(data: bytes, label: str) -> tuple[bytes, dict[str, Any]]:
     return data, metadata
 
 
+def header(metadata: dict[str, Any]) -> bytes:
+    text = json.dumps(metadata).encode()
+    return len(text).to_bytes(4, "little") + text if metadata else b""
+
+
 def _is_plan(data: bytes) -> bool:
     return data[1:4] == b"trt"
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import json
+import lzma
 import re
 import zlib
 from typing import Any, Dict, NamedTuple, Sequence, Tuple
@@ -15,7 +16,7 @@ Shape = Tuple[int, ...]
 Profile = Dict[str, Tuple[Shape, ...]]  # lowest, usual and highest, by input name
 
 # `build` writes the signature into the network's name, which TensorRT keeps in the plan. The digit is the format.
-_MARK = "trtsafe1:"
+_NOTE = re.compile(rb"trtsafe([12]):([A-Za-z0-9+/]+=*)")
 LONGEST_NAME = 4095
 
 
@@ -35,9 +36,14 @@ class Signature(NamedTuple):
     outputs: tuple[TensorSpec, ...]
     profiles: tuple[Profile, ...]
     shares_profiles: bool  # whether several contexts may use one profile
+    precision: str | None = None  # the loosest in it, if `build` made it
 
     def encode(self) -> str:
-        return _MARK + base64.b64encode(zlib.compress(json.dumps(self).encode(), 9)).decode()
+        """By columns, in which like values follow each other, so that a thousand tensors fit."""
+        specs = self.inputs + self.outputs
+        ranges = [[profile.get(spec.name) for spec in self.inputs] for profile in self.profiles]
+        text = json.dumps([len(self.inputs), list(zip(*specs)), ranges, *self[3:]], separators=(",", ":"))
+        return "trtsafe2:" + base64.b64encode(lzma.compress(text.encode(), lzma.FORMAT_ALONE, preset=1)).decode()
 
     def choose_profile(self, shapes: Sequence[Shape], values: dict[str, Shape]) -> int:
         """Of the profiles that fit, the one tuned for the nearest shapes."""
@@ -76,19 +82,23 @@ def _within(shape: Shape, bounds: tuple[Shape, ...]) -> bool:
 
 def embedded_in(data: bytes) -> Signature | None:
     """The signature that `build` left in a plan or an engine's name."""
-    start = data.find(_MARK.encode())
-    match = re.compile(rb"[A-Za-z0-9+/]+=*").match(data, start + len(_MARK)) if start >= 0 else None
+    match = _NOTE.search(data)
     try:
-        text = match[0][: len(match[0]) // 4 * 4] if match else b""
-        inputs, outputs, profiles, shares = json.loads(zlib.decompress(base64.b64decode(text)))
-    except (ValueError, zlib.error):
+        packed = base64.b64decode(match[2][: len(match[2]) // 4 * 4] if match else b"")
+        if match and match[1] == b"2":
+            count, columns, bounds, *rest = json.loads(lzma.decompress(packed))
+            inputs, outputs = list(zip(*columns))[:count], list(zip(*columns))[count:]
+            profiles = [{row[0]: each for row, each in zip(inputs, profile) if each} for profile in bounds]
+        else:
+            inputs, outputs, profiles, *rest = json.loads(zlib.decompress(packed))
+    except (ValueError, zlib.error, lzma.LZMAError):
         return None
 
     def specs(rows: list[Any]) -> tuple[TensorSpec, ...]:
         return tuple(TensorSpec(name, dtype, tuple(shape), *rest) for name, dtype, shape, *rest in rows)
 
     ranges = tuple({name: tuple(map(tuple, bounds)) for name, bounds in profile.items()} for profile in profiles)
-    return Signature(specs(inputs), specs(outputs), ranges, shares)
+    return Signature(specs(inputs), specs(outputs), ranges, *rest)
 
 
 def of_engine(engine: Any, old_plan: bool) -> Signature:
@@ -124,4 +134,4 @@ def of_engine(engine: Any, old_plan: bool) -> Signature:
             for index in range(engine.num_optimization_profiles)
         )
     shares = not old_plan or not varying or bool(noted and noted.shares_profiles)
-    return Signature(tuple(inputs), tuple(outputs), profiles or ({},), shares)
+    return Signature(tuple(inputs), tuple(outputs), profiles or ({},), shares, noted and noted.precision)

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from contextlib import nullcontext
 from functools import partial
-from typing import Any, NoReturn, Sequence
+from typing import Any, Iterator, NoReturn, Sequence
 
+from .. import trees
 from ..builder import compile as compiler
 from ..builder import shapes
-from ..builder.export import FlatModule
-from ..builder.pipeline import Job
+from ..builder.job import Job
 from ..builder.settings import Settings, patterns
 from ..builder.source import Source
+from ..builder.subject import Subject
 from ..errors import BuildError, InputError
 from ..optional import torch
 from ..runtime import api, driver
@@ -39,24 +40,33 @@ def tensorrt_converter(method: object, *args: object, **kwargs: object) -> NoRet
     )
 
 
-class _InCheckpointOrder(FlatModule):
+class _InCheckpointOrder(Subject):
     """Numbers the tensors as the flatteners do: dicts by sorted key."""
 
     def __init__(self, module: Any, arguments: Sequence[Any]) -> None:
         super().__init__(module, arguments)
-        self.input_flattener = Flattener.from_value(arguments)
+        self.input_flattener = self._flattener(arguments, self.input_names)
         self.output_flattener = Flattener(None, 0)
         self.examples = self.input_flattener.flatten(arguments)
         self._places = _places_in_given_order(arguments, self.input_flattener.schema)
 
-    def call(self, tensors: Sequence[Any]) -> Any:
-        return super().call([tensors[place] for place in self._places])
+    def call(self, module: Any, tensors: Sequence[Any]) -> Any:
+        return super().call(module, [tensors[place] for place in self._places])
 
-    def flatten_result(self, result: Any) -> list[tuple[str, Any]]:
-        flattener = Flattener.from_value(result)
+    def name_outputs(self, result: Any) -> list[tuple[str, Any]]:
+        flattener = self._flattener(result, [name for name, _ in super().name_outputs(result)])
         if not self.output_flattener.size:
             self.output_flattener = flattener
         return [(f"output_{index}", tensor) for index, tensor in enumerate(flattener.flatten(result))]
+
+    def _flattener(self, value: Any, names: Sequence[str]) -> Flattener:
+        flattener = Flattener.from_value(value)
+        if flattener.size != len(names):
+            raise BuildError(
+                f"Some of {list(names)} lie in objects, and torch2trt's checkpoints hold only lists, tuples and dicts. "
+                "Use trtsafe.compile."
+            )
+        return flattener
 
 
 def _places_in_given_order(value: Any, schema: Any) -> list[int]:
@@ -129,17 +139,27 @@ def torch2trt(
     data = dataset if int8_calib_dataset is None else int8_calib_dataset
     batches = (flat.input_flattener.flatten(data[index]) for index in range(len(data))) if int8_mode else None
     job = Job(settings, batches, **kwargs)
+    profiles = shapes.parse(
+        ranges, {name: tuple(it.shape) for name, it in zip(flat.input_names, flat.examples)}, flat.label
+    )
     with api.Listening(echo_level=int(log_level)):
-        runner = job.from_module(flat, shapes.parse(ranges, flat.input_names, flat.label), output_names, onnx_opset)
+        runner = job.from_module(flat, profiles, output_names, onnx_opset)
 
     outputs = [spec.name for spec in runner.outputs]
     converted = TRTModule(runner, flat.input_names, outputs, flat.input_flattener, flat.output_flattener)
-    converted.constants = {
-        place: value for place, value in enumerate(arguments) if isinstance(value, (int, float, str, type(None)))
-    }
+    converted.constants = dict(_constants(arguments, ()))
     if keep_network:
-        converted.parse_network = partial(_parse, job.exported, flat.label, runner.device)
+        model = None if job.source.external_files else job.source.data
+        converted.parse_network = partial(_parse, model, flat.label, runner.device)
     return converted
+
+
+def _constants(value: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], str]]:
+    if isinstance(value, (list, tuple, dict)) and (not path or Flattener.from_value(value).size):
+        for key, item in trees.items_of(value).items():
+            yield from _constants(item, (*path, key))
+    elif not torch.is_tensor(value) and " at 0x" not in repr(value):  # an address says nothing of a value
+        yield path, repr(value)
 
 
 class _Function(torch.nn.Module):
@@ -176,7 +196,9 @@ def _tune(
 ) -> None:
     flags = trt.BuilderFlag
     config.set_flag(flags.TF32)  # torch2trt leaves it on
-    if api.has_precision_flags():  # otherwise the types are in the graph, and always strict
+    if api.has_precision_flags() and not api.is_strongly_typed(
+        network
+    ):  # otherwise the types are in the graph, and always strict
         if fp16:
             config.set_flag(flags.FP16)
         if strict:

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import os
+from contextlib import suppress
+from functools import reduce
+from operator import getitem
 from typing import Any, Callable, Sequence
 
 from ..errors import EngineError, InputError
@@ -31,7 +34,7 @@ class TRTModule(torch.nn.Module):
     ) -> None:
         super().__init__()
         self.runner: Engine | None = None
-        self.constants: dict[int, Any] = {}  # arguments that were no tensors, and so are built in
+        self.constants: dict[tuple[Any, ...], str] = {}  # the `repr` of each built-in argument, by its keys
         self.parse_network: Callable[[], Any] | None = None
         self._network: Any = None
         self._context: Any = None
@@ -87,9 +90,12 @@ class TRTModule(torch.nn.Module):
         runner = self._require_runner()
         if self._context is not None and self._context.profiler:
             runner.executor.stop_using_graphs()  # a replay reports no layers
-        for place, value in self.constants.items():
-            if place < len(inputs) and not (type(inputs[place]) is type(value) and inputs[place] == value):
-                raise InputError(f"Argument {place} is {inputs[place]!r}, but the engine has {value!r} built in.")
+        for path, value in self.constants.items():
+            with suppress(LookupError, TypeError):  # it was left out
+                given = repr(reduce(getitem, path, inputs))
+                if given != value:
+                    name = str(path[0]) + "".join(f"[{key!r}]" for key in path[1:])
+                    raise InputError(f"Argument {name} is {given}, but the engine has {value} built in.")
         names, from_given, to_returned = self._places
         if names != (self.input_names, self.output_names):
             names, from_given, to_returned = self._places = self._find_places(runner)
@@ -126,6 +132,8 @@ class TRTModule(torch.nn.Module):
         for key in _FLATTENERS:
             if getattr(self, key) is not None:
                 destination[prefix + key] = getattr(self, key).dict()
+        if self.constants:  # torch2trt reads only the flattener's own keys
+            destination[prefix + "input_flattener"]["constants"] = list(self.constants.items())
 
     def _load_from_state_dict(
         self, state: dict[str, Any], prefix: str, metadata: Any, strict: bool, missing: list[str], *problems: Any
@@ -139,9 +147,17 @@ class TRTModule(torch.nn.Module):
         for key in _FLATTENERS:
             stored = state.get(prefix + key)
             setattr(self, key, Flattener.from_dict(stored) if stored else None)
+        self.constants = dict((state.get(prefix + "input_flattener") or {}).get("constants", ()))
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_context": None, "_network": None, "parse_network": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        # Format 1 has each value itself, by position.
+        self.constants = dict(
+            ((key,), repr(it)) if isinstance(key, int) else (key, it) for key, it in state["constants"].items()
+        )
 
 
 TRTModule.__module__ = "trtsafe.torch2trt"  # pickles name the public class

@@ -1,0 +1,114 @@
+"""Runs an ONNX graph on the CPU one node at a time, so that each value has its declared type and can be looked at.
+
+ONNX Runtime alone would compute fp16 in fp32, and hide an overflow. It only supplies kernels, where it is installed.
+"""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import Any, Callable, Optional, Sequence
+
+import numpy as np
+
+from . import graphs
+from .source import Source, import_onnx
+
+Arrays = Sequence[Any]
+Visit = Callable[[Any, Arrays, Arrays], Optional[Arrays]]  # sees a node with its inputs and outputs; may replace these
+_Kernel = Callable[[Arrays], Arrays]
+
+
+def is_narrow(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.name in ("float16", "bfloat16")
+
+
+class Evaluator:
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self._weights = {tensor.name: tensor for tensor in source.model.graph.initializer}
+        self._kernels: dict[object, _Kernel] = {}
+
+    def __call__(self, arrays: Arrays, visit: Visit | None = None, before: Visit | None = None) -> list[Any]:
+        """`before` may replace a node's inputs, for that node alone."""
+        graph, helper = self.source.model.graph, import_onnx().helper
+        declared = {value.name: value.type.tensor_type.elem_type for value in graph.input}
+        wanted = [value.name for value in graph.output]
+        steps = [(node, graphs.reads(node)) for node in graph.node]
+        last_reader = {name: node for node, names in steps for name in names if name not in wanted}
+        with np.errstate(all="ignore"):
+            values = {
+                spec.name: np.asarray(array).astype(helper.tensor_dtype_to_np_dtype(declared[spec.name]), copy=False)
+                for spec, array in zip(self.source.inputs, arrays)
+            }
+            for node, names in steps:
+                inputs: Arrays = [self._value(name, values) for name in names]
+                inputs = (before and before(node, inputs, ())) or inputs
+                outputs = self.compute(node, inputs)
+                values.update(zip(node.output, (visit and visit(node, inputs, outputs)) or outputs))
+                for name in names:
+                    if last_reader.get(name) is node:
+                        values.pop(name, None)
+            return [self._value(name, values) for name in wanted]
+
+    def _value(self, name: str, values: dict[str, Any]) -> Any:
+        return values[name] if name in values else self.source.array(self._weights[name]) if name else None
+
+    def compute(self, node: Any, inputs: Arrays) -> Arrays:
+        """As on a GPU, a node works in fp32 within, and rounds its results."""
+        attributes = {attribute.name: attribute for attribute in node.attribute}
+        if node.op_type == "Constant" and "value" in attributes:
+            return [self.source.array(attributes["value"].t)]
+        if node.op_type == "Cast":
+            return [inputs[0].astype(import_onnx().helper.tensor_dtype_to_np_dtype(attributes["to"].i))]
+        if node.op_type == "CastLike":
+            return [inputs[0].astype(inputs[1].dtype)]
+        if node.op_type == "Gather":  # without widening a whole table
+            return [np.asarray(np.take(inputs[0], inputs[1], attributes["axis"].i if attributes else 0))]
+        narrow = None if graphs.subgraphs(node) else next((it.dtype for it in inputs if is_narrow(it)), None)
+        if narrow is not None:
+            inputs = [it.astype(np.float32) if is_narrow(it) else it for it in inputs]
+        outputs: Arrays = [it if isinstance(it, list) else np.asarray(it) for it in self._kernel(node, inputs)(inputs)]
+        return [it.astype(narrow) if narrow is not None and graphs.is_fp32(it) else it for it in outputs]
+
+    def _kernel(self, node: Any, inputs: Arrays) -> _Kernel:
+        """Like nodes share one."""
+        onnx = import_onnx()
+        alone, names = onnx.NodeProto(), graphs.reads(node)
+        alone.CopyFrom(node)
+        if not graphs.subgraphs(node):
+            names = [name and f"in{index}" for index, name in enumerate(node.input)]
+            alone = onnx.helper.make_node(node.op_type, names, [f"out{index}" for index in range(len(node.output))])
+            alone.domain = node.domain
+            alone.attribute.extend(node.attribute)
+        kinds = {name: _declaration(name, value) for name, value in zip(names, inputs) if name}
+        key = (alone.SerializeToString(), *(kind.SerializeToString() for kind in kinds.values()))
+        if key not in self._kernels:
+            outputs = [onnx.ValueInfoProto(name=name) for name in alone.output]
+            model = onnx.helper.make_model(
+                onnx.helper.make_graph([alone], "node", list(kinds.values()), outputs),
+                opset_imports=self.source.model.opset_import,
+                functions=self.source.model.functions,
+                ir_version=max(min(self.source.model.ir_version, 10), 4),
+            )
+            run = _session(model, node.op_type in graphs.PRODUCTS)
+            self._kernels[key] = lambda arrays: run(None, {name: it for name, it in zip(names, arrays) if name})
+        return self._kernels[key]
+
+
+def _declaration(name: str, value: Any) -> Any:
+    helper, is_sequence = import_onnx().helper, isinstance(value, list)
+    kind = helper.np_dtype_to_tensor_dtype((value[0] if value else np.float32(0)).dtype if is_sequence else value.dtype)
+    return (helper.make_tensor_sequence_value_info if is_sequence else helper.make_tensor_value_info)(name, kind, None)
+
+
+def _session(model: Any, is_heavy: bool) -> Callable[..., Arrays]:
+    with suppress(Exception):  # it is not installed, or lacks this kernel. onnx's own is slower, and gives the same
+        from ..optional import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level, options.enable_cpu_mem_arena, options.intra_op_num_threads = 4, False, 1 - is_heavy
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"]).run
+    from onnx.reference import ReferenceEvaluator
+
+    return ReferenceEvaluator(model).run

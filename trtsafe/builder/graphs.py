@@ -1,0 +1,139 @@
+"""Questions about ONNX graphs, and a way to edit one."""
+
+from __future__ import annotations
+
+from typing import Any, Iterable, Sequence
+
+import numpy as np
+
+from ..errors import BuildError
+
+PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum")
+_SMALL = 1024
+
+
+def import_onnx() -> Any:
+    try:
+        import onnx
+    except ModuleNotFoundError as error:
+        raise BuildError("Building needs the onnx package: pip install onnx") from error
+    return onnx
+
+
+def is_fp32(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype == np.float32
+
+
+def attribute(node: Any, name: str, default: Any = None) -> Any:
+    return next((import_onnx().helper.get_attribute_value(it) for it in node.attribute if it.name == name), default)
+
+
+def subgraphs(node: Any) -> list[Any]:
+    return [item.g for item in node.attribute if item.HasField("g")]
+
+
+def reads(node: Any) -> list[str]:
+    """Its inputs, and then what its loops and branches take from outside."""
+    captured = []
+    for graph in subgraphs(node):
+        own = {"", *(it.name for it in (*graph.input, *graph.initializer))}
+        own.update(name for inner in graph.node for name in inner.output)
+        used = (*(name for inner in graph.node for name in reads(inner)), *(it.name for it in graph.output))
+        captured += [name for name in used if name not in own]
+    return [*node.input, *dict.fromkeys(captured)]
+
+
+def in_order(nodes: Sequence[Any]) -> list[Any]:
+    """Each node after those that it reads. Some converters leave them otherwise."""
+    pending, ordered = list(nodes), []
+    unmade = {name for node in nodes for name in node.output if name}
+    while pending:
+        waiting = []
+        for node in pending:
+            if unmade.isdisjoint(reads(node)):
+                unmade.difference_update(node.output)
+                ordered.append(node)
+            else:
+                waiting.append(node)
+        if len(waiting) == len(pending):
+            return ordered + waiting  # a cycle, which the parser reports
+        pending = waiting
+    return ordered
+
+
+def derived(graph: Any, inputs: Iterable[str]) -> set[str]:
+    """The values that depend on those of the inputs, not just on their shapes."""
+    names = set(inputs)
+    for node in graph.node:
+        if node.op_type not in ("Shape", "Size") and not names.isdisjoint(reads(node)):
+            names.update(filter(None, node.output))
+    return names
+
+
+def constants(graph: Any) -> dict[str, Any]:
+    found = {tensor.name: tensor for tensor in graph.initializer}
+    for node in graph.node:
+        if node.op_type == "Constant" and node.attribute[0].name == "value":
+            found[node.output[0]] = node.attribute[0].t
+        elif node.op_type == "Identity" and node.input[0] in found:  # how the exporter shares equal weights
+            found[node.output[0]] = found[node.input[0]]
+    return found
+
+
+def inferred(model: Any) -> dict[str, Any]:
+    """Each value's type and shape, as far as ONNX can tell. The weights are left out of the copy that this takes."""
+    onnx, graph = import_onnx(), model.graph
+    small = [it for it in graph.initializer if np.prod(it.dims) <= _SMALL and not it.data_location]
+    given = {it.name for it in (*small, *graph.input)}
+    large = [onnx.helper.make_tensor_value_info(it.name, it.data_type, it.dims) for it in graph.initializer]
+    inputs = [*graph.input, *(value for value in large if value.name not in given)]
+    bare = onnx.helper.make_graph(graph.node, "types", inputs, graph.output, small)
+    bare = onnx.helper.make_model(bare, opset_imports=model.opset_import, functions=model.functions)
+    bare = onnx.shape_inference.infer_shapes(bare).graph
+    return {value.name: value.type.tensor_type for value in (*bare.value_info, *bare.input, *bare.output)}
+
+
+def types(model: Any) -> dict[str, int]:
+    found = {name: kind.elem_type for name, kind in inferred(model).items()}
+    return {**found, **{tensor.name: tensor.data_type for tensor in model.graph.initializer}}
+
+
+class Editor:
+    """Collects a graph's new list of nodes. Those that it adds are named after the node at hand."""
+
+    def __init__(self, graph: Any) -> None:
+        self.graph = graph
+        self.nodes: list[Any] = []
+        self.beside = ""
+        self._taken = {name for node in graph.node for name in (node.name, *node.output)}
+
+    def keep(self, node: Any) -> Any:
+        self.nodes.append(type(node)())
+        self.nodes[-1].CopyFrom(node)
+        return self.nodes[-1]
+
+    def new_name(self, what: str) -> str:
+        name = f"{self.beside}.{what}{len(self._taken)}"
+        while name in self._taken:
+            name += "_"
+        self._taken.add(name)
+        return name
+
+    def add(self, operator: str, *inputs: str, output: str | None = None, **attributes: Any) -> str:
+        name = self.new_name(operator)
+        self.nodes.append(import_onnx().helper.make_node(operator, inputs, [output or name], name, **attributes))
+        return output or name
+
+    def constant(self, value: Any, dtype: Any = np.int64) -> str:
+        return self.add("Constant", value=import_onnx().numpy_helper.from_array(np.asarray(value, dtype)))
+
+    def finish(self, graph: Any = None) -> None:
+        """Into `graph`, or the one that was read, without the nodes that nothing needs."""
+        graph = self.graph if graph is None else graph
+        needed, kept = {value.name for value in graph.output}, []
+        for node in reversed(self.nodes):
+            if not needed.isdisjoint(node.output):
+                needed.update(filter(None, reads(node)))
+                kept.append(node)
+        del graph.node[:]
+        graph.node.extend(reversed(kept))

@@ -1,0 +1,122 @@
+"""Finds the layers that fp16 cannot hold, from the values that flow through them."""
+
+from __future__ import annotations
+
+from typing import Any, Collection, Iterable, Sequence
+
+import numpy as np
+
+from . import graphs
+from .cases import Arrays
+from .evaluate import Evaluator
+from .measure import error_of
+from .source import Source
+from .typed import LARGEST_HALF, is_beyond_fp16
+
+_MASKED = -1e4  # a value this low only has to stay low
+# For each attempt: the error that one node may add, and how near to overflow a cheap node and a product may come.
+_ATTEMPTS = ((1e-2, 0.25, 1.0), (2e-3, 0.05, 0.25))
+
+
+def attempts(source: Source, batches: Iterable[Arrays]) -> list[set[str]]:
+    """Ever larger sets of nodes to keep in fp32.
+
+    Each node is tried in fp16 on the exact values of its inputs. That finds overflow, underflow and cancellation alike,
+    at the node that causes it, and leaves alone a huge value that does no harm, such as an attention mask's.
+    """
+    evaluator, graph = Evaluator(source), source.model.graph
+    derived = graphs.derived(graph, (spec.name for spec in source.inputs))
+    found: list[set[str]] = [set() for _ in _ATTEMPTS]
+    makers = {name: node for node in graph.node for name in node.output}
+
+    def try_in_fp16(node: Any, inputs: Arrays, outputs: Arrays) -> None:
+        if derived.isdisjoint(node.input) or graphs.subgraphs(node) or not any(map(graphs.is_fp32, inputs)):
+            return
+        floats = [it for it in (*inputs, *outputs) if graphs.is_fp32(it) and it.size]
+        if node.op_type in ("Shape", "Size") or not all(map(graphs.is_fp32, outputs[:1])):
+            # A decision may tip at any precision, so only what does not fit at all counts.
+            error = (
+                np.inf
+                if node.op_type != "Shape" and any(map(is_beyond_fp16, floats)) and _peak(floats) > LARGEST_HALF
+                else 0.0
+            )
+        else:
+            keeps = [node.op_type == "Resize" and place > 0 for place in range(len(inputs))]
+            halves = [_half(it) if graphs.is_fp32(it) and not keep else it for it, keep in zip(inputs, keeps)]
+            error = _local_error(evaluator.compute(node, halves)[0], outputs[0])
+        for nodes, (allowed, cheap, costly) in zip(found, _ATTEMPTS):
+            if error > allowed or _peak(floats) > LARGEST_HALF * (costly if node.op_type in graphs.PRODUCTS else cheap):
+                nodes.add(node.name)
+            if error > allowed and np.isfinite(error):  # digits were lost before it, when its inputs were rounded
+                lost = (makers[name] for name in node.input if name in makers and name in derived)
+                nodes.update(maker.name for maker in lost)
+
+    for arrays in batches:
+        evaluator(arrays, try_in_fp16)
+    widened = [_with_their_kind(source, nodes) for nodes in found]
+    return [nodes for index, nodes in enumerate(widened) if nodes and nodes not in widened[:index]]
+
+
+def _half(values: Any) -> Any:
+    return np.where(np.isinf(values), values, np.maximum(values, -LARGEST_HALF) if values.size == 1 else values).astype(
+        np.float16
+    )
+
+
+def _peak(arrays: Sequence[Any]) -> float:
+    """The largest size, but for a mask's."""
+    peaks = (np.abs(it[np.isfinite(it) & (it > -1e8) & (it != _MASKED)]).max(initial=0) for it in arrays)
+    return float(max(peaks, default=0))
+
+
+def _local_error(half: Any, exact: Any) -> float:
+    half = np.where((exact <= -1e8) & (half <= _MASKED), exact, half.astype(np.float32))
+    finite = np.isfinite(exact) & (exact > -1e8)
+    if (~np.isfinite(half) & np.isfinite(exact)).any():
+        return np.inf
+    off, size = (np.linalg.norm(it[finite].astype(np.float64)) for it in (half - exact, exact))
+    return float(off / size) if size else 0.0
+
+
+def _with_their_kind(source: Source, names: set[str]) -> set[str]:
+    """Other data may trouble the rest of a small layer, and others of its class, so those join: they cost little."""
+    members: dict[str, list[Any]] = {}
+    for node in source.model.graph.node:
+        members.setdefault(source.owner(node), []).append(node)
+    parents = {path.rpartition(".")[0] for path in source.classes}
+    small = {
+        path: source.classes.get(path, path)
+        for path, nodes in members.items()
+        if path and path not in parents and not any(node.op_type in graphs.PRODUCTS for node in nodes)
+    }
+    kinds = {kind for path, kind in small.items() if any(node.name in names for node in members[path])}
+    return names | {node.name for path, kind in small.items() if kind in kinds for node in members[path]}
+
+
+def in_users_words(source: Source, names: Collection[str]) -> tuple[str, ...]:
+    """As entries for `keep_fp32`: a submodule where all of it is meant, else the node."""
+    graph = source.model.graph
+    derived = graphs.derived(graph, (spec.name for spec in source.inputs))
+    nodes = [node for node in graph.node if node.output[0] in derived]
+    partly = {path for node in nodes if node.name not in names for path in source.owners(node)}
+    owners = ((source.owner(node), node.name) for node in nodes if node.name in names)
+    return tuple(
+        dict.fromkeys(owner if owner and owner not in partly else source.plain_name(name) for owner, name in owners)
+    )
+
+
+def first_wrong_node(source: Source, arrays: Arrays, seen: dict[str, Any], tolerance: float) -> Any:
+    """`seen` holds the engine's values by name."""
+    wrong: list[Any] = []
+
+    def compare(node: Any, _: Arrays, outputs: Arrays) -> None:
+        for name, exact in zip(node.output, outputs):
+            if not wrong and name in seen and graphs.is_fp32(exact):
+                got = np.asarray(seen[name])
+                if got.shape != exact.shape or _local_error(got, exact) > tolerance:
+                    wrong.append(node)
+            elif not wrong and name in seen and error_of(seen[name], exact).size > 10 * tolerance:
+                wrong.append(node)
+
+    Evaluator(source)(arrays, compare)
+    return wrong[0] if wrong else None

@@ -1,0 +1,171 @@
+"""Small changes to a graph, for ordinary models that TensorRT would refuse or misread as they are."""
+
+from __future__ import annotations
+
+from typing import Any, Callable
+
+import numpy as np
+
+from ..errors import BuildError
+from ..runtime import api
+from . import graphs
+from .graphs import Editor, attribute
+from .source import ONNX_TYPES, Source
+
+LONGEST_TOP_K = 3840
+_FLOAT, _UINT8, _INT32, _BOOL = (ONNX_TYPES[name] for name in ("float32", "uint8", "int32", "bool"))
+_COMPLEX128 = 15
+
+
+def mend_export(source: Source) -> None:
+    """torch's tracer writes the wrong number for bf16 in some casts."""
+    for item in (item for node in source.nodes() if node.op_type == "Cast" for item in node.attribute):
+        if item.name == "to" and item.i == _COMPLEX128:
+            item.i = ONNX_TYPES["bfloat16"]
+
+
+def rewrite(source: Source) -> None:
+    """In place. Values that stay keep their names and meaning, so the graph computes what it did."""
+    graph = source.model.graph
+    if any(spec.dtype == "uint8" for spec in source.inputs) or any(attribute(it, "to") == _UINT8 for it in graph.node):
+        _carry_bytes_as_int32(source)
+    if any(node.op_type in _RULES for node in graph.node):
+        editor = Editor(graph)
+        for node in graph.node:
+            editor.beside = node.name
+            if not (node.op_type in _RULES and _RULES[node.op_type](editor, node, source)):
+                editor.keep(node)
+        editor.finish()
+    for node in source.nodes():
+        _refuse_what_is_ignored(node, source)
+
+
+def for_old_parser(source: Source) -> bytes:
+    """TensorRT 8 looks for a reduction's axes only in the attribute that opset 18 dropped, and else reduces all."""
+    nodes = [it for it in source.nodes() if it.op_type.startswith("Reduce") and it.op_type != "ReduceSum"]
+    known = graphs.constants(source.model.graph)
+    nodes = [node for node in nodes if api.is_before(9) and node.input[1:2] and node.input[1]]
+    for node in nodes:
+        if node.input[1] not in known:
+            raise BuildError(f"{api.title()} needs fixed axes for {source.describe(node)}. Export with opset 17.")
+    for node in nodes:
+        axes = source.array(known[node.input[1]]).ravel().tolist()
+        node.attribute.add(name="axes", type=7, ints=axes)
+    try:
+        return source.data
+    finally:
+        for node in nodes:
+            node.attribute.pop()
+
+
+def _refuse_what_is_ignored(node: Any, source: Source) -> None:
+    if node.op_type in ("RNN", "GRU", "LSTM") and attribute(node, "layout"):
+        fault, fix = "layout=1", "Put the sequence first, and transpose around the layer."
+    elif node.op_type == "ScatterND" and attribute(node, "reduction", b"none") != b"none":
+        fault, fix = "its reduction", "For sums by index, multiply by a one-hot matrix."
+    else:
+        return
+    raise BuildError(f"{api.title()} cannot honour {fault} in {source.describe(node)} of {source.label}. {fix}")
+
+
+def _carry_bytes_as_int32(source: Source) -> None:
+    """TensorRT has uint8 only for inputs and outputs, and only to cast from and to floats."""
+    graph, types = source.model.graph, graphs.types(source.model)
+    if source.is_quantized():
+        return
+    editor, known = Editor(graph), graphs.constants(graph)
+    carried = {spec.name: "" for spec in source.inputs if spec.dtype == "uint8"}
+    for name in carried:
+        carried[name] = editor.add("Cast", editor.add("Cast", name, to=_FLOAT), to=_INT32)
+    for original in graph.node:
+        editor.beside = original.name
+        for name in original.input:
+            if name in known and known[name].data_type == _UINT8 and name not in carried:
+                carried[name] = editor.constant(source.array(known[name]), np.int32)
+        node = editor.keep(original)
+        if node.output[0] in known or (
+            node.op_type == "Cast"
+            and attribute(node, "to") == _FLOAT
+            and node.input[0] in (spec.name for spec in source.inputs)
+        ):
+            continue
+        node.input[:] = [carried.get(name, name) for name in node.input]
+        for index, name in enumerate(original.output):
+            if types.get(name) != _UINT8:
+                continue
+            value = node.output[index] = editor.new_name("int32")
+            for item in node.attribute:
+                if item.name == "to":
+                    item.i = _INT32
+                elif item.name == "value" and item.t.data_type == _UINT8:
+                    item.t.CopyFrom(graphs.import_onnx().numpy_helper.from_array(source.array(item.t).astype(np.int32)))
+            if node.op_type in ("Cast", "Add", "Sub", "Mul") and types.get(original.input[0]) != _BOOL:  # they wrap
+                base = editor.constant(256, np.int32)
+                rest = editor.add("Sub", value, editor.add("Mul", editor.add("Div", value, base), base))
+                negative = editor.add("Less", rest, editor.constant(0, np.int32))
+                value = editor.add("Where", negative, editor.add("Add", rest, base), rest)
+            carried[name] = value
+            editor.add("Cast", editor.add("Cast", value, to=_FLOAT), to=_UINT8, output=name)  # dropped if unused
+    editor.finish()
+    del graph.value_info[:]
+
+
+def _part_of_a_shape(editor: Editor, node: Any, source: Source) -> bool:
+    """TensorRT 8 ignores `start` and `end`."""
+    start, end = attribute(node, "start", 0), attribute(node, "end", 99)
+    if (start, end) == (0, 99):
+        return False
+    whole = editor.add("Shape", node.input[0])
+    editor.add("Slice", whole, editor.constant([start]), editor.constant([end]), output=node.output[0])
+    return True
+
+
+def _best_few(editor: Editor, node: Any, source: Source) -> bool:
+    """A sort of which only the first few are used becomes a TopK of just those."""
+    graph, axis = editor.graph, attribute(node, "axis", -1)
+    known, ends = graphs.constants(graph), []
+    if any(value.name in node.output for value in graph.output) or node.input[1:] == []:
+        return False
+    for reader in (it for it in graph.node if not set(node.output).isdisjoint(graphs.reads(it))):
+        if reader.op_type != "Slice" or len(reader.input) < 4 or not all(name in known for name in reader.input[1:]):
+            return False
+        start, end, sliced, *step = (source.array(known[name]).ravel().tolist() for name in reader.input[1:])
+        rank = source.rank(node.input[0])
+        same_axis = len(sliced) == 1 and (sliced[0] == axis or (rank and (sliced[0] - axis) % rank == 0))
+        if not same_axis or start[0] < 0 or not 0 < end[0] <= LONGEST_TOP_K or step not in ([], [[1]]):
+            return False
+        ends += end
+    if not ends:
+        return False
+    count = editor.add("Min", node.input[1], editor.constant([max(ends)]))
+    editor.keep(node).input[1] = count
+    return True
+
+
+def _spell_out_instance_norm(editor: Editor, node: Any, source: Source) -> bool:
+    """It is also torch's GroupNorm. Before 8.6.1, TensorRT has it only as a plugin that needs cuDNN."""
+    if api.native_instance_norm() is not None or not api.has_precision_flags() or source.float_types() - {"float32"}:
+        return False
+    add, first = editor.add, len(editor.nodes)
+
+    def mean(value: str) -> str:
+        if source.opset >= 18:
+            return add("ReduceMean", value, editor.constant([2]))
+        return add("ReduceMean", value, axes=[2])
+
+    x, scale, bias = node.input
+    scale, bias = (add("Reshape", value, editor.constant([1, -1, 1])) for value in (scale, bias))
+    flat = add("Reshape", x, editor.constant([0, 0, -1]))
+    centred = add("Sub", flat, mean(flat))
+    epsilon = editor.constant(attribute(node, "epsilon", 1e-5), np.float32)
+    normal = add("Div", centred, add("Sqrt", add("Add", mean(add("Mul", centred, centred)), epsilon)))
+    add("Reshape", add("Add", add("Mul", normal, scale), bias), add("Shape", x), output=node.output[0])
+    source.needs_fp32.update(step.name for step in editor.nodes[first:])  # for the squares
+    return True
+
+
+_RULES: dict[str, Callable[[Editor, Any, Source], bool]] = {
+    "Shape": _part_of_a_shape,
+    "TopK": _best_few,
+    "InstanceNormalization": _spell_out_instance_norm,
+}

@@ -1,0 +1,178 @@
+"""The caller's module and examples, as a function of tensors. Only copies of either are ever run."""
+
+from __future__ import annotations
+
+import inspect
+import threading
+from contextlib import ExitStack, contextmanager
+from typing import Any, Callable, Iterator, Mapping, Sequence
+
+import numpy as np
+
+from .. import trees
+from ..errors import BuildError, InputError
+from ..optional import torch
+from ..quiet import no_warnings
+from .calibration import to_host
+from .copies import copy_module, copy_of
+from .watch import DispatchMode, tensors_in
+
+_one_at_a_time = threading.RLock()  # torch's exporters keep their state in globals
+_PRODUCTS = ("convolution", "mm", "addmm", "bmm", "baddbmm")
+
+
+class Subject:
+    """Arguments that are no tensors keep the values that they have in the examples."""
+
+    def __init__(self, module: Any, examples: Any, keywords: Mapping[str, Any] | None = None) -> None:
+        self.module = getattr(module, "_orig_mod", module)  # from under `torch.compile`
+        self.label = type(self.module).__name__
+        self.arguments, self.positional = named_arguments(self.module, examples, keywords)
+        self.tree, named = self._flatten(self.arguments, "The examples")
+        self.input_names, self.examples = [name for name, _ in named], [tensor for _, tensor in named]
+        self.result_tree: Any = None  # of the latest call
+        self._draws_random = False
+        if not self.examples:
+            raise BuildError(f"{self.label} needs example tensors: trtsafe.build(model, [x]).")
+        lazy = [name for name, it in self.module.named_parameters() if torch.nn.parameter.is_lazy(it)]
+        if lazy:
+            raise BuildError(f"{self.label} has no values for {lazy[0]!r} yet. Call it once, or load its weights.")
+
+    def tensors_of(self, batch: Any) -> list[Any]:
+        """Of other arguments, given in the way of the examples."""
+        found = dict(self._flatten(named_arguments(self.module, batch)[0], "The samples")[1])
+        names = [name for name, _ in trees.flatten(self.arguments)[1]]
+        if set(found) != set(names):
+            raise BuildError(f"A batch holds the tensors {list(found)}, and {self.label} takes {names}.")
+        return [found[name] for name in names]
+
+    def call(self, module: Any, tensors: Sequence[Any]) -> list[tuple[str, Any]]:
+        arguments = trees.filler(self.tree, _own_constant)(tensors)
+        objects = {name: trees.flatten(it)[1] for name, it in arguments.items() if trees.attributes_of(it)}
+        values = list(arguments.items())
+        result = module(*(value for _, value in values[: self.positional]), **dict(values[self.positional :]))
+        outputs = self.name_outputs(result)
+        for name, before in objects.items():
+            known = {id(tensor) for _, tensor in (*before, *outputs)}
+            if any(id(tensor) not in known for _, tensor in trees.flatten(arguments[name])[1]):
+                raise BuildError(
+                    f"{self.label} stores new tensors in its argument {name!r}, which an engine cannot do. Return them."
+                )
+        return outputs
+
+    def name_outputs(self, result: Any) -> list[tuple[str, Any]]:
+        self.result_tree, named = self._flatten(result, "The results")
+        return [(name if name[:1].isalpha() else f"output_{name}".rstrip("_"), tensor) for name, tensor in named]
+
+    def _flatten(self, value: Any, what: str) -> tuple[Any, list[tuple[str, Any]]]:
+        try:
+            return trees.flatten(value)
+        except InputError as error:
+            raise BuildError(f"{what} of {self.label} cannot pass through an engine. {error}") from error
+
+    @contextmanager
+    def copied(self, to_cpu: bool = False) -> Iterator[Any]:
+        """Random state is put back only if the module drew on it, since other threads may have too."""
+        gpus = sorted({tensor.device.index for tensor in self.examples if tensor.is_cuda})
+        with _one_at_a_time, no_warnings(), torch.inference_mode(False):
+            states = torch.get_rng_state(), [torch.cuda.get_rng_state(gpu) for gpu in gpus]
+            try:
+                yield copy_module(self.module, to_cpu)
+            finally:
+                if self._draws_random:
+                    torch.set_rng_state(states[0])
+                    for gpu, state in zip(gpus, states[1]):
+                        torch.cuda.set_rng_state(state, gpu)
+
+    @contextmanager
+    def running(self, on_cpu: bool) -> Iterator[Reference]:
+        """On the CPU a bad index is an exception. On the GPU it ends CUDA for the whole process."""
+        with self.copied(on_cpu) as module:
+            yield Reference(self, module, on_cpu)
+
+    def tensors_from(self, arrays: Sequence[Any], on_cpu: bool) -> list[Any]:
+        return [
+            torch.from_numpy(np.array(array)).to("cpu" if on_cpu else example.device, example.dtype)
+            for array, example in zip(arrays, self.examples)
+        ]
+
+    def supervised(self, on_cpu: bool) -> Any:
+        subject = self
+
+        class Supervisor(DispatchMode):
+            def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+                name, kwargs = operator.__name__.partition(".")[0], kwargs or {}
+                if torch.Tag.nondeterministic_seeded in operator.tags and "attention" not in name:
+                    subject._draws_random = True
+                if not on_cpu:
+                    return operator(*args, **kwargs)
+                args, kwargs = _each(args, lambda it: it.cpu() if it.is_cuda else it), dict(kwargs)
+                if kwargs.get("device"):
+                    kwargs["device"] = torch.device("cpu")
+                if name in _PRODUCTS and args[0].dtype in (torch.float16, torch.bfloat16):  # very slow otherwise
+                    return operator(*_each(args, torch.Tensor.float), **kwargs).to(args[0].dtype)
+                return operator(*args, **kwargs)
+
+        return Supervisor()
+
+
+class Reference:
+    """One copy of the module, called with arrays."""
+
+    def __init__(self, subject: Subject, module: Any, on_cpu: bool) -> None:
+        self._subject, self._module, self._on_cpu = subject, module, on_cpu
+        self.output_names: list[str] = []
+
+    def __call__(self, arrays: Sequence[Any]) -> list[Any]:
+        tensors = self._subject.tensors_from(arrays, self._on_cpu)
+        with ExitStack() as stack:
+            for mode in (torch.no_grad(), _Unfused(), self._subject.supervised(self._on_cpu)):
+                stack.enter_context(mode)
+            outputs = self._subject.call(self._module, tensors)
+        self.output_names = [name for name, _ in outputs]
+        return [np.array(to_host(tensor)) for _, tensor in outputs]
+
+    def state(self) -> dict[str, Any]:
+        """A mark of each attribute, which differs once that has changed."""
+        marks = {}
+        for path, part in self._module.named_modules():
+            own = {name: value for name, value in vars(part).items() if name not in vars(torch.nn.Module())}
+            for name, value in {**own, **part._buffers, **part._parameters}.items():
+                held = [(it.shape, repr(it.detach().sum())) for it in tensors_in(value)]
+                marks[f"{path}.{name}".lstrip(".")] = held or (value if isinstance(value, (int, float)) else None)
+        return marks
+
+
+class _Unfused(torch.overrides.TorchFunctionMode):
+    """Under any such mode, torch's transformer layers leave their fused path, as they do when traced."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return function(*args, **(kwargs or {}))
+
+
+def named_arguments(
+    module: Any, examples: Any, keywords: Mapping[str, Any] | None = None
+) -> tuple[dict[str, Any], int]:
+    """In `forward`'s order, and how many of them go by position."""
+    if isinstance(examples, Mapping):
+        examples, keywords = [], examples
+    values = list(examples) if isinstance(examples, (list, tuple)) else [examples]
+    try:
+        parameters = list(inspect.signature(module.forward).parameters.values())
+    except ValueError:  # TorchScript
+        parameters = []
+    names = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
+    names += [f"input_{index}" for index in range(len(names), len(values))]
+    order, keywords = [each.name for each in parameters], keywords or {}
+    by_keyword = {name: keywords[name] for name in (*order, *keywords) if name in keywords}
+    return {**dict(zip(names, values)), **by_keyword}, len(values)
+
+
+def _own_constant(value: Any) -> Any:
+    return value if isinstance(value, torch.nn.Module) else copy_of(value)
+
+
+def _each(value: Any, change: Callable[[Any], Any]) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(_each(item, change) for item in value)
+    return change(value) if torch.is_tensor(value) else value

@@ -1,0 +1,31 @@
+"""Silences warnings on one thread. `warnings.catch_warnings` swaps filters that all threads share."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from contextlib import contextmanager, suppress
+from typing import Iterator
+
+
+class _OnThread:
+    """Stands where a filter has its pattern for the message."""
+
+    def __init__(self) -> None:
+        self.thread: int | None = threading.get_ident()
+
+    def match(self, message: str) -> bool:
+        return self.thread == threading.get_ident()
+
+
+@contextmanager
+def no_warnings(category: type[Warning] = Warning) -> Iterator[None]:
+    condition = _OnThread()
+    entry = ("ignore", condition, category, None, 0)
+    warnings.filters.insert(0, entry)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        condition.thread = None  # another thread may have copied the filters meanwhile
+        with suppress(ValueError):
+            warnings.filters.remove(entry)  # type: ignore[attr-defined]

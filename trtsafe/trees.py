@@ -1,0 +1,108 @@
+"""Takes the tensors out of nested containers and objects, and puts others in their places."""
+
+from __future__ import annotations
+
+import copyreg
+import gc
+from collections import OrderedDict, UserDict, deque
+from enum import Enum
+from types import FunctionType, MethodType, ModuleType
+from typing import Any, Callable, Mapping, NamedTuple, Sequence
+
+import numpy as np
+
+from .errors import InputError
+from .optional import torch
+
+_ATOMS = (type(None), bool, int, float, str, bytes, Enum, type, FunctionType, MethodType, ModuleType, torch.nn.Module)
+
+
+class Slot(NamedTuple):
+    """Where a tensor was."""
+
+    place: int
+
+
+class Constant(NamedTuple):
+    value: Any
+
+
+class Branch(NamedTuple):
+    kind: type
+    items: dict[Any, Any]  # by key or position
+    attributes: dict[str, Any]
+
+
+def flatten(value: Any) -> tuple[Any, list[tuple[str, Any]]]:
+    """The tree, and each tensor with a name. Raises `InputError` for a tensor that could not be put back."""
+    tensors: list[tuple[str, Any]] = []
+
+    def visit(value: Any, path: str, above: tuple[int, ...]) -> Any:
+        if torch.is_tensor(value):
+            tensors.append((path, value))
+            return Slot(len(tensors) - 1)
+        if isinstance(value, np.ndarray):
+            raise InputError(f"{path!r} is a NumPy ndarray, and a module takes and returns torch tensors.")
+        if isinstance(value, _ATOMS) or id(value) in above:
+            return Constant(value)
+
+        def child(key: object, item: Any) -> Any:
+            is_own_dict = isinstance(value, UserDict) and key == "data"
+            return visit(item, path if is_own_dict else f"{path}_{key}" if path else str(key), (*above, id(value)))
+
+        before, given, labels = len(tensors), items_of(value), getattr(value, "_fields", None)
+        items = {key: child(labels[key] if labels else key, item) for key, item in given.items()}
+        attributes = {
+            # transformers' outputs hold each tensor both ways.
+            name: items[name] if name in items and given[name] is item else child(name, item)
+            for name, item in attributes_of(value).items()
+        }
+        if len(tensors) > before or type(value) in (list, tuple, dict):
+            is_view = isinstance(value, Mapping) and not isinstance(value, (dict, UserDict))
+            return Branch(dict, items, {}) if is_view else Branch(type(value), items, attributes)
+        if any(map(torch.is_tensor, gc.get_referents(value, *gc.get_referents(value)))):
+            raise InputError(f"{path!r} is a {type(value).__name__} with tensors in it. Use a list, dict or dataclass.")
+        return Constant(value)
+
+    return visit(value, "", ()), tensors
+
+
+def items_of(value: Any) -> dict[Any, Any]:
+    if isinstance(value, Mapping):
+        return {} if isinstance(value, UserDict) else dict(value)
+    return dict(enumerate(value)) if isinstance(value, (list, tuple, deque)) else {}
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    if isinstance(value, Mapping) and not isinstance(value, (dict, UserDict)):
+        return {}
+    slots = copyreg._slotnames(type(value))  # type: ignore[attr-defined]
+    return {**getattr(value, "__dict__", {}), **{name: getattr(value, name) for name in slots if hasattr(value, name)}}
+
+
+def filler(tree: Any, constant: Callable[[Any], Any] | None = None) -> Callable[[Sequence[Any]], Any]:
+    """A function that makes the value anew from tensors. No constructor runs: it might compute, or be slow."""
+    if isinstance(tree, Slot):
+        place = tree.place
+        return lambda tensors: tensors[place]
+    if isinstance(tree, Constant):
+        value = tree.value
+        return (lambda _: constant(value)) if constant else (lambda _: value)
+    kind: Any = tree.kind
+    items = [(key, filler(item, constant)) for key, item in tree.items.items()]
+    attributes = [(name, filler(item, constant)) for name, item in tree.attributes.items()]
+    base: Any = next((base for base in (OrderedDict, dict, list, deque, tuple) if issubclass(kind, base)), object)
+
+    def fill(tensors: Sequence[Any]) -> Any:
+        if base is tuple:
+            values = [make(tensors) for _, make in items]
+            value = kind(values) if hasattr(kind, "n_fields") else tuple.__new__(kind, values)  # torch.max's, or any
+        else:
+            value = base.__new__(kind)
+            for key, make in items:
+                base.__setitem__(value, key, make(tensors)) if issubclass(base, dict) else value.append(make(tensors))
+        for name, make in attributes:
+            object.__setattr__(value, name, make(tensors))
+        return value
+
+    return fill
