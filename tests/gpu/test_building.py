@@ -122,7 +122,7 @@ def test_library_tactics_are_off_and_timings_are_kept(tmp_path, monkeypatch):
     engine = build(models.mlp(), [torch.randn(1, 256)])
     sources = api.tensorrt().TacticSource
     for name in {"CUBLAS", "CUBLAS_LT", "CUDNN"} & set(dir(sources)):
-        assert not engine.executor.engine.tactic_sources & 1 << int(getattr(sources, name))
+        assert not engine.open().loaded.engine.tactic_sources & 1 << int(getattr(sources, name))
     assert list(tmp_path.glob("engines/*.timing")) or api.is_rtx()
 
 

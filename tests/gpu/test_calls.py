@@ -37,14 +37,14 @@ def test_results_are_right_of_the_inputs_kind_and_the_callers_to_keep(make, grap
     for x, y in zip(given, results):
         assert (type(y), getattr(y, "device", None)) == (type(x), getattr(x, "device", None))
         assert_right(y, x)
-    assert bool(engine.executor.cache.graphs) == graphs
+    assert bool(engine.open().graphs()) == graphs
 
 
 def test_a_graph_on_the_callers_own_tensor_reads_its_current_values():
     engine, x = zoo.load("static"), torch.zeros(1, 64, device="cuda")
     for _ in range(50):
         assert_right(engine(x.normal_()), x)
-    assert any(graph.in_place for graph in engine.executor.cache.graphs)
+    assert any(graph.in_place for graph in engine.open().graphs())
 
 
 def test_a_result_made_outside_inference_mode_is_an_ordinary_tensor():

@@ -48,7 +48,7 @@ def test_threads_as_in_a_web_server(name):
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(serve, range(8)))
-    assert engine.executor.cache.graphs or name == "unshared"
+    assert engine.open().graphs() or name == "unshared"
 
 
 @pytest.mark.parametrize("name", ["static", "profiles", "unshared"])

@@ -36,7 +36,7 @@ def test_100_000_calls_with_changing_shapes():
     growth = used_mib() - before
     print(f"growth over 100,000 calls, GPU and host MiB: {growth}")
     assert (growth < [8, 24]).all()
-    assert 0 < len(engine.executor.cache.graphs) <= MOST_GRAPHS
+    assert 0 < len(engine.open().graphs()) <= MOST_GRAPHS
 
 
 def test_200_loads_closed_or_dropped_on_any_thread():

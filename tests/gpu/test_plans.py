@@ -103,7 +103,7 @@ def test_a_plugin_that_spoils_the_capture(plugin, mode, make):
     engine, mode.value = trtsafe.load(plugin[1]), 2
     for step in range(12):
         assert host(engine(make(np.full(4, step, np.float32)))).tolist() == [-step] * 4
-    assert not engine.executor.cache.graphs
+    assert not engine.open().graphs()
 
 
 def test_doctor_runs_an_engine():

@@ -8,6 +8,7 @@ import numpy as np
 
 from ..errors import BuildError, InputError
 from ..runtime import api, driver, inputs
+from ..runtime.memory import Memory
 from ..runtime.signature import Shape, TensorSpec
 from .shapes import resized
 
@@ -63,7 +64,7 @@ def collect(data: Iterable[Any], specs: Sequence[TensorSpec], wanted: Sequence[S
     return batches
 
 
-def calibrator(batches: Sequence[Batch], names: Sequence[str], method: str | None, memory: driver.Memory) -> Any:
+def calibrator(batches: Sequence[Batch], names: Sequence[str], method: str | None, memory: Memory) -> Any:
     """For the TensorRT versions that calibrate by themselves. The batches have the network's own types."""
     trt = api.tensorrt()
     bases = {"entropy": "IInt8EntropyCalibrator", "minmax": "IInt8MinMaxCalibrator"}

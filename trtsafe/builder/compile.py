@@ -11,6 +11,7 @@ from ..loader.binaries import read
 from ..loader.problems import BUILDER
 from ..quiet import no_warnings
 from ..runtime import api, driver, dtypes, inputs
+from ..runtime.memory import Memory
 from ..runtime.signature import LONGEST_NAME, Profile, Signature, TensorSpec
 from . import cache, calibration, precision, progress, rewrite
 from .settings import Settings
@@ -112,8 +113,8 @@ def compile_plan(
         for each in filter(None, ranges):
             config.add_optimization_profile(_profile(builder, network, each))
         calibrator = None
-        if batches:
-            memory = driver.Memory()
+        if batches and device:
+            memory = Memory(device)
             stack.callback(memory.free)
             specs = _specs(network, source)[0]
             stored = [[inputs.as_array(spec, array) for spec, array in zip(specs, batch)] for batch in batches]

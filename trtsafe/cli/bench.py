@@ -16,6 +16,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--warm-up", type=float, default=0.2, metavar="SECONDS")
     parser.add_argument("--no-graphs", action="store_true")
     parser.add_argument("--no-transfers", action="store_true")
+    parser.add_argument("--threads", type=int, metavar="N", help="also measure N threads that call with NumPy arrays")
+    parser.add_argument(
+        "--layers", type=int, nargs="?", const=10, default=0, metavar="N", help="list the N slowest layers (10)"
+    )
     parser.add_argument("--json", metavar="FILE", help="also write the figures here")
     shared.add_loading(parser)
 
@@ -33,6 +37,8 @@ def main(options: argparse.Namespace) -> int:
             warm_up=options.warm_up,
             graphs=not options.no_graphs,
             transfers=not options.no_transfers,
+            threads=options.threads,
+            layers=options.layers,
         )
     print(report)
     if options.json:

@@ -16,7 +16,7 @@ from ..builder import compile as compiler
 from ..loader import system
 from ..loader.activation import import_tensorrt, status
 from ..loader.catalog import WINDOWS, group_of
-from ..runtime import api, driver, general
+from ..runtime import api, driver
 from ..runtime.engine import Engine
 from .doctor import MARK, STEPS
 
@@ -76,11 +76,9 @@ class _Trial:
         if not self.plan or not self.device:
             raise _Skipped("running needs a GPU" if self.plan else "there is no engine")
         with Engine(self.plan) as engine:
-            self.results["the driver"] = general.call(engine.executor, [_INPUT], None)
+            self.results["NumPy and pycuda" if find_spec("pycuda") else "NumPy"] = engine(_INPUT)
             if self.torch and self.torch.cuda.is_available():
                 self.results["torch"] = engine(self.torch.from_numpy(_INPUT).cuda()).cpu().numpy()
-            if find_spec("pycuda"):
-                self.results["pycuda"] = engine(_INPUT)
         return "through " + ", ".join(self.results)
 
     def check(self) -> str:

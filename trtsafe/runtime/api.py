@@ -6,13 +6,13 @@ import ctypes
 import logging
 import os
 import threading
-import warnings
 from functools import lru_cache
 from typing import Any, Callable, Iterable
 
 from ..errors import EngineError, LoadError
 from ..loader.activation import import_tensorrt
 from ..loader.catalog import numbers
+from ..quiet import no_warnings
 
 log = logging.getLogger("trtsafe.tensorrt")
 _thread = threading.local()
@@ -148,7 +148,9 @@ def load_plugins(paths: Iterable[str]) -> None:
             raise EngineError(f"The plugin library {path} cannot be loaded: {error}") from error
         if hasattr(library, "getCreators") or hasattr(library, "getPluginCreators"):
             with Listening() as heard:
-                if not tensorrt().get_plugin_registry().load_library(path):
+                registered = tensorrt().get_plugin_registry().load_library(path)
+                # One that does both has registered itself by now.
+                if not registered and "already" not in str(heard).lower():
                     raise EngineError(f"The plugin library {path} cannot be registered. {heard}")
         _plugins[path] = library
 
@@ -166,29 +168,82 @@ def create_runtime(allow_host_code: bool) -> Any:
     return runtime
 
 
-def create_context(engine: Any, old_plan: bool) -> Any:
+def runtime_config(engine: Any, own_graphs: bool) -> Any:
+    """For TensorRT-RTX, whose contexts then share the kernels that it compiles. With them goes their cache."""
+    if not is_rtx():
+        return None
+    trt, config = tensorrt(), engine.create_runtime_config()
+    cache = config.create_runtime_cache()
+    config.set_runtime_cache(cache)
+    config.set_execution_context_allocation_strategy(trt.ExecutionContextAllocationStrategy.USER_MANAGED)
+    if own_graphs and hasattr(trt, "CudaGraphStrategy"):
+        config.cuda_graph_strategy = trt.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
+    return config, cache
+
+
+def create_context(engine: Any, old_plan: bool, config: Any = None) -> Any:
     """Without memory of its own for activations. An `old_plan` runs on the TensorRT 8 runtime that it embeds."""
-    if old_plan:
+    if config:
+        return engine.create_execution_context(config[0])
+    if old_plan and hasattr(engine, "create_execution_context_without_device_memory"):
         return _deprecated(engine.create_execution_context_without_device_memory)
     return engine.create_execution_context(tensorrt().ExecutionContextAllocationStrategy.USER_MANAGED)
 
 
 def workspace_size(engine: Any, old_plan: bool) -> int:
-    if old_plan or not hasattr(engine, "device_memory_size_v2"):
+    if _takes_older(engine, old_plan, "device_memory_size", "device_memory_size_v2"):
         return _deprecated(lambda: engine.device_memory_size)
     return engine.device_memory_size_v2
 
 
 def set_workspace(context: Any, address: int, size: int, old_plan: bool) -> None:
-    if old_plan or not hasattr(context, "set_device_memory"):
+    if _takes_older(context, old_plan, "device_memory", "set_device_memory"):
         _deprecated(lambda: setattr(context, "device_memory", address))
     else:
         context.set_device_memory(address, size)
 
 
+def _takes_older(value: Any, old_plan: bool, older: str, newer: str) -> bool:
+    return not hasattr(type(value), newer) or (old_plan and hasattr(type(value), older))
+
+
+def select_profile(context: Any, profile: int, stream: int) -> bool:
+    try:
+        return context.set_optimization_profile_async(profile, stream) is not False
+    except RuntimeError:  # how the bindings report it
+        return False
+
+
+def aux_stream_count(engine: Any) -> int:
+    return getattr(engine, "num_aux_streams", 0)
+
+
+def set_aux_streams(context: Any, streams: list[int]) -> None:
+    if streams:
+        context.set_aux_streams(streams)
+
+
+def aliased_input(engine: Any, output: str, old_plan: bool) -> str | None:
+    """From 10.15 on, an output such as a KV cache may have to lie in an input's memory."""
+    return (
+        None if old_plan or not hasattr(engine, "get_aliased_input_tensor") else engine.get_aliased_input_tensor(output)
+    )
+
+
+def attach_profiler(context: Any) -> dict[str, list[float]]:
+    """Each run then adds its layers' milliseconds."""
+    times: dict[str, list[float]] = {}
+
+    class Profiler(tensorrt().IProfiler):  # type: ignore[misc]
+        def report_layer_time(self, layer_name: str, ms: float) -> None:
+            times.setdefault(layer_name, []).append(ms)
+
+    context.profiler = Profiler()
+    return times
+
+
 def _deprecated(call: Callable[[], Any]) -> Any:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)
+    with no_warnings(DeprecationWarning):
         return call()
 
 

@@ -1,149 +1,166 @@
-"""Calls with NumPy arrays: one at a time, or overlapped."""
+"""Calls with NumPy arrays, through a lane's pinned memory."""
 
 from __future__ import annotations
 
-from ctypes import c_void_p
-from typing import Any, Sequence
+import os
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any, Iterator, NamedTuple, Sequence
 
 import numpy as np
 
-from ..errors import EngineError
-from . import buffers, driver, inputs
-from .buffers import LARGE, Lane, Views
-from .contexts import Layout
-from .executor import CLOSED, MOST_LAYOUTS, Executor
+from . import driver, dtypes, inputs
+from .lane import HELPER_THREADS, MOST_LAYOUTS, Lane
+from .layout import Layout
+from .memory import Memory, as_bytes
 from .results import pack
 
-IN_FLIGHT = 3  # one batch being staged, one computing, one being read
+LARGE = 2 << 20  # from here on, one thread's copy takes longer than waking several
+_CHUNKS = 8
+_Array = np.ndarray
 
 
-class ArrayRoute:
-    def __init__(self, executor: Executor) -> None:
-        buffers.pycuda()
-        self._executor = executor
-        self._names = [spec.name for spec in executor.signature.outputs]
+class Views(NamedTuple):
+    """One layout's place in the pinned block."""
+
+    layout: Layout
+    inputs: list[Any]
+    outputs: list[tuple[Any, Any]]  # each with the dtype that the caller gets
+    key: tuple[Layout, int]  # of the graph that holds both copies
+
+
+class ArrayDesk:
+    def __init__(self, lane: Lane) -> None:
+        self._lane, self._names = lane, [spec.name for spec in lane.loaded.signature.outputs]
+        self._pinned = Memory(lane.device, pinned=True)
+        self._views: dict[Layout, Views] = {}
         self._checked: dict[tuple[Any, ...], Views] = {}  # by each input's shape and dtype
+        self._started: tuple[Views, list[Any]] | None = None  # and the lent memory, which the GPU may be filling
         cuda = driver.library()
-        self._push, self._pop = cuda.cuCtxPushCurrent_v2, cuda.cuCtxPopCurrent_v2
-        self._launch, self._synchronize = cuda.cuGraphLaunch, cuda.cuStreamSynchronize
-        self._stream = c_void_p(executor.stream)
-        with executor.lock, executor.device:
-            self._lane = Lane(executor)
-        self._lanes = [self._lane]
-        self._idle: list[Lane] = []
-        executor.on_close.append(self._close)
+        self._push, self._pop, self._wait = cuda.cuCtxPushCurrent_v2, cuda.cuCtxPopCurrent_v2, cuda.cuStreamSynchronize
 
-    def _close(self) -> None:
-        self._checked.clear()
-        while self._lanes:
-            self._lanes.pop().close()
-
-    def replay(self, arrays: Sequence[Any]) -> Any:
-        """The hot path, for inputs just like some that passed `call`. Returns None for any others."""
+    def replay(self, arrays: Sequence[Any], out: Any, _: None) -> Any:
+        """The hot path, for inputs just like some that passed `start`. Returns None for any others."""
         key: list[Any] = []
         for array in arrays:
-            if type(array) is not np.ndarray:
+            if type(array) is not _Array:
                 return None
             key += (array.shape, array.dtype)
-        executor = self._executor
-        with executor.lock:
-            views = self._checked.get(tuple(key))
-            graph = views and views.layout.graphs.get(views.key)
-            if not graph or not views or executor.last_stream != executor.stream:
-                return None
-            for view, array in zip(views.inputs, arrays):
-                view[...] = array  # puts any order of axes right
-            code = self._push(executor.device.context)
-            if not code:
-                try:
-                    code = self._launch(graph.handle, self._stream)
-                    graph.used = True
-                    results = [np.empty(view.shape, dtype) for view, dtype in views.outputs]  # while the GPU works
-                finally:
-                    code = self._synchronize(self._stream) or code
-                    self._pop(None)
-            if code:
-                raise driver.failure("running the engine", code)
-            for result, (view, _) in zip(results, views.outputs):
-                result[...] = view
+        lane, views = self._lane, self._checked.get(tuple(key))
+        graph = views and lane.graphs.get(views.key)
+        if not graph or not views or lane.last is not None or (out is not None and not _fit(out, views)):
+            return None
+        for view, array in zip(views.inputs, arrays):
+            view[...] = array  # puts any order of axes right
+        self._push(lane.device.context)
+        try:
+            lane.launch(graph, lane.stream)
+            results = out or [np.empty(view.shape, dtype) for view, dtype in views.outputs]  # while the GPU works
+        finally:
+            code = self._wait(lane.stream)
+            self._pop(None)
+        if code:
+            raise driver.failure("running the engine", code)
+        for result, (view, _) in zip(results, views.outputs):
+            result[...] = view
+        return results[0] if len(results) == 1 else pack(self._names, results)
+
+    def start(
+        self, layout: Layout, arrays: Sequence[Any], out: Sequence[Any] | None = None, waits: bool = False
+    ) -> None:
+        """Takes inputs that are converted already. Unless the caller `waits` for `finish`, they are read by now."""
+        lane, count = self._lane, layout.input_count
+        for spec, shape, target in zip(layout.specs[count:], layout.shapes[count:], out or ()):
+            inputs.check_target(spec, shape, target.dtype.name, target.shape)
+        lane.settle()
+        addresses = lane.staging(layout)
+        views, stream = self._views.get(layout) or self._make_views(layout), lane.stream
+        self._started = views, []
+        try:
+            if layout.total < LARGE:
+                self._checked[tuple(part for array in arrays for part in (array.shape, array.dtype))] = views
+                for view, array in zip(views.inputs, arrays):
+                    view[...] = array
+                lane.run(layout, stream, self._pinned.address)
+                return
+            for view, array, address in zip(views.inputs, arrays, addresses):
+                if waits and array.nbytes >= LARGE and driver.is_pinned(array.ctypes.data):
+                    driver.copy(address, array.ctypes.data, array.nbytes, stream)
+                    continue
+                for start, size in _copy_in_chunks(view, array):  # the first parts travel while threads fill the rest
+                    driver.copy(address + start, view.ctypes.data + start, size, stream)
+            lane.run(layout, stream)
+            for (view, dtype), address in zip(views.outputs, addresses[count:]):
+                lends = view.nbytes >= LARGE and dtype == view.dtype and not out
+                lent = lane.loaded.lender.lend(view.nbytes) if lends else None
+                self._started[1].append(lent)
+                driver.copy((view if lent is None else lent).ctypes.data, address, view.nbytes, stream)
+        finally:
+            lane.end(stream)
+
+    def finish(self, out: Sequence[Any] | None = None) -> Any:
+        """The results belong to the caller."""
+        self._lane.settle()
+        assert self._started
+        (views, loans), self._started, results = self._started, None, []
+        for index, (view, dtype) in enumerate(views.outputs):
+            if loans and loans[index] is not None:
+                results.append(loans[index].view(dtype).reshape(view.shape))
+            else:
+                results.append(out[index] if out else np.empty(view.shape, dtype))
+                for _ in _copy_in_chunks(results[-1], view):
+                    pass
         return pack(self._names, results)
 
-    def _layout(self, arrays: Sequence[Any]) -> Layout:
-        return self._executor.layout(inputs.shapes_of(self._executor.signature.inputs, arrays))
+    def _make_views(self, layout: Layout) -> Views:
+        if layout.total > self._pinned.size or len(self._views) >= MOST_LAYOUTS:
+            self._lane.drop_graphs()
+            self._views.clear()
+            self._checked.clear()
+            self._pinned.reserve(layout.total)
+        block, count = as_bytes(self._pinned), layout.input_count
+        arrays = [
+            block[offset : offset + size].view(dtypes.for_numpy(spec.stored)).reshape(shape)
+            for spec, shape, offset, size in zip(layout.specs, layout.carried, layout.offsets, layout.sizes)
+        ]
+        outputs = [(view, dtypes.for_numpy(spec.dtype)) for view, spec in zip(arrays[count:], layout.specs[count:])]
+        self._views[layout] = Views(layout, arrays[:count], outputs, (layout, self._pinned.address))
+        return self._views[layout]
 
-    def call(self, arrays: Sequence[Any], out: Sequence[Any] | None) -> Any:
-        """Takes inputs that are converted already. Returns None if the outputs' shapes depend on the data."""
-        executor, lane, stream = self._executor, self._lane, self._executor.stream
-        with executor.lock, executor.device:
-            layout = self._layout(arrays)
-            if not layout.plain:
-                return None
-            count = layout.input_count
-            for spec, shape, target in zip(layout.specs[count:], layout.shapes[count:], out or ()):
-                inputs.check_target(spec, shape, target.dtype.name, target.shape)
-            if layout.total > lane.size or len(self._checked) >= MOST_LAYOUTS:
-                self._checked.clear()
-            views = lane.views(layout)
-            try:
-                if layout.total < LARGE:
-                    self._checked[tuple(part for array in arrays for part in (array.shape, array.dtype))] = views
-                    for view, array in zip(views.inputs, arrays):
-                        view[...] = array
-                    executor.run(layout, views.addresses, stream, lane.host)
-                else:
-                    lane.upload(views, arrays, stream)
-                    executor.run(layout, views.addresses, stream)
-                    lane.download(views, stream)
-            finally:
-                driver.synchronize(stream)
-            for target, (view, _) in zip(out or (), views.outputs):
-                target[...] = view
-            return pack(self._names, out or buffers.results(views))
 
-    def start(self, arrays: Sequence[Any]) -> tuple[Lane, Views] | None:
-        """Stages a batch on a lane of its own and returns at once. `finish` or `abandon` must follow."""
-        executor = self._executor
-        with executor.lock, executor.device:
-            layout = self._layout(arrays)
-            if not layout.plain:
-                return None
-            if not self._idle:
-                self._idle.append(Lane(executor))
-                self._lanes.append(self._idle[0])
-            lane = self._idle.pop()
-            try:
-                views = lane.views(layout)
-                lane.upload(views, arrays, lane.stream)
-                driver.order(lane.stream, executor.stream, executor.event)
-                executor.run(layout, views.addresses, executor.stream)
-                driver.order(executor.stream, lane.stream, executor.event)
-                lane.download(views, lane.stream)
-            except BaseException:
-                self.abandon(lane)
-                raise
-            return lane, views
+def _fit(out: Sequence[Any], views: Views) -> bool:
+    return len(out) == len(views.outputs) and all(
+        type(target) is _Array and target.shape == view.shape and target.dtype == dtype and target.flags.writeable
+        for target, (view, dtype) in zip(out, views.outputs)
+    )
 
-    def finish(self, lane: Lane, views: Views) -> Any:
-        executor = self._executor
-        with executor.lock:
-            if executor.closed:
-                raise EngineError(CLOSED)
-            try:
-                with executor.device:
-                    driver.synchronize(lane.stream)
-                return pack(self._names, buffers.results(views))
-            finally:
-                self.abandon(lane)
 
-    def abandon(self, lane: Lane) -> None:
-        executor = self._executor
-        with executor.lock:
-            if executor.closed or driver.forked():
-                return
-            with executor.device:
-                driver.synchronize(lane.stream)
-                if len(self._idle) < IN_FLIGHT:
-                    self._idle.append(lane)
-                else:
-                    self._lanes.remove(lane)
-                    lane.close()
+@lru_cache(maxsize=None)
+def _copiers() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(min(_CHUNKS, os.cpu_count() or 1), HELPER_THREADS)
+
+
+def _copy_in_chunks(target: Any, source: Any) -> Iterator[tuple[int, int]]:
+    """Yields each byte range once it is copied."""
+    if (
+        source.nbytes < LARGE
+        or source.dtype != target.dtype
+        or not (source.flags.c_contiguous and target.flags.c_contiguous)
+    ):
+        target[...] = source
+        yield 0, target.nbytes
+        return
+    to, origin = target.reshape(-1).view(np.uint8), source.reshape(-1).view(np.uint8)
+    step = -(-to.size // _CHUNKS // 4096) * 4096
+    parts = [slice(start, start + step) for start in range(0, to.size, step)]
+    jobs: dict[int, Future[None]] = {}
+    try:
+        with suppress(RuntimeError):  # the helpers end with the main thread, which this one may outlive
+            for index, part in enumerate(parts[1:], 1):
+                jobs[index] = _copiers().submit(np.copyto, to[part], origin[part])
+        for index, part in enumerate(parts):
+            jobs[index].result() if index in jobs else np.copyto(to[part], origin[part])
+            yield part.start, to[part].size
+    finally:
+        wait(jobs.values())  # after an interrupt too: the block may be freed next

@@ -1,106 +1,88 @@
-"""One TensorRT execution context, with every return value checked, and the layout of one set of shapes."""
+"""An engine on its GPU, and its execution contexts, with every return value checked."""
 
 from __future__ import annotations
 
-import math
 from typing import Any, Collection, Sequence
 
-import numpy as np
-
 from ..errors import EngineError, InputError
-from . import api, driver, dtypes
-from .signature import Shape, Signature
+from . import api, driver, plans, signature
+from .layout import Call, Layout
+from .memory import Lender
+from .signature import Shape
 
 
-class Layout:
-    """All that follows from a call's shapes. Sizes, offsets and addresses run over the inputs, then the outputs."""
+class Loaded:
+    """What all lanes share. Each field is set once, or is a table that any thread may add to."""
 
-    def __init__(self, signature: Signature, shapes: Sequence[Shape], values: dict[str, Shape]) -> None:
-        self.profile = signature.choose_profile(shapes, values)
-        self.specs = signature.inputs + signature.outputs
-        self.input_count = len(shapes)
-        self.shapes = list(shapes)
-        # Shape tensors live here, on the host, for as long as a context points at them.
-        self.host = {
-            spec.name: np.array(values.get(spec.name, [0] * max(math.prod(spec.shape), 1)), spec.stored)
-            for spec in self.specs
-            if spec.on_host
-        }
-        self.graphs: dict[tuple[int, ...], Any] = {}
-        self.staged: Any = None  # the one among `graphs` that works on the executor's staging memory
-        self.due: tuple[tuple[int, ...], ...] = ()  # addresses that get a graph of their own when next seen
-        self.failed_captures = 0
-
-    def complete(self, output_shapes: Sequence[Shape]) -> None:
-        self.shapes += output_shapes
-        self.data_dependent = [index for index, shape in enumerate(self.shapes) if -1 in shape]
-        self.plain = not self.data_dependent and not self.host
-        self.sizes = [
-            0 if -1 in shape else dtypes.byte_size(spec.stored, shape) for spec, shape in zip(self.specs, self.shapes)
-        ]
-        self.offsets = [0]
-        for size in self.sizes:  # an empty tensor needs an address of its own too
-            self.offsets.append(self.offsets[-1] + -(-max(size, 1) // driver.ALIGNMENT) * driver.ALIGNMENT)
-        self.total = self.offsets.pop()
-        self.split = self.offsets[self.input_count]
-        outputs = zip(self.specs[self.input_count :], output_shapes)
-        self.carried_outputs = [dtypes.carried_shape(spec.stored, shape) for spec, shape in outputs]
-
-    def addresses_at(self, base: int) -> tuple[int, ...]:
-        return tuple(base + offset for offset in self.offsets)
-
-    def usable_in_place(self, addresses: Sequence[int]) -> bool:
-        """Whether TensorRT may be given these: each aligned, and no output on top of another tensor."""
-        if any(not address or address % driver.ALIGNMENT for address in addresses):
-            return False
-        return not any(
-            addresses[other] < addresses[output] + self.sizes[output]
-            and addresses[output] < addresses[other] + self.sizes[other]
-            for output in range(self.input_count, len(addresses))
-            for other in range(output)
+    def __init__(self, plan: bytes, label: str, device: driver.Device, allow_host_code: bool, graphs: bool) -> None:
+        self.device, self.old_plan = device, plans.is_old(plan)
+        self._plan, self._label = plan, label
+        self._runtime = api.create_runtime(allow_host_code)
+        self.engine = self.deserialize()
+        self.signature = signature.of_engine(self.engine, self.old_plan)
+        self.workspace_size = api.workspace_size(self.engine, self.old_plan)
+        # TensorRT-RTX swaps in faster kernels for each shape as it goes, which a graph of ours would not see.
+        specializes = api.is_rtx() and any(self.signature.profiles)
+        self.use_graphs = graphs and not specializes
+        self.runtime_config = api.runtime_config(self.engine, own_graphs=graphs and specializes)
+        names = [spec.name for spec in self.signature.inputs + self.signature.outputs]
+        aliased = (
+            (name, api.aliased_input(self.engine, name, self.old_plan)) for name in names[len(self.signature.inputs) :]
         )
+        self.aliases = {names.index(output): names.index(name) for output, name in aliased if name}
+        self.lender = Lender(device)
+        self.layouts: dict[object, Layout] = {}
+        self.data_dependent: set[str] | None = None
+        self.recorded: dict[object, Context] = {}  # contexts within the caller's own graphs
+
+    def deserialize(self) -> Any:
+        return plans.deserialize(self._runtime, self._plan, self._label, self.device)
 
 
 class Context:
-    def __init__(self, engine: Any, workspace: driver.Memory, old_plan: bool) -> None:
+    def __init__(self, loaded: Loaded, workspace: int, engine: Any = None) -> None:
+        engine = engine or loaded.engine
         with api.Listening() as heard:
-            self.trt = api.create_context(engine, old_plan)
+            self.trt = api.create_context(engine, loaded.old_plan, loaded.runtime_config)
             if self.trt is not None:
-                api.set_workspace(self.trt, workspace.address, workspace.size, old_plan)
+                api.set_workspace(self.trt, workspace, loaded.workspace_size, loaded.old_plan)
         if self.trt is None or heard.errors:
             if "out of memory" in str(heard).lower():
                 raise driver.out_of_memory("creating an execution context")
             raise EngineError(f"An execution context could not be created. {heard}")
-        self.layout: Layout | None = None
+        self._outlives_it = (loaded.runtime_config, engine)  # attributes die in the order of their making
+        self.call: Call | None = None
+        self.host: dict[str, Any] = {}  # shape tensors, for as long as the context points at them
 
-    def select_profile(self, profile: int, stream: int) -> None:
-        """The context must be idle."""
-        self.layout = None
-        with api.Listening() as heard:
-            if not self.trt.set_optimization_profile_async(profile, stream):
-                raise EngineError(f"Profile {profile} could not be selected. {heard}")
-        driver.synchronize(stream)
+    def has_profile(self, call: Call) -> bool:
+        return bool(self.trt.active_optimization_profile == call.profile)
 
-    def set_shapes(self, layout: Layout) -> None:
-        self.layout = None
+    def set_to(self, call: Call, stream: int) -> None:
+        """For another profile, the context must be idle."""
+        self.call = None
         with api.Listening() as heard:
-            for spec, shape in zip(layout.specs[: layout.input_count], layout.shapes):
+            if not self.has_profile(call):
+                if not api.select_profile(self.trt, call.profile, stream):
+                    raise EngineError(f"Profile {call.profile} could not be selected. {heard}")
+                driver.synchronize(stream)
+            for spec, shape in zip(call.specs, call.input_shapes):
                 if -1 in spec.shape and not self.trt.set_input_shape(spec.name, shape):
                     raise InputError(f"Input {spec.name!r} cannot have shape {shape}. {heard}")
-            for name, array in layout.host.items():
+            self.host = call.host_arrays()
+            for name, array in self.host.items():
                 if not self.trt.set_tensor_address(name, array.ctypes.data):
                     raise EngineError(f"The address of {name!r} was refused. {heard}")
-        self.layout = layout
+        self.call = call
 
-    def output_shapes(self, layout: Layout, data_dependent: Collection[str] = ()) -> list[Shape]:
+    def output_shapes(self, call: Call, data_dependent: Collection[str] = ()) -> list[Shape]:
         with api.Listening() as heard:
             shapes = [
                 (-1,) if spec.name in data_dependent else api.shape_of(self.trt.get_tensor_shape(spec.name))
-                for spec in layout.specs[layout.input_count :]
+                for spec in call.specs[call.input_count :]
             ]
         if heard.errors:
-            self.layout = None
-            given = {spec.name: shape for spec, shape in zip(layout.specs, layout.shapes)}
+            self.call = None
+            given = {spec.name: shape for spec, shape in zip(call.specs, call.input_shapes)}
             raise InputError(f"The inputs' shapes {given} do not fit each other or the model. {heard}")
         return shapes
 
@@ -112,7 +94,7 @@ class Context:
                     raise EngineError(f"The address of {spec.name!r} was refused. {heard}")
             # A plugin that fails is only logged, and the call still returns True.
             if not context.execute_async_v3(stream) or heard.errors:
-                self.layout = None
+                self.call = None
                 if "out of memory" in str(heard).lower():
                     raise driver.out_of_memory("running the engine")
                 raise EngineError(f"The engine failed to run. {heard}")

@@ -1,4 +1,4 @@
-"""The CUDA driver calls that pycuda lacks, or that must work without it."""
+"""The CUDA driver: the calls that pycuda lacks, or that must work without it. Nothing else talks to the GPU."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import os
 from contextlib import contextmanager
 from ctypes import byref, c_float, c_int, c_size_t, c_uint, c_void_p
 from functools import lru_cache
+from types import SimpleNamespace
 from typing import Any, Iterator
 
 from ..errors import EngineError
@@ -18,17 +19,36 @@ FORKED = (
     "CUDA was started before this process was forked, and cannot be used in the child. Start workers with "
     '`multiprocessing.get_context("spawn")`; an Engine can be passed to them.'
 )
-_OUT_OF_MEMORY, _NOT_INITIALIZED = 2, 3
-_NON_BLOCKING, _DISABLE_TIMING, _RELAXED = 1, 2, 2
+PER_THREAD_STREAM = 2  # one handle, for another stream on each thread
+_OUT_OF_MEMORY, _NOT_INITIALIZED, _NOT_READY = 2, 3, 600
+_NON_BLOCKING, _DISABLE_TIMING, _RELAXED, _MULTIPROCESSORS, _WITH_DEFAULT_STREAM = 1, 2, 2, 1, 1
+_MEMORY_TYPE, _DEVICE_ORDINAL, _HOST = 2, 9, 1
+# Each letter is an argument: a pointer or handle, a size, or an integer.
+_SIGNATURES = """
+    cuInit:i cuGetErrorString:ip cuDeviceGetCount:p cuDeviceGet:pi cuDeviceGetName:pii cuDeviceGetAttribute:pii
+    cuDevicePrimaryCtxRetain:pi cuCtxPushCurrent_v2:p cuCtxPopCurrent_v2:p cuCtxGetCurrent:p cuCtxGetDevice:p
+    cuCtxSynchronize: cuMemGetInfo_v2:pp cuMemAlloc_v2:ps cuMemFree_v2:p cuMemAllocHost_v2:ps cuMemFreeHost:p
+    cuMemcpyAsync:ppsp cuMemcpyDtoDAsync_v2:ppsp cuMemsetD8Async:pisp cuPointerGetAttribute:pip
+    cuStreamCreate:pi cuStreamDestroy_v2:p cuStreamSynchronize:p cuStreamWaitEvent:ppi cuStreamIsCapturing:pp
+    cuEventCreate:pi cuEventDestroy_v2:p cuEventRecord:pp cuEventQuery:p cuEventSynchronize:p cuEventElapsedTime:ppp
+    cuStreamBeginCapture_v2:pi cuStreamEndCapture:pp cuThreadExchangeStreamCaptureMode:p
+    cuGraphInstantiateWithFlags:pps cuGraphDestroy:p cuGraphExecDestroy:p cuGraphLaunch:pp
+    cuDeviceGetDevResource:ipi cuDevResourceGenerateDesc:ppi cuGreenCtxCreate:ppii cuGreenCtxStreamCreate:ppii
+"""
 _started_in: int | None = None
 
 
 @lru_cache(maxsize=None)
 def library() -> Any:
-    driver = open_driver()
+    """Its functions take plain numbers, and return CUDA's error code. An older driver lacks some."""
+    driver, functions = open_driver(), SimpleNamespace()
     if driver is None:
         raise EngineError(f"Running an engine needs an NVIDIA GPU, and no driver ({DRIVER}) was found.")
-    return driver
+    for name, letters in (entry.split(":") for entry in _SIGNATURES.split()):
+        if hasattr(driver, name):
+            setattr(functions, name, driver[name])
+            getattr(functions, name).argtypes = [{"p": c_void_p, "s": c_size_t, "i": c_int}[it] for it in letters]
+    return functions
 
 
 def failure(action: str, code: int) -> EngineError:
@@ -39,11 +59,16 @@ def failure(action: str, code: int) -> EngineError:
     return EngineError(f"CUDA failed in {action}: {(text.value or b'').decode()} (error {code}).")
 
 
-def out_of_memory(action: str) -> EngineError:
+def free_and_total_memory() -> tuple[int, int]:
     free, total = c_size_t(), c_size_t()
     library().cuMemGetInfo_v2(byref(free), byref(total))
+    return free.value, total.value
+
+
+def out_of_memory(action: str) -> EngineError:
+    free, total = free_and_total_memory()
     return EngineError(
-        f"Out of GPU memory in {action}: {free.value >> 20} of {total.value >> 20} MiB are free. Close other engines, "
+        f"Out of GPU memory in {action}: {free >> 20} of {total >> 20} MiB are free. Close other engines, "
         "call torch.cuda.empty_cache(), or use smaller shapes."
     )
 
@@ -54,17 +79,11 @@ def call(name: str, *arguments: object) -> None:
         raise failure(name, code)
 
 
-def bind(name: str, *argument_types: Any) -> Any:
-    """A function that takes plain numbers, for the hot path. The caller checks its result."""
-    function = library()[name]
-    function.argtypes = argument_types
-    return function
-
-
-def _create(name: str, *arguments: object) -> int:
-    handle = c_void_p()
-    call(name, byref(handle), *arguments)
-    return handle.value or 0
+def create(name: str, *arguments: object, kind: Any = c_void_p) -> Any:
+    """For the functions that give their result through their first argument."""
+    result = kind()
+    call(name, byref(result), *arguments)
+    return result.value or 0
 
 
 def forked() -> bool:
@@ -81,9 +100,7 @@ def device_count() -> int:
     if code:
         raise EngineError(f"Running an engine needs an NVIDIA GPU. {failure('cuInit', code)}")
     _started_in = os.getpid()
-    count = c_int()
-    call("cuDeviceGetCount", byref(count))
-    return count.value
+    return create("cuDeviceGetCount", kind=c_int)
 
 
 def has_gpu() -> bool:
@@ -101,15 +118,12 @@ class Device:
 
     def __init__(self, index: int) -> None:
         self.index = index
-        self._ordinal = c_int()
-        call("cuDeviceGet", byref(self._ordinal), index)
-        name, major, minor = ctypes.create_string_buffer(256), c_int(), c_int()
+        self._ordinal, name = create("cuDeviceGet", index, kind=c_int), ctypes.create_string_buffer(256)
         call("cuDeviceGetName", name, len(name), self._ordinal)
-        call("cuDeviceGetAttribute", byref(major), 75, self._ordinal)
-        call("cuDeviceGetAttribute", byref(minor), 76, self._ordinal)
         self.name = name.value.decode()
-        self.capability = (major.value, minor.value)
-        self.context = c_void_p(_create("cuDevicePrimaryCtxRetain", self._ordinal))  # for the life of the process
+        self.capability = tuple(create("cuDeviceGetAttribute", it, self._ordinal, kind=c_int) for it in (75, 76))
+        self.context = create("cuDevicePrimaryCtxRetain", self._ordinal)  # for the life of the process
+        self._green: int | None = None
 
     def __enter__(self) -> None:
         call("cuCtxPushCurrent_v2", self.context)
@@ -119,11 +133,30 @@ class Device:
 
     def has_rival_context(self) -> bool:
         """Whether another context on this GPU is current, as after `import pycuda.autoinit`."""
-        if _create("cuCtxGetCurrent") in (0, self.context.value):
+        if create("cuCtxGetCurrent") in (0, self.context):
             return False
-        ordinal = c_int()
-        call("cuCtxGetDevice", byref(ordinal))
-        return ordinal.value == self._ordinal.value
+        return create("cuCtxGetDevice", kind=c_int) == self._ordinal
+
+    def create_capture_stream(self) -> int:
+        return (
+            create("cuGreenCtxStreamCreate", self._green, _NON_BLOCKING, 0) if self.can_shelter() else create_stream()
+        )
+
+    def can_shelter(self) -> bool:
+        """Whether captures are safe from other threads, which they are from CUDA 12.5 on.
+
+        A device-wide wait fails if it meets a capture in its own context, and spoils that. So we capture in a green
+        context with all the multiprocessors, which shares the primary one's memory and code.
+        """
+        if self._green is None and hasattr(library(), "cuGreenCtxStreamCreate"):
+            resource = ctypes.create_string_buffer(1024)
+            try:
+                call("cuDeviceGetDevResource", self._ordinal, resource, _MULTIPROCESSORS)
+                description = create("cuDevResourceGenerateDesc", resource, 1)
+                self._green = create("cuGreenCtxCreate", description, self._ordinal, _WITH_DEFAULT_STREAM)
+            except EngineError:
+                self._green = 0
+        return bool(self._green)
 
 
 _devices: dict[int, Device] = {}
@@ -136,102 +169,62 @@ def device(index: int) -> Device:
     return _devices.get(index) or _devices.setdefault(index, Device(index))
 
 
-class Memory:
-    """Device memory that grows when asked. Whoever grows or frees it has waited for its users."""
-
-    def __init__(self) -> None:
-        self.address = self.size = 0
-
-    def reserve(self, size: int) -> int:
-        if size > self.size or not self.address:
-            self.free()
-            size = max(size, ALIGNMENT)
-            pointer = c_void_p()
-            code = library().cuMemAlloc_v2(byref(pointer), c_size_t(size))
-            if code:
-                raise failure(f"allocating {size >> 20} MiB", code)
-            self.address, self.size = pointer.value or 0, size
-        return self.address
-
-    def free(self) -> None:
-        if self.address:
-            library().cuMemFree_v2(c_void_p(self.address))
-        self.address = self.size = 0
+def device_of(address: int, default: int) -> int:
+    ordinal = c_int(default)
+    library().cuPointerGetAttribute(byref(ordinal), _DEVICE_ORDINAL, address)
+    return ordinal.value
 
 
-@contextmanager
-def pinned_memory(size: int) -> Iterator[int]:
-    address = _create("cuMemAllocHost_v2", c_size_t(max(size, 1)))
-    try:
-        yield address
-    finally:
-        library().cuMemFreeHost(c_void_p(address))
+def is_pinned(address: int) -> bool:
+    kind = c_uint()
+    return not library().cuPointerGetAttribute(byref(kind), _MEMORY_TYPE, address) and kind.value == _HOST
 
 
 def copy(target: int, source: int, size: int, stream: int) -> None:
     """Between any two addresses, on the host or the device."""
     if size:
-        call("cuMemcpyAsync", c_void_p(target), c_void_p(source), c_size_t(size), c_void_p(stream))
-
-
-def zero(address: int, size: int, stream: int) -> None:
-    call("cuMemsetD8Async", c_void_p(address), 0, c_size_t(size), c_void_p(stream))
+        call("cuMemcpyAsync", target, source, size, stream)
 
 
 def create_stream() -> int:
-    return _create("cuStreamCreate", _NON_BLOCKING)
-
-
-def destroy_stream(stream: int) -> None:
-    library().cuStreamDestroy_v2(c_void_p(stream))
+    return create("cuStreamCreate", _NON_BLOCKING)
 
 
 def synchronize(stream: int) -> None:
-    call("cuStreamSynchronize", c_void_p(stream))
+    call("cuStreamSynchronize", stream)
 
 
 def create_event(timed: bool = False) -> int:
-    return _create("cuEventCreate", 0 if timed else _DISABLE_TIMING)
+    return create("cuEventCreate", 0 if timed else _DISABLE_TIMING)
 
 
-def destroy_event(event: int) -> None:
-    library().cuEventDestroy_v2(c_void_p(event))
-
-
-def record(event: int, stream: int) -> None:
-    call("cuEventRecord", c_void_p(event), c_void_p(stream))
+def has_happened(event: int) -> bool:
+    """An error counts, as the wait that follows reports it."""
+    return library().cuEventQuery(event) != _NOT_READY
 
 
 def milliseconds(start: int, end: int) -> float:
-    elapsed = c_float()
-    call("cuEventElapsedTime", byref(elapsed), c_void_p(start), c_void_p(end))
-    return elapsed.value
-
-
-def order(earlier: int, later: int, event: int) -> None:
-    """Makes stream `later` wait for what stream `earlier` holds now."""
-    record(event, earlier)
-    call("cuStreamWaitEvent", c_void_p(later), c_void_p(event), 0)
+    return create("cuEventElapsedTime", start, end, kind=c_float)
 
 
 def is_capturing(stream: int) -> bool:
     status = c_int()
-    library().cuStreamIsCapturing(c_void_p(stream), byref(status))
+    library().cuStreamIsCapturing(stream, byref(status))
     return bool(status.value)
 
 
 def begin_capture(stream: int) -> None:
-    call("cuStreamBeginCapture_v2", c_void_p(stream), _RELAXED)
+    call("cuStreamBeginCapture_v2", stream, _RELAXED)
 
 
-def end_capture(stream: int) -> c_void_p | None:
+def end_capture(stream: int) -> int | None:
     """The executable graph, or None if the capture was spoilt."""
     graph, executable = c_void_p(), c_void_p()
-    if library().cuStreamEndCapture(c_void_p(stream), byref(graph)) or not graph:
+    if library().cuStreamEndCapture(stream, byref(graph)) or not graph:
         return None
-    code = library().cuGraphInstantiateWithFlags(byref(executable), graph, ctypes.c_ulonglong(0))
-    library().cuGraphDestroy(graph)
-    return None if code else executable
+    code = library().cuGraphInstantiateWithFlags(byref(executable), graph.value, 0)
+    library().cuGraphDestroy(graph.value)
+    return None if code else executable.value
 
 
 @contextmanager

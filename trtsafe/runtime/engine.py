@@ -4,33 +4,36 @@ from __future__ import annotations
 
 import os
 import re
-import sys
 import threading
 import weakref
-from collections import deque
-from typing import TYPE_CHECKING, Any, Callable, Iterable, Iterator, Mapping, Sequence, Union
+from typing import Any, Callable, Iterable, Iterator, Sequence, Union
 
 import numpy as np
 
 from ..errors import EngineError, InputError
 from ..storage import write_atomically
-from . import api, driver, general, inputs, plans, signature
-from .arrays import IN_FLIGHT, ArrayRoute
-from .executor import CLOSED, Executor
+from . import api, calls, driver, inputs, plans, signature
+from .arrays import ArrayDesk
+from .contexts import Loaded
+from .pool import CLOSED, Pool
 from .results import Check
 from .signature import Profile, Signature, TensorSpec
 
-if TYPE_CHECKING:
-    from .tensors import TensorRoute
-
 Path = Union[str, "os.PathLike[str]"]
+LANES = 8
 _open_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
 
 
 class Engine:
     """A TensorRT plan that can be called, saved and pickled. It goes to the GPU when it first has to.
 
-    Calls are safe from any thread, and their results belong to the caller.
+    Calls are safe from any thread, and their results belong to the caller. `load` explains the arguments; `name` is
+    what errors call the plan.
+
+    Attributes:
+        check: What `build` or `verify` checked, and found.
+        metadata: What an ultralytics file has in front of its plan.
+        device: The GPU's number.
     """
 
     def __init__(
@@ -41,159 +44,110 @@ class Engine:
         plugins: Path | Iterable[Path] = (),
         allow_host_code: bool = False,
         graphs: bool = True,
+        lanes: int = LANES,
         name: str = "The plan",
     ) -> None:
+        if not isinstance(lanes, int) or not 1 <= lanes <= 64:
+            raise InputError(f"lanes={lanes!r} is not a number from 1 to 64.")
         self._plan, self.metadata = plans.unwrap(bytes(plan), name)
         self.device = device_index(device)
+        self.check = Check()
         self._options: dict[str, Any] = {
             "plugins": api.plugin_paths(plugins),
             "allow_host_code": allow_host_code,
             "graphs": graphs,
+            "lanes": lanes,
             "name": name,
         }
-        self.check = Check()
         self._closed = False
         self._opening = threading.RLock()
-        self._executor: Executor | None = None
-        self._tensors: TensorRoute | None = None
-        self._arrays: ArrayRoute | None = None
-        self._replays: dict[type, Callable[[Sequence[Any]], Any]] = {}
+        self._pool: Pool | None = None
+        self._names: tuple[str, ...] = ()
+        self._replays: dict[type, Callable[[Sequence[Any], Any], Any]] = {}
 
     def __call__(self, /, *values: Any, out: Any = None, **named: Any) -> Any:
-        """Runs the engine on inputs given by position, by name or as one dict. Several results come as a tuple."""
-        if values and out is None and not named:
-            replay = self._replays.get(type(values[0]))
-            result = replay(values) if replay else None
-            if result is not None:
-                return result
-        return self._checked_call(values, named, out)
+        """Runs the engine. Several results come as a tuple that also answers to their names.
 
-    def _checked_call(self, values: Sequence[Any], named: Mapping[str, Any], out: Any) -> Any:
-        executor = self.executor
-        specs = executor.signature.inputs
-        values = inputs.arrange(specs, values, named, "input")
-        targets = None if out is None else self._targets(out)
-        everything = [*values, *(targets or ())]
-        has_shape_tensors = any(spec.on_host for spec in specs)
-        if not any(inputs.is_tensor(value) or general.on_gpu(value) for value in everything):
-            arrays = [inputs.as_array(spec, value) for spec, value in zip(specs, values)]
-            result = None if has_shape_tensors else _call_on(self._array_route(), arrays, targets)
-            return general.call(executor, arrays, targets) if result is None else result
-        if all(inputs.is_tensor(value) and value.is_cuda for value in everything) and not has_shape_tensors:
-            from .tensors import is_capturing
+        Args:
+            values: The inputs by position, or one dict of them: NumPy arrays, torch tensors or other GPU arrays.
+            out: Arrays or tensors to write the results to: one, a list or a dict.
+            named: Inputs by name.
+        """
+        given: Sequence[Any] = values
+        if named or (len(values) == 1 and type(values[0]) is dict):
+            by_name, first = (named, values) if named else (values[0], ())
+            fits = len(first) + len(by_name) == len(self._names)
+            given = [*first, *map(by_name.get, self._names[len(first) :])] if fits else ()
+        replay = self._replays.get(type(given[0])) if given else None
+        result = replay(given, out if out is None or type(out) in (list, tuple) else [out]) if replay else None
+        if result is None:
+            pool = self.open()
+            result = calls.call(pool, values, named, out)
+            if given and not replay and (type(given[0]) is np.ndarray or inputs.is_gpu_tensor(given[0])):
+                self._add_replay(pool, type(given[0]))
+        return result
 
-            if not executor.device.has_rival_context():
-                capturing = is_capturing()
-                values = [inputs.as_tensor(spec, value, self.device, capturing) for spec, value in zip(specs, values)]
-                result = _call_on(self._tensor_route(), values, targets)
-                if result is not None:
-                    return result
-        return general.call(executor, values, targets)
+    def _add_replay(self, pool: Pool, kind: type) -> None:
+        """The hot path: a lane's desk knows the inputs that passed all checks there before."""
+        take, give, index = pool.take, pool.give, self.device
+        desk_kind: Any = ArrayDesk
+        current_stream = None
+        if kind is not np.ndarray:
+            from . import torch_gpu
+            from .tensors import TensorDesk
 
-    def _targets(self, out: Any) -> list[Any]:
-        targets = inputs.arrange(self.outputs, out if isinstance(out, (list, tuple)) else [out], {}, "output")
-        for spec, target in zip(self.outputs, targets):
-            if inputs.is_tensor(target):
-                usable = not target.is_sparse and not target.is_neg() and str(target.device) in ("cpu", self._cuda)
-            else:
-                usable = general.on_gpu(target) or (isinstance(target, np.ndarray) and target.flags.writeable)
-            if not usable:
-                raise InputError(
-                    f"out= for {spec.name!r} must be a writable array or tensor, on {self._cuda} or the CPU."
-                )
-        return targets
+            desk_kind, current_stream = TensorDesk, torch_gpu.current_stream
 
-    @property
-    def _cuda(self) -> str:
-        return f"cuda:{self.device}"
+        def replay(values: Sequence[Any], out: Any) -> Any:
+            stream = current_stream and current_stream(index)
+            lane = take(stream)
+            try:
+                desk = lane.desks.get(desk_kind)
+                result = desk and desk.replay(values, out, stream)
+            except BaseException as error:
+                pool.abandon(lane, error)
+                raise
+            give(lane)
+            return result
+
+        self._replays[kind] = replay
 
     def map(self, batches: Iterable[Any]) -> Iterator[Any]:
-        """Yields each batch's result, in order. A batch is one input, or a tuple, list or dict of them.
+        """Yields each batch's result, in order, while later batches already run on other lanes.
 
-        For NumPy batches it reads up to two ahead, so that staging, copies and compute overlap. If a batch or the
-        iterator raises, the results before it come first.
+        A finished result is handed over before another batch is read. If a batch or the iterator raises, the results
+        before it come first.
+
+        Args:
+            batches: Each is one input, or a tuple, list or dict of them. The source may reuse its buffers.
         """
-        pending: deque[Any] = deque()
+        yield from calls.map_batches(self.open(), batches, self)
 
-        def drain(keep: int) -> Iterator[Any]:
-            while len(pending) > keep:
-                yield self._array_route().finish(*pending.popleft())
-
-        source = iter(batches)
-        try:
-            while True:
-                try:
-                    batch = next(source)
-                    values = list(batch) if isinstance(batch, (tuple, list)) else [batch]
-                    started = self._start(values)
-                except Exception as error:
-                    yield from drain(0)
-                    if isinstance(error, StopIteration):
-                        return
-                    raise
-                if started:
-                    pending.append(started)
-                yield from drain(IN_FLIGHT - 1 if started else 0)
-                if not started:
-                    yield self(*values)
-        finally:
-            for lane, _ in pending:
-                if self._arrays:
-                    self._arrays.abandon(lane)
-
-    def _start(self, values: list[Any]) -> Any:
-        """None for a batch that gains nothing from a lane: GPU tensors are queued without waiting anyway."""
-        specs = self.executor.signature.inputs
-        values = inputs.arrange(specs, values, {}, "input")
-        if any(spec.on_host for spec in specs) or any(inputs.is_tensor(it) or general.on_gpu(it) for it in values):
-            return None
-        return self._array_route().start([inputs.as_array(spec, value) for spec, value in zip(specs, values)])
-
-    @property
-    def executor(self) -> Executor:
-        """The engine on its GPU. For trtsafe's own use."""
+    def open(self) -> Pool:
+        """Puts the engine on its GPU now. What it returns is for trtsafe's own use."""
         if driver.forked():
             raise EngineError(driver.FORKED)
         with self._opening:
             if self._closed:
                 raise EngineError(CLOSED)
-            if self._executor is None:
+            if self._pool is None:
                 options = self._options
                 api.load_plugins(options["plugins"])
                 device = driver.device(self.device)
                 with device, driver.beside_capture():
-                    self._executor = Executor(
-                        self._plan, options["name"], device, options["allow_host_code"], options["graphs"]
-                    )
-                weakref.finalize(self, self._executor.close)
+                    loaded = Loaded(self._plan, options["name"], device, options["allow_host_code"], options["graphs"])
+                self._pool = Pool(loaded, options["lanes"])
+                self._names = tuple(spec.name for spec in loaded.signature.inputs)
+                weakref.finalize(self, self._pool.close)
                 _open_engines.add(self)
-            return self._executor
-
-    def open(self) -> None:
-        _ = self.executor
-
-    def _array_route(self) -> ArrayRoute:
-        with self._opening:
-            executor = self.executor
-            if self._arrays is None:
-                self._arrays = ArrayRoute(executor)
-                self._replays[np.ndarray] = self._arrays.replay
-            return self._arrays
-
-    def _tensor_route(self) -> TensorRoute:
-        from .tensors import TensorRoute
-
-        with self._opening:
-            executor = self.executor
-            if self._tensors is None:
-                self._tensors = TensorRoute(executor)
-                self._replays[sys.modules["torch"].Tensor] = self._tensors.replay
-            return self._tensors
+            return self._pool
 
     @property
     def signature(self) -> Signature:
-        noted = None if self._executor else signature.embedded_in(self.plan)
-        return noted or (self._executor or self.executor).signature
+        """What `build` noted in the plan serves without a GPU."""
+        if self._pool is not None:
+            return self._pool.signature
+        return signature.embedded_in(self.plan) or self.open().signature
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
@@ -206,7 +160,7 @@ class Engine:
     @property
     def profiles(self) -> tuple[Profile, ...]:
         """For each profile, the lowest, usual and highest shape of every input that varies."""
-        return self.signature.profiles
+        return self.signature.profiles or self.open().signature.profiles  # only TensorRT knows those of a hook
 
     @property
     def built_by(self) -> str:
@@ -230,9 +184,9 @@ class Engine:
         with self._opening:
             self._closed = True
             self._replays.clear()
-            if self._executor:
-                self._executor.close()
-            self._plan, self._tensors, self._arrays = b"", None, None
+            if self._pool is not None:
+                self._pool.close()
+            self._plan = b""
 
     def __enter__(self) -> Engine:
         return self
@@ -241,24 +195,26 @@ class Engine:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"format": 1, "plan": self.plan, "metadata": self.metadata, "device": self.device, **self._options}
+        return {
+            "format": 1,
+            "plan": self.plan,
+            "metadata": self.metadata,
+            "device": self.device,
+            "check": self.check._asdict(),
+            **self._options,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        options = {key: value for key, value in state.items() if key not in ("format", "metadata")}
+        options = {key: value for key, value in state.items() if key not in ("format", "metadata", "check")}
         Engine.__init__(self, **options)
-        self.metadata = state["metadata"]
+        self.metadata, self.check = state["metadata"], Check(**state.get("check", {}))
 
     def __repr__(self) -> str:
         state = "closed" if self._closed else f"{len(self._plan) / 1e6:.1f} MB, {self.built_by}"
-        return f"<trtsafe.Engine on {self._cuda}, {state}>"
+        return f"<trtsafe.Engine on cuda:{self.device}, {state}>"
 
 
 Engine.__module__ = "trtsafe"  # pickles name the public class, so they outlast moves of this file
-
-
-def _call_on(route: ArrayRoute | TensorRoute, values: Sequence[Any], targets: Sequence[Any] | None) -> Any:
-    result = route.replay(values) if targets is None else None
-    return route.call(values, targets) if result is None else result
 
 
 def load(
@@ -268,15 +224,27 @@ def load(
     plugins: Path | Iterable[Path] = (),
     allow_host_code: bool = False,
     graphs: bool = True,
+    lanes: int = LANES,
 ) -> Engine:
-    """Opens a plan from a file or from bytes. Given a GPU, a plan that cannot run there fails now."""
+    """Opens a plan. Given a GPU, one that cannot run there fails now.
+
+    Args:
+        path: A file, or the plan's bytes.
+        device: The GPU, such as 1 or "cuda:1".
+        plugins: Plugin libraries that the plan needs.
+        allow_host_code: Lets a version-compatible plan run the code that it embeds. Only for a plan that you trust.
+        graphs: Whether to replay recurring calls as CUDA graphs.
+        lanes: The most calls that run at once. Each lane beyond the first is made only when it is needed.
+    """
     if isinstance(path, (str, os.PathLike)):
         plan, name = plans.read(path), os.fspath(path)
     else:
         plan, name = path, "The plan"
-    engine = Engine(plan, device=device, plugins=plugins, allow_host_code=allow_host_code, graphs=graphs, name=name)
+    engine = Engine(
+        plan, device=device, plugins=plugins, allow_host_code=allow_host_code, graphs=graphs, lanes=lanes, name=name
+    )
     if driver.has_gpu():
-        _ = engine.executor
+        engine.open()
     return engine
 
 

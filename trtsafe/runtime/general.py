@@ -6,18 +6,15 @@ the data, and threads on which another CUDA context is current.
 
 from __future__ import annotations
 
-from ctypes import byref, c_int, c_void_p
 from typing import Any, Callable, NamedTuple, Sequence
 
 import numpy as np
 
 from ..errors import InputError
 from . import driver, dtypes, inputs
-from .executor import Executor
+from .lane import Lane
 from .results import pack
 from .signature import Shape, TensorSpec
-
-_DEVICE_ORDINAL = 9
 
 
 class DeviceArray(NamedTuple):
@@ -32,7 +29,7 @@ class DeviceArray(NamedTuple):
 
 
 def on_gpu(value: Any) -> bool:
-    return value.is_cuda if inputs.is_tensor(value) else hasattr(value, "__cuda_array_interface__")
+    return inputs.is_gpu_tensor(value) if inputs.is_tensor(value) else hasattr(value, "__cuda_array_interface__")
 
 
 def view_device_array(name: str, value: Any, device: driver.Device) -> DeviceArray:
@@ -42,10 +39,9 @@ def view_device_array(name: str, value: Any, device: driver.Device) -> DeviceArr
     shape, dtype = tuple(interface["shape"]), np.dtype(interface["typestr"])
     if interface.get("mask") is not None:
         raise InputError(f"{name!r} is a masked array.")
-    ordinal = c_int(device.index)
-    driver.library().cuPointerGetAttribute(byref(ordinal), _DEVICE_ORDINAL, c_void_p(address))
-    if ordinal.value != device.index:
-        raise InputError(f"{name!r} is on GPU {ordinal.value}, and the engine on GPU {device.index}.")
+    home = driver.device_of(address or 0, device.index)
+    if home != device.index:
+        raise InputError(f"{name!r} is on GPU {home}, and the engine on GPU {device.index}.")
     with device:  # pycuda names no stream. The default one waits for all of its own.
         driver.synchronize(interface.get("stream") or 0)
     strides, dense = interface.get("strides"), []
@@ -91,9 +87,9 @@ def _allocator(values: Sequence[Any], device: driver.Device) -> Callable[[Shape,
     leader: Any = min(values, key=lambda value: (not on_gpu(value), not inputs.is_tensor(value)), default=None)
     library = type(leader).__module__.partition(".")[0]
     if inputs.is_tensor(leader):
-        from ..optional import torch
+        from . import torch_gpu
 
-        return lambda shape, dtype: torch.empty(shape, dtype=dtypes.for_torch(dtype), device=leader.device)
+        return lambda shape, dtype: torch_gpu.empty(shape, dtype=dtypes.for_torch(dtype), device=leader.device)
     if library == "cupy":
         from ..optional import cupy
 
@@ -115,20 +111,21 @@ def _settle(values: Sequence[Any], device: driver.Device) -> None:
         driver.call("cuCtxSynchronize")
         with device:
             driver.call("cuCtxSynchronize")
-    elif any(inputs.is_tensor(value) and value.is_cuda for value in values):
-        from ..optional import torch
+    elif any(map(inputs.is_gpu_tensor, values)):
+        from . import torch_gpu
 
-        stream = torch.cuda.current_stream(device.index)
-        if driver.is_capturing(stream.cuda_stream):
+        stream = torch_gpu.current_stream(device.index)
+        if driver.is_capturing(stream):
             raise InputError(
                 "This call has to wait for the GPU, so no CUDA graph can hold it. Pass only GPU tensors, to an "
                 "engine whose output shapes do not depend on its data."
             )
-        stream.synchronize()
+        with device:
+            driver.synchronize(stream)
 
 
-def _deliver(spec: TensorSpec, shape: Shape, source: int, target: Any, executor: Executor) -> None:
-    device, size = executor.device, dtypes.byte_size(spec.stored, shape)
+def _deliver(spec: TensorSpec, shape: Shape, source: int, target: Any, lane: Lane) -> None:
+    device, size = lane.device, dtypes.byte_size(spec.stored, shape)
     is_tensor = inputs.is_tensor(target)
     place = view_device_array(spec.name, target, device) if on_gpu(target) and not is_tensor else target
     inputs.check_target(spec, shape, dtypes.name_of(place.dtype), place.shape)
@@ -141,12 +138,16 @@ def _deliver(spec: TensorSpec, shape: Shape, source: int, target: Any, executor:
 
     def copy(to: int, origin: int, count: int) -> None:
         with device:
-            driver.copy(to, origin, count, executor.stream)
-            driver.synchronize(executor.stream)
+            driver.copy(to, origin, count, lane.stream)
+            driver.synchronize(lane.stream)
 
     if dense and spec.dtype == spec.stored:
         _settle([target], device)  # a block fresh from torch's allocator may still be in use on its stream
         copy(_address(place), source, size)
+        if is_tensor:
+            from . import torch_gpu
+
+            torch_gpu.note_write(target)
         return
     landing = _allocator([target] if is_tensor else [], device)(dtypes.carried_shape(spec.stored, shape), spec.stored)
     _settle([landing], device)
@@ -158,37 +159,30 @@ def _deliver(spec: TensorSpec, shape: Shape, source: int, target: Any, executor:
         (target.detach() if is_tensor else target)[...] = landing
 
 
-def call(executor: Executor, values: Sequence[Any], out: Sequence[Any] | None) -> Any:
-    device, stream, signature = executor.device, executor.stream, executor.signature
+def call(lane: Lane, values: Sequence[Any], out: Sequence[Any] | None) -> Any:
+    device, stream, signature = lane.device, lane.stream, lane.loaded.signature
     _settle([*values, *(out or ())], device)
     sources = [_source(spec, value, device) for spec, value in zip(signature.inputs, values)]
     _settle(sources, device)
     pairs = zip(signature.inputs, sources)
     shape_values = {spec.name: tuple(source.ravel().tolist()) for spec, source in pairs if spec.on_host}
-    with executor.lock:
-        with device:
-            layout = executor.layout(inputs.shapes_of(signature.inputs, sources), shape_values)
-            addresses = executor.staged_addresses(layout)
-            executor.follow(stream)
-            found = {}
-            try:
-                for address, source, size in zip(addresses, sources, layout.sizes):
-                    driver.copy(address, _address(source), size, stream)
-                if layout.data_dependent:
-                    found = executor.run_data_dependent(layout, addresses, stream)
-                else:
-                    executor.run(layout, addresses, stream)
-            finally:
-                driver.synchronize(stream)
-        # Outside our context, so that each library allocates in the one that it expects.
-        allocate, results = _allocator(values, device), []
-        for position, spec in enumerate(signature.outputs):
-            index = layout.input_count + position
-            shape, address = layout.shapes[index], addresses[index]
-            if index in found:
-                shape, address = found[index]
-            elif spec.on_host:
-                address = layout.host[spec.name].ctypes.data
-            results.append(out[position] if out else allocate(dtypes.carried_shape(spec.dtype, shape), spec.dtype))
-            _deliver(spec, shape, address, results[-1], executor)
+    with device:
+        layout = lane.layout(inputs.shapes_of(signature.inputs, sources), shape_values)
+        addresses = lane.staging(layout)
+        lane.begin(stream)
+        try:
+            for address, source, size in zip(addresses, sources, layout.sizes):
+                driver.copy(address, _address(source), size, stream)
+            if layout.plain:
+                lane.run(layout, stream)
+            elsewhere = {} if layout.plain else lane.run_and_wait(layout)
+        finally:
+            lane.end(stream)
+    # Outside our context, so that each library allocates in the one that it expects.
+    allocate = _allocator(values, device)
+    results: list[Any] = []
+    for index, spec in enumerate(signature.outputs, layout.input_count):
+        shape, address = elsewhere.get(index, (layout.shapes[index], addresses[index]))
+        results.append(out[len(results)] if out else allocate(dtypes.carried_shape(spec.dtype, shape), spec.dtype))
+        _deliver(spec, shape, address, results[-1], lane)
     return pack([spec.name for spec in signature.outputs], results)

@@ -35,6 +35,10 @@ def is_tensor(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+def is_gpu_tensor(value: Any) -> bool:
+    return is_tensor(value) and value.is_cuda
+
+
 def _check_kind(spec: TensorSpec, got: str) -> None:
     takes = dtypes.carrier(spec.dtype)
     if dtypes.kind(got) != dtypes.kind(takes) or (spec.dtype in dtypes.PACKED and got != takes):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Sequence
 
 import numpy as np
 
@@ -31,6 +31,8 @@ class Timings:
     transfers: bool
     throughput: float  # calls per second
     samples: dict[str, list[float]]  # milliseconds, call by call
+    threaded: dict[str, float] | None = None  # threads, lanes, throughput, median_ms and p99_ms
+    layers: Sequence[dict[str, Any]] = ()  # the slowest, each with its name, ms and share
 
     def summary(self, metric: str = "latency") -> dict[str, float]:
         values = self.samples[metric]
@@ -59,6 +61,11 @@ class Timings:
         lines.append("  Latency, ms")
         for count, edge in zip(counts, edges):
             lines.append(f"  {edge:9.4f}+ {'#' * int(np.ceil(count / counts.max() * _BAR)):<{_BAR}} {count}")
+        if self.threaded:
+            text = "  {threads} threads with NumPy, on {lanes} lanes: {throughput:,.1f} calls/s"
+            lines.append((text + ", median {median_ms:.4f} ms, p99 {p99_ms:.4f} ms").format(**self.threaded))
+        lines += ["  Slowest layers, ms, without graphs"] if self.layers else []
+        lines += ["  {ms:9.4f} {share:4.0%} {name:.100}".format(**layer) for layer in self.layers]
         return "\n".join(lines)
 
     __repr__ = __str__

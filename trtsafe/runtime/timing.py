@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import ctypes
+import inspect
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from typing import Any, Callable, Mapping, Sequence
+from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
@@ -15,11 +17,22 @@ from ..errors import InputError
 from ..loader.checks import driver_cuda_version
 from . import api, driver, dtypes, inputs
 from .engine import Engine, load
+from .memory import Memory
 from .report import Report, Timings
 from .signature import Shape, TensorSpec
 
 _QUEUED = 32  # calls queued at once, so that the GPU does not wait for Python between the events
+_PROFILED_RUNS = 20
 _Step = Callable[[], None]
+
+
+class _Options(NamedTuple):
+    seconds: float
+    warm_up: float
+    graphs: bool
+    transfers: bool
+    threads: int | None
+    layers: int
 
 
 def benchmark(
@@ -29,13 +42,27 @@ def benchmark(
     warm_up: float = 0.2,
     graphs: bool = True,
     transfers: bool = True,
+    threads: int | None = None,
+    layers: int = 0,
 ) -> Report:
-    """Times engines, plan files and torch modules on random data. A dict gives them names.
+    """Times engines, plan files and torch modules on random data.
 
-    `shapes` defaults to the first profile's usual ones. A module gets the inputs of the first engine.
+    Args:
+        subjects: At least one engine or plan file. One dict of them gives them names. A module gets the first
+            engine's inputs.
+        shapes: Each input's, by name or in order. Default: the first profile's usual ones.
+        seconds: How long to measure each.
+        warm_up: How long to run each before.
+        graphs: Whether engines replay CUDA graphs.
+        transfers: Whether copies to and from the host count.
+        threads: Also measures this many threads that call each engine with NumPy arrays.
+        layers: Also lists this many of each engine's slowest layers.
     """
     if not 0 < seconds <= 3600 or not 0 <= warm_up <= 3600:
         raise InputError("seconds must be above 0, warm_up at least 0, and neither above 3600.")
+    if not (threads is None or 1 <= threads <= 256) or layers < 0:
+        raise InputError("threads must be from 1 to 256, and layers at least 0.")
+    options = _Options(seconds, warm_up, graphs, transfers, threads, layers)
     with ExitStack() as stack:
         named = {
             name: stack.enter_context(load(subject)) if isinstance(subject, (str, os.PathLike)) else subject
@@ -45,14 +72,14 @@ def benchmark(
         if first is None:
             raise InputError("benchmark() needs at least one engine: it says what the inputs are.")
         results = [
-            _time_engine(name, subject, _random_inputs(subject, shapes), seconds, warm_up, graphs, transfers)
+            _time_engine(name, subject, _random_inputs(subject, shapes), options)
             if isinstance(subject, Engine)
             else _time_module(name, subject, first, _random_inputs(first, shapes), seconds, warm_up, transfers)
             for name, subject in named.items()
         ]
         cuda = ".".join(map(str, driver_cuda_version() or ()))
         versions = {"tensorrt": api.title(), "driver_cuda": cuda, "trtsafe": __version__}
-        return Report(first.executor.device.name, versions, results)
+        return Report(first.open().device.name, versions, results)
 
 
 def _named(subjects: Sequence[Any]) -> dict[str, Any]:
@@ -66,7 +93,7 @@ def _named(subjects: Sequence[Any]) -> dict[str, Any]:
 
 
 def _random_inputs(engine: Engine, shapes: Any) -> list[Any]:
-    specs = engine.executor.signature.inputs
+    specs = engine.open().signature.inputs
     given: Any = shapes if isinstance(shapes, Mapping) else dict(enumerate(shapes or ()))
     unknown = set(given) - {spec.name for spec in specs} - set(range(len(specs)))
     if unknown:
@@ -78,7 +105,7 @@ def _random_inputs(engine: Engine, shapes: Any) -> list[Any]:
     ]
     values = {spec.name: each for spec, each in zip(specs, wanted) if spec.on_host}
     # Refuse a wrong shape before making data for it.
-    engine.executor.signature.choose_profile(
+    engine.open().signature.choose_profile(
         [it.shape if it.on_host else each for it, each in zip(specs, wanted)], values
     )
     random, arrays = np.random.default_rng(0), []
@@ -97,46 +124,69 @@ def _shapes(specs: Sequence[TensorSpec], arrays: Sequence[Any]) -> dict[str, Sha
     return {spec.name: array.shape for spec, array in zip(specs, arrays)}
 
 
-def _time_engine(
-    name: str, engine: Engine, arrays: list[Any], seconds: float, warm_up: float, graphs: bool, transfers: bool
-) -> Timings:
-    executor = engine.executor
-    specs, stream = executor.signature.inputs, executor.stream
+def _time_engine(name: str, given: Engine, arrays: list[Any], options: _Options) -> Timings:
+    """On a twin, so that the caller's engine keeps its graphs and buffers."""
+    state, specs = given.__getstate__(), given.inputs
+    engine = Engine.__new__(Engine)
+    engine.__setstate__({**state, "graphs": state["graphs"] and options.graphs})
     values = {spec.name: tuple(array.ravel().tolist()) for spec, array in zip(specs, arrays) if spec.on_host}
-    with executor.lock, executor.device, ExitStack() as stack:
-        layout = executor.layout(inputs.shapes_of(specs, arrays), values)
-        addresses = executor.staged_addresses(layout)
-        host = stack.enter_context(driver.pinned_memory(layout.total))
-        stack.callback(executor.wait)
-        stack.callback(setattr, executor, "use_graphs", executor.use_graphs)
-        executor.forget_graphs()  # makes room for this one, or takes it away
-        executor.use_graphs = graphs and executor.use_graphs
-        for array, offset in zip(arrays, layout.offsets):
-            ctypes.memmove(host + offset, array.ctypes.data, array.nbytes)
+    with engine:
+        pool = engine.open()
+        with pool.using(pool.take()) as lane, pool.device:
+            layout, stream = lane.layout(inputs.shapes_of(specs, arrays), values), lane.stream
+            addresses, pinned = lane.staging(layout), Memory(pool.device, pinned=True)
+            host = pinned.reserve(layout.total)
+            for array, offset in zip(arrays, layout.offsets):
+                ctypes.memmove(host + offset, array.ctypes.data, array.nbytes)
 
-        def upload() -> None:
-            driver.copy(addresses[0], host, layout.split, stream)
+            def upload() -> None:
+                driver.copy(addresses[0], host, layout.split, stream)
 
-        def compute() -> None:
-            (executor.run_data_dependent if layout.data_dependent else executor.run)(layout, addresses, stream)
+            def compute() -> None:
+                lane.run(layout, stream) if layout.plain else lane.run_and_wait(layout)
 
-        def download() -> None:
-            driver.copy(host + layout.split, addresses[0] + layout.split, layout.total - layout.split, stream)
+            def download() -> None:
+                driver.copy(host + layout.split, addresses[0] + layout.split, layout.total - layout.split, stream)
 
-        upload()
-        steps = (upload, compute, download) if transfers else (None, compute, None)
-        throughput, samples = _measure(steps, stream, seconds, warm_up)
-        return Timings(name, _shapes(specs, arrays), bool(layout.graphs), transfers, throughput, samples)
+            upload()
+            steps = (upload, compute, download) if options.transfers else (None, compute, None)
+            throughput, samples = _measure(steps, stream, options.seconds, options.warm_up)
+            times = lane.layer_times(layout, _PROFILED_RUNS) if options.layers and not layout.data_dependent else {}
+            replayed = bool(lane.graphs)
+        medians = sorted(((float(np.median(each)), layer) for layer, each in times.items()), reverse=True)
+        total = sum(ms for ms, _ in medians) or 1
+        layers = [{"name": layer, "ms": ms, "share": ms / total} for ms, layer in medians[: options.layers]]
+        threaded = _time_threads(engine, arrays, options) if options.threads else None
+    return Timings(name, _shapes(specs, arrays), replayed, options.transfers, throughput, samples, threaded, layers)
+
+
+def _time_threads(engine: Engine, arrays: list[Any], options: _Options) -> dict[str, float]:
+    def serve(until: float) -> list[float]:
+        moments = [time.perf_counter()]
+        while moments[-1] < until or len(moments) < 4:
+            engine(*arrays)
+            moments.append(time.perf_counter())
+        return list(np.diff(moments) * 1e3)
+
+    count = options.threads or 1
+    with ThreadPoolExecutor(count) as workers:
+        for duration in (options.warm_up, options.seconds):
+            start = time.perf_counter()
+            latencies = [ms for each in workers.map(serve, [start + duration] * count) for ms in each]
+            throughput = len(latencies) / (time.perf_counter() - start)
+    median, p99 = map(float, np.percentile(latencies, (50, 99)))
+    return {"threads": count, "lanes": len(engine.open()), "throughput": throughput, "median_ms": median, "p99_ms": p99}
 
 
 def _time_module(
     name: str, module: Any, engine: Engine, arrays: list[Any], seconds: float, warm_up: float, transfers: bool
 ) -> Timings:
+    from .. import trees
     from ..optional import torch
 
     if not callable(module):
         raise InputError(f"benchmark() takes engines, plan files and torch modules, not {type(module).__name__}.")
-    specs, device = engine.inputs, engine.executor.device
+    specs, device = engine.inputs, engine.open().device
     hosts = [
         torch.from_numpy(array.astype("float32" if dtypes.kind(spec.dtype) == "float" else spec.dtype))
         .to(dtypes.for_torch(spec.dtype))
@@ -146,13 +196,15 @@ def _time_module(
     with device, torch.no_grad():
         tensors = [host.to(f"cuda:{device.index}") for host in hosts]
         outputs: list[Any] = []
+        named = {spec.name: tensor for spec, tensor in zip(specs, tensors)}
+        by_name = hasattr(module, "forward") and set(named) <= set(inspect.signature(module.forward).parameters)
 
         def upload() -> None:
             for tensor, host in zip(tensors, hosts):
                 tensor.copy_(host, non_blocking=True)
 
         def compute() -> None:
-            outputs[:] = filter(torch.is_tensor, torch.utils._pytree.tree_flatten(module(*tensors))[0])
+            outputs[:] = [it for _, it in trees.flatten(module(**named) if by_name else module(*tensors))[1]]
 
         def download() -> None:
             for output in outputs:
@@ -175,14 +227,14 @@ def _measure(
             while not busy or busy < duration:
                 start = time.perf_counter()
                 for marks in events[:queued]:
-                    driver.record(marks[0], stream)
+                    driver.call("cuEventRecord", marks[0], stream)
                     for step, mark in zip(steps, marks[1:]):
                         before = time.perf_counter()
                         if step:
                             step()
                             if step is steps[1]:
                                 samples["enqueue"].append((time.perf_counter() - before) * 1e3)
-                            driver.record(mark, stream)
+                            driver.call("cuEventRecord", mark, stream)
                 driver.synchronize(stream)
                 busy += time.perf_counter() - start
                 for first, uploaded, computed, downloaded in events[:queued]:
@@ -197,4 +249,4 @@ def _measure(
         return len(samples["latency"]) / busy, samples
     finally:
         for event in (event for marks in events for event in marks):
-            driver.destroy_event(event)
+            driver.library().cuEventDestroy_v2(event)

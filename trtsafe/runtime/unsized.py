@@ -6,16 +6,16 @@ from functools import lru_cache
 from typing import Any
 
 from ..errors import EngineError
-from . import api, driver
+from . import api
+from .memory import Memory
 from .signature import Shape
 
 
 class UnsizedOutput:
     """TensorRT asks an allocator for memory in mid-run. Without one, it needs room for the largest result."""
 
-    def __init__(self, name: str, with_allocator: bool) -> None:
-        self.name = name
-        self.memory = driver.Memory()
+    def __init__(self, name: str, memory: Memory, with_allocator: bool) -> None:
+        self.name, self.memory = name, memory
         self._allocator = _allocator_class()(self.memory) if with_allocator else None
         self._attached = False
 
@@ -43,7 +43,7 @@ class UnsizedOutput:
 @lru_cache(maxsize=None)
 def _allocator_class() -> Any:
     class Allocator(api.tensorrt().IOutputAllocator):  # type: ignore[misc]
-        def __init__(self, memory: driver.Memory) -> None:
+        def __init__(self, memory: Memory) -> None:
             super().__init__()
             self.memory = memory
             self.shape: Shape | None = None

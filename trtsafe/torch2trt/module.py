@@ -46,7 +46,7 @@ class TRTModule(torch.nn.Module):
     @property
     def engine(self) -> Any:
         """TensorRT's own `ICudaEngine`."""
-        return self.runner.executor.engine if self.runner else None
+        return getattr(self.runner.open().loaded, "engine", None) if self.runner else None
 
     @engine.setter
     def engine(self, engine: Any) -> None:
@@ -62,9 +62,7 @@ class TRTModule(torch.nn.Module):
     def context(self) -> Any:
         """TensorRT's own `IExecutionContext`. Once it has a profiler, every call runs on it."""
         if self.runner and self._context is None:
-            executor = self.runner.executor
-            with executor.lock, executor.device:
-                self._context = executor.expose_context()
+            self._context = self.runner.open().sole_context()
         return self._context
 
     @property
@@ -89,7 +87,7 @@ class TRTModule(torch.nn.Module):
     def forward(self, *inputs: Any) -> Any:
         runner = self._require_runner()
         if self._context is not None and self._context.profiler:
-            runner.executor.stop_using_graphs()  # a replay reports no layers
+            runner.open().stop_using_graphs()  # a replay reports no layers
         for path, value in self.constants.items():
             with suppress(LookupError, TypeError):  # it was left out
                 given = repr(reduce(getitem, path, inputs))
@@ -115,7 +113,7 @@ class TRTModule(torch.nn.Module):
         )
 
     def _find_places(self, runner: Engine) -> tuple[Any, list[int], list[int]]:
-        signature = runner.executor.signature
+        signature = runner.signature
         takes, gives = [spec.name for spec in signature.inputs], [spec.name for spec in signature.outputs]
         given, returned = self._names(runner)
         if sorted(given) != sorted(takes) or not set(returned) <= set(gives):

@@ -1,0 +1,35 @@
+import gc
+from contextlib import contextmanager
+
+from trtsafe.runtime import arrays, calls, graphs, unsized
+
+import pytest
+import simulation
+
+
+@pytest.fixture
+def simulated():
+    """Opens a simulated GPU. Limits are small, so that short programs reach them."""
+
+    @contextmanager
+    def opened(seed=0, without_wait=None, sheltered=True, **kind):
+        gpu = simulation.Gpu(seed, without_wait, sheltered)
+        with pytest.MonkeyPatch.context() as patch:
+            simulation.install(patch, gpu, **kind)
+            patch.setattr(arrays, "LARGE", 12 * simulation.WIDTH * 4)
+            patch.setattr(calls, "OVERLAP_SECONDS", 0)
+            for name, value in {
+                "MOST_GRAPHS": 5,
+                "MOST_IN_PLACE": 2,
+                "_MISSES_PER_SWEEP": 12,
+                "_MISSES_PER_RETRY": 3,
+            }.items():
+                patch.setattr(graphs, name, value)
+            unsized._allocator_class.cache_clear()
+            try:
+                yield gpu
+            finally:
+                gc.collect(0)
+                unsized._allocator_class.cache_clear()
+
+    return opened

@@ -1,0 +1,142 @@
+"""Checks a call's arguments, and sends it the way that suits them: alone, or as one of `map`'s batches."""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import Any, Callable, Iterable, Iterator, Mapping, NamedTuple, Sequence
+
+import numpy as np
+
+from ..errors import InputError
+from . import driver, general, inputs
+from .arrays import ArrayDesk
+from .lane import Lane
+from .layout import Layout
+from .pool import Pool
+
+_IN_FLIGHT_BYTES, _FEWEST_IN_FLIGHT = 16 << 20, 3  # one batch being staged, one computing, one being read
+# GPU tensors overlap only where the engine takes longer than queueing for a lane, and far longer than its copies.
+OVERLAP_SECONDS, _OVERLAP_BYTES = 80e-6, 4 << 20
+
+
+def call(pool: Pool, values: Sequence[Any], named: Mapping[str, Any], out: Any) -> Any:
+    specs = pool.signature.inputs
+    values = inputs.arrange(specs, values, named, "input")
+    targets = None if out is None else _targets(pool, out)
+    kind, converted, stream = _converted(pool, values, targets or ())
+    with pool.using(pool.take(stream)) as lane:
+        if kind:
+            with pool.device, driver.beside_capture():
+                layout = lane.layout(inputs.shapes_of(specs, converted))
+                if layout.plain and kind is ArrayDesk:
+                    lane.desk(ArrayDesk).start(layout, converted, targets, waits=True)
+                    return lane.desk(ArrayDesk).finish(targets)
+                if layout.plain:
+                    return lane.desk(kind).call(layout, converted, targets, stream)
+        return general.call(lane, converted, targets)
+
+
+def _converted(pool: Pool, values: Sequence[Any], targets: Sequence[Any]) -> tuple[Any, Sequence[Any], int | None]:
+    """The desk that takes these, if one does, the values as it takes them, and the stream to work on."""
+    specs, everything = pool.signature.inputs, [*values, *targets]
+    has_shape_tensors = any(spec.on_host for spec in specs)
+    if not any(inputs.is_tensor(value) or general.on_gpu(value) for value in everything):
+        arrays = [inputs.as_array(spec, value) for spec, value in zip(specs, values)]
+        return None if has_shape_tensors else ArrayDesk, arrays, None
+    if has_shape_tensors or not all(map(inputs.is_gpu_tensor, everything)) or pool.device.has_rival_context():
+        return None, values, None
+    from . import torch_gpu
+    from .tensors import TensorDesk
+
+    index, capturing = pool.device.index, torch_gpu.is_capturing()
+    tensors = [inputs.as_tensor(spec, value, index, capturing) for spec, value in zip(specs, values)]
+    return TensorDesk, tensors, torch_gpu.current_stream(index)
+
+
+def _targets(pool: Pool, out: Any) -> list[Any]:
+    specs, home = pool.signature.outputs, f"cuda:{pool.device.index}"
+    targets = inputs.arrange(specs, out if isinstance(out, (list, tuple)) else [out], {}, "output")
+    for spec, target in zip(specs, targets):
+        if inputs.is_tensor(target):
+            usable = not target.is_sparse and not target.is_neg() and str(target.device) in ("cpu", home)
+        else:
+            usable = general.on_gpu(target) or (isinstance(target, np.ndarray) and target.flags.writeable)
+        if not usable:
+            raise InputError(f"out= for {spec.name!r} must be a writable array or tensor, on {home} or the CPU.")
+    return targets
+
+
+class _Started(NamedTuple):
+    lane: Lane
+    layout: Layout
+    kind: Any
+
+
+def map_batches(pool: Pool, batches: Iterable[Any], call_alone: Callable[..., Any]) -> Iterator[Any]:
+    pending: deque[_Started] = deque()
+
+    def drain(keep: int) -> Iterator[Any]:
+        """Also what is finished, before another batch is read: that may take a camera's whole frame."""
+        while pending and (len(pending) > keep or pool.has_finished(pending[0].lane)):
+            yield _finish(pool, pending.popleft())
+
+    source = iter(batches)
+    try:
+        while True:
+            try:
+                batch = next(source)
+                values = list(batch) if isinstance(batch, (tuple, list)) else [batch]
+                started = _start(pool, values)
+            except Exception as error:
+                yield from drain(0)
+                if isinstance(error, StopIteration):
+                    return
+                raise
+            if not started:
+                yield from drain(0)
+                yield call_alone(*values)
+                continue
+            pending.append(started)
+            most = max(_IN_FLIGHT_BYTES // started.layout.total, _FEWEST_IN_FLIGHT)
+            yield from drain(min(most - 1, len(pending) - (not pool.can_park_another())))
+    finally:
+        for started in pending:  # nothing waits here, since the collector may run this within any other call
+            pool.release(started.lane)
+
+
+def _start(pool: Pool, values: list[Any]) -> _Started | None:
+    """None for a batch that gains nothing from a lane of its own, or finds none."""
+    specs, loaded = pool.signature.inputs, pool.loaded
+    if len(values) != len(specs) or isinstance(values[0], Mapping):
+        values = inputs.arrange(specs, values, {}, "input")
+    layout = loaded and loaded.layouts.get(tuple([getattr(value, "shape", None) for value in values]))
+    if inputs.is_tensor(values[0]) and not (
+        layout and layout.seconds > OVERLAP_SECONDS and layout.total < _OVERLAP_BYTES
+    ):
+        return None
+    kind, converted, stream = _converted(pool, values, ())
+    lane = pool.take_to_park() if kind and not (stream and driver.is_capturing(stream)) else None
+    if lane is None:
+        return None
+    try:
+        with pool.device:
+            layout = lane.layout(inputs.shapes_of(specs, converted))
+            if layout.plain:
+                lane.desk(kind).start(layout, converted, *(() if stream is None else (stream,)))
+    except BaseException as error:
+        pool.abandon(lane, error)
+        raise
+    pool.park(lane)
+    if not layout.plain:
+        pool.release(lane)
+    return _Started(lane, layout, kind) if layout.plain else None
+
+
+def _finish(pool: Pool, started: _Started) -> Any:
+    lane, layout, kind = started
+    with pool.using(pool.unpark(lane)), pool.device:
+        if kind is ArrayDesk:
+            return lane.desk(ArrayDesk).finish()
+        from . import torch_gpu
+
+        return lane.desk(kind).finish(layout, torch_gpu.current_stream(pool.device.index))

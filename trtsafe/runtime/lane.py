@@ -1,0 +1,353 @@
+"""Contexts, a stream, buffers and graphs, for one owner at a time. So nothing here needs a lock.
+
+Work lies between `begin` and `end`, which keep the one rule of order: a lane waits for its own last work. It holds no
+handle but its own, since a caller's stream may be gone by the next call.
+"""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+import weakref
+from contextlib import suppress
+from typing import Any, Callable, Sequence, TypeVar
+
+from ..errors import EngineError, InputError, TrtsafeError
+from . import api, driver
+from .contexts import Context, Loaded
+from .graphs import Graph, Policy
+from .layout import Call, Layout
+from .memory import Memory
+from .signature import Shape
+from .unsized import UnsizedOutput
+
+MOST_LAYOUTS = 8192
+HELPER_THREADS = "trtsafe-copy"
+_Desk = TypeVar("_Desk")
+
+
+class Lane:
+    """Its methods expect the device's context to be current, but for `settle`, `launch`, `begin` and `end`."""
+
+    def __init__(self, loaded: Loaded) -> None:
+        self.loaded, self.device = loaded, loaded.device
+        self.last: int | None = None  # the stream of its last work, if that may still run; only ever compared
+        self.thread = 0  # that queued it
+        self.graphs: dict[object, Graph] = {}
+        self.desks: dict[object, Any] = {}  # what each kind of array keeps here
+        self.is_exposed = False
+        self._policy = Policy()
+        self._workspace, self._staging = Memory(self.device), Memory(self.device)
+        self._unsized: dict[str, UnsizedOutput] = {}
+        self._context: Context | None = None
+        self._ran_unsized: Layout | None = None
+        self._capture_streams: list[int] = []
+        cuda = driver.library()
+        self._launch, self._record, self._copy = cuda.cuGraphLaunch, cuda.cuEventRecord, cuda.cuMemcpyDtoDAsync_v2
+        self.stream = self._event = 0
+        with self.device, driver.beside_capture():
+            self._workspace.reserve(loaded.workspace_size)
+            self.stream, self._event = driver.create_stream(), driver.create_event()
+
+    def desk(self, kind: Callable[[Lane], _Desk]) -> _Desk:
+        return self.desks.get(kind) or self.desks.setdefault(kind, kind(weakref.proxy(self)))
+
+    def begin(self, stream: int) -> None:
+        if self.last is not None and (stream != self.last or stream == driver.PER_THREAD_STREAM):
+            driver.call("cuStreamWaitEvent", stream, self._event, 0)
+
+    def end(self, stream: int) -> None:
+        code = self._record(self._event, stream)
+        self.last, self.thread = stream, threading.get_ident()
+        if code:
+            raise driver.failure("running the engine", code)
+
+    def is_finished(self) -> bool:
+        with self.device, driver.beside_capture():
+            return self.last is None or driver.has_happened(self._event)
+
+    def settle(self) -> None:
+        """Waits on the host."""
+        if self.last is not None:
+            driver.call("cuEventSynchronize", self._event)
+            self.last = None
+
+    def launch(self, graph: Graph, stream: int) -> None:
+        graph.used = True
+        code = self._launch(graph.handle, stream)
+        if code:
+            raise driver.failure("launching the engine", code)
+
+    def layout(self, shapes: Sequence[Shape], values: dict[str, Shape] | None = None) -> Layout:
+        """Checks the shapes, or raises `InputError`. Not between `begin` and `end`."""
+        loaded, key = self.loaded, (*shapes, *(values or {}).values())
+        layout = loaded.layouts.get(key)
+        if layout is None:
+            call, data_dependent = Call(loaded.signature, shapes, values or {}), self._find_data_dependent()
+            layout = Layout(call, self._context_for(call).output_shapes(call, data_dependent), loaded.aliases)
+            if len(loaded.layouts) >= MOST_LAYOUTS:
+                loaded.layouts = {known: kept for known, kept in list(loaded.layouts.items()) if kept.seconds}
+            layout = loaded.layouts.setdefault(key, layout)
+        return layout
+
+    def _find_data_dependent(self) -> set[str]:
+        """Asked before the first run. Afterwards TensorRT 8 gives the last result's shape, as if it were certain."""
+        signature = self.loaded.signature
+        if self.loaded.data_dependent is None:
+            found = {spec.name for spec in signature.outputs if -1 in spec.shape}
+            given = {name: bounds[1] for name, bounds in signature.profiles[0].items()}
+            shapes = [spec.shape if spec.on_host else given.get(spec.name, spec.shape) for spec in signature.inputs]
+            values = {spec.name: _filled(given[spec.name], spec.shape) for spec in signature.inputs if spec.on_host}
+            with suppress(InputError):  # then all count as data-dependent, which is only slower
+                call = Call(signature, shapes, values)
+                results = zip(signature.outputs, self._context_for(call).output_shapes(call) if found else ())
+                found = {spec.name for spec, shape in results if -1 in shape}
+            self.loaded.data_dependent = found
+        return self.loaded.data_dependent
+
+    def staging(self, layout: Layout) -> tuple[int, ...]:
+        """The lane's own memory for a call. Not between `begin` and `end`."""
+        if layout.total > self._staging.size:
+            self.drop_graphs()
+            self._staging.reserve(layout.total)
+        return layout.addresses_at(self._staging.address)
+
+    def run(self, layout: Layout, stream: int, mirror: int = 0) -> None:
+        """On its staging memory. With `mirror`, a pinned twin of that, it copies in before and out after."""
+        graph = self.graphs.get((layout, mirror))
+        if graph:
+            return self.launch(graph, stream)
+        self._run_staged(layout, stream, mirror, self._wants_graph(layout, mirror))
+
+    def _run_staged(self, layout: Layout, stream: int, mirror: int, capture: bool) -> None:
+        addresses = layout.addresses_at(self._staging.address)
+        self._enqueue(self._context_for(layout.call, stream), layout, addresses, stream, mirror)
+        if capture:
+            self._capture(layout, addresses, mirror, stream)
+
+    def run_in_place(self, layout: Layout, addresses: tuple[int, ...], stream: int) -> None:
+        """On the caller's device memory, from `begin` to `end`."""
+        graph = self.graphs.get((layout, addresses))
+        staged = graph or self.graphs.get((layout, 0))
+        usable = bool(staged) or layout.usable_in_place(addresses)
+        capture = not staged and self._wants_graph(layout, 0)
+        if not staged and (capture or not usable):
+            self.staging(layout)
+        self.begin(stream)
+        try:
+            if graph:
+                self.launch(graph, stream)
+            elif staged or capture or not usable:  # two copies on the device cost less than launching kernel by kernel
+                self.exchange(layout, addresses, 0, stream)
+                self.launch(staged, stream) if staged else self._run_staged(layout, stream, 0, capture)
+                self.exchange(layout, addresses[layout.input_count :], layout.input_count, stream)
+                # Only now, while the GPU works, is there time to count.
+                if staged and self._wants_graph(layout, addresses) and layout.usable_in_place(addresses):
+                    self._capture(layout, addresses, addresses, stream)
+            else:
+                self._enqueue(self._context_for(layout.call, stream), layout, addresses, stream, 0)
+        finally:
+            self.end(stream)
+
+    def exchange(self, layout: Layout, theirs: Sequence[int], first: int, stream: int) -> None:
+        """Copies the inputs into the staging memory or, where `first` is the first output's place, the outputs out."""
+        base, last, code = self._staging.address, len(layout.sizes) if first else layout.input_count, 0
+        for address, offset, size in zip(theirs, layout.offsets[first:last], layout.sizes[first:last]):
+            if size and not code:
+                code = (
+                    self._copy(address, base + offset, size, stream)
+                    if first
+                    else self._copy(base + offset, address, size, stream)
+                )
+        if code:
+            raise driver.failure("copying on the GPU", code)
+
+    def _enqueue(self, context: Context, layout: Layout, addresses: Sequence[int], stream: int, mirror: int) -> None:
+        if stream <= driver.PER_THREAD_STREAM:  # on a default stream, TensorRT waits for the GPU
+            self._hand_over(stream, self.stream)
+            try:
+                return self._enqueue(context, layout, addresses, self.stream, mirror)
+            finally:
+                self._hand_over(self.stream, stream)
+        if mirror:
+            driver.copy(addresses[0], mirror, layout.split, stream)
+        context.enqueue(layout, addresses, stream)
+        if mirror:
+            driver.copy(mirror + layout.split, addresses[0] + layout.split, layout.total - layout.split, stream)
+
+    def _hand_over(self, earlier: int, later: int) -> None:
+        self.end(earlier)
+        self.begin(later)
+
+    def _wait(self, stream: int | None) -> None:
+        """For all of the lane's work, with what it has just queued on `stream`."""
+        if stream is not None:
+            self.end(stream)
+        self.settle()
+
+    def _wants_graph(self, layout: Layout, where: object) -> bool:
+        in_place = isinstance(where, tuple)
+        sole_context = not self.loaded.signature.shares_profiles
+        if not (self.loaded.use_graphs and layout.plain) or (sole_context and (in_place or self.is_exposed)):
+            return False
+        idle = self._policy.idle(self.graphs.values())
+        if idle:
+            self.drop_graphs(idle)
+        return self._policy.wants((layout, where), in_place, self.graphs.values())
+
+    def _capture(self, layout: Layout, addresses: Sequence[int], where: Any, stream: int) -> None:
+        """The staging memory holds this call's inputs, on which a new context can finish its lazy set-up."""
+        mirror, in_place = where if isinstance(where, int) else 0, isinstance(where, tuple)
+        self._wait(stream)
+        handle = None
+        with driver.beside_capture(), suppress(TrtsafeError):  # as for want of memory: calls work without
+            if not self._can_capture():
+                return self._policy.postpone()
+            context = self._context
+            if self.loaded.signature.shares_profiles or not context:
+                context = self._new_context(layout.call)
+                context.enqueue(layout, layout.addresses_at(self._staging.address), self.stream)
+                self._wait(self.stream)
+            main, *others = self._capture_streams
+            api.set_aux_streams(context.trt, others)
+            driver.begin_capture(main)
+            try:
+                self._enqueue(context, layout, addresses, main, mirror)
+            except BaseException:
+                driver.library().cuGraphExecDestroy(driver.end_capture(main))
+                raise
+            handle = driver.end_capture(main)
+        if not handle:
+            return self._policy.failed()
+        self.graphs[layout, where] = Graph(handle, context, (layout, where), in_place)
+        if not layout.seconds and not in_place:
+            for _ in range(2):  # the first launch also uploads it
+                start = time.perf_counter()
+                self.launch(self.graphs[layout, where], self.stream)
+                self._wait(self.stream)
+                layout.seconds = time.perf_counter() - start
+
+    def _can_capture(self) -> bool:
+        """Without a sheltered stream, another thread's device-wide wait could meet the capture, so none may exist."""
+        while len(self._capture_streams) <= api.aux_stream_count(self.loaded.engine):
+            self._capture_streams.append(self.device.create_capture_stream())
+        return (
+            self.device.can_shelter()
+            or sum(not it.name.startswith(HELPER_THREADS) for it in threading.enumerate()) == 1
+        )
+
+    def drop_graphs(self, graphs: Sequence[Graph] | None = None) -> None:
+        """Default: all. Not between `begin` and `end`."""
+        self.settle()
+        for graph in list(self.graphs.values()) if graphs is None else graphs:
+            del self.graphs[graph.key]
+            driver.library().cuGraphExecDestroy(graph.handle)
+
+    def _new_context(self, call: Call, engine: Any = None) -> Context:
+        context = Context(self.loaded, self._workspace.address, engine)
+        context.set_to(call, self.stream)
+        return context
+
+    def _context_for(self, call: Call | None, stream: int | None = None) -> Context:
+        """The context for calls without a graph. `stream` has work of this call's already."""
+        if self._context is None:
+            self._context = Context(self.loaded, self._workspace.address)
+        if self.graphs and not self.loaded.signature.shares_profiles:  # the only context was lent to a graph
+            self._wait(stream)
+            self.drop_graphs()
+            self._policy.postpone()
+        if call and (self._context.call is not call or self.is_exposed):
+            if self._ran_unsized and call is not self._ran_unsized.call:
+                self._ran_unsized = None
+            if not self._context.has_profile(call):
+                self._wait(stream)
+            self._context.set_to(call, self.stream)
+        return self._context
+
+    def expose_context(self) -> Any:
+        """Hands out TensorRT's own context, whose state is therefore set anew for every call."""
+        self._find_data_dependent()
+        self.is_exposed = True
+        return self._context_for(None).trt
+
+    def run_and_wait(self, layout: Layout) -> dict[int, tuple[Shape, int]]:
+        """For a layout that is not plain. Returns the shape and address of each output that lies elsewhere, by place."""
+        # A TensorRT 8 plan crashes on calling the allocator of a later runtime. Without an allocator it keeps the
+        # input shapes of its context's first run, so other shapes need a new context.
+        with_allocator = not self.loaded.old_plan or api.is_before(10)
+        if layout.data_dependent and not with_allocator and layout is not self._ran_unsized:
+            if self.is_exposed:
+                raise EngineError("This TensorRT 8 plan needs a new context for each shape, and its context is in use.")
+            self._context, self._ran_unsized = None, layout
+        context = self._context_for(layout.call, self.stream)
+        names = {index: layout.specs[index].name for index in layout.data_dependent}
+        for name in names.values():
+            if name not in self._unsized:
+                self._unsized[name] = UnsizedOutput(name, Memory(self.device), with_allocator)
+            self._unsized[name].prepare(context.trt)
+        try:
+            context.enqueue(layout, layout.addresses_at(self._staging.address), self.stream)
+        finally:
+            self._wait(self.stream)
+            for output in self._unsized.values():
+                if output.error:
+                    raise output.error
+        on_host = {index: spec.name for index, spec in enumerate(layout.specs) if spec.on_host}
+        found = {index: (layout.shapes[index], context.host[name].ctypes.data) for index, name in on_host.items()}
+        return {**found, **{index: self._unsized[name].result(context.trt) for index, name in names.items()}}
+
+    def record(self, layout: Layout, addresses: tuple[int, ...], workspace: int, stream: int) -> None:
+        """Adds the engine to a graph that the caller is capturing. Its context then stays as it is until `close`."""
+        loaded, key = self.loaded, (layout, addresses, workspace)
+        if key not in loaded.recorded:
+            context = self._new_context(layout.call, None if loaded.signature.shares_profiles else loaded.deserialize())
+            # TensorRT needs one real run first, and the caller's inputs do not exist yet.
+            staging = self.staging(layout)
+            self.begin(self.stream)
+            driver.call("cuMemsetD8Async", staging[0], 0, layout.total, self.stream)
+            context.enqueue(layout, staging, self.stream)
+            self._wait(self.stream)
+            api.set_workspace(context.trt, workspace, loaded.workspace_size, loaded.old_plan)
+            loaded.recorded[key] = context
+        loaded.recorded[key].enqueue(layout, addresses, stream)
+
+    def layer_times(self, layout: Layout, runs: int) -> dict[str, list[float]]:
+        """Milliseconds, run by run, on what the staging memory holds."""
+        sole_context = not self.loaded.signature.shares_profiles
+        context = self._new_context(layout.call, self.loaded.deserialize() if sole_context else None)
+        times = api.attach_profiler(context.trt)
+        self.settle()
+        for _ in range(runs):
+            context.enqueue(layout, layout.addresses_at(self._staging.address), self.stream)
+            self._wait(self.stream)
+        return times
+
+    def close(self, interrupted: bool = False) -> None:
+        """An interrupted lane cannot tell what it has queued, or where."""
+        stream, self.stream = self.stream, 0
+        if not stream or driver.forked():
+            return
+        # After a fault on the GPU every call fails, and there is nothing left to free.
+        with suppress(EngineError), self.device, driver.beside_capture():
+            if interrupted:
+                driver.call("cuCtxSynchronize")
+            self.drop_graphs()
+            self.desks.clear()
+            self._context = None
+            for memory in (self._workspace, self._staging, *(each.memory for each in self._unsized.values())):
+                memory.free()
+            driver.call("cuEventDestroy_v2", self._event)
+            for each in (stream, *self._capture_streams):
+                driver.call("cuStreamDestroy_v2", each)
+        del self.loaded
+
+    def __del__(self) -> None:
+        """Ctrl-C can strike between the pool and the owner, so that neither has it."""
+        with suppress(Exception):
+            self.close(interrupted=True)
+
+
+def _filled(values: Shape, shape: Shape) -> Shape:
+    """TensorRT 8 tells only the first of a shape tensor's values."""
+    return values if len(values) == math.prod(shape) else values[:1] * math.prod(shape)

@@ -1,0 +1,62 @@
+"""All that follows from one call's shapes."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Sequence
+
+import numpy as np
+
+from . import driver, dtypes
+from .signature import Shape, Signature
+
+
+class Call:
+    """The inputs' side, which a context is set to."""
+
+    def __init__(self, signature: Signature, shapes: Sequence[Shape], values: dict[str, Shape]) -> None:
+        self.profile = signature.choose_profile(shapes, values)
+        self.specs = signature.inputs + signature.outputs
+        self.input_shapes, self.input_count = tuple(shapes), len(shapes)
+        self.values = values  # of the shape tensors
+
+    def host_arrays(self) -> dict[str, Any]:
+        return {
+            spec.name: np.array(self.values.get(spec.name, [0] * max(math.prod(spec.shape), 1)), spec.stored)
+            for spec in self.specs
+            if spec.on_host
+        }
+
+
+class Layout:
+    """Shapes, sizes and offsets run over the inputs, then the outputs. All lanes share it."""
+
+    def __init__(self, call: Call, output_shapes: Sequence[Shape], aliases: dict[int, int]) -> None:
+        """`aliases` gives, by place, the input whose memory an output must have."""
+        self.call, self.specs, self.input_count = call, call.specs, call.input_count
+        self.shapes = (*call.input_shapes, *output_shapes)
+        self.data_dependent = [index for index, shape in enumerate(self.shapes) if -1 in shape]
+        self.plain = not (self.data_dependent or aliases or any(spec.on_host for spec in self.specs))
+        pairs = list(zip(self.specs, self.shapes))
+        self.sizes = [0 if -1 in shape else dtypes.byte_size(spec.stored, shape) for spec, shape in pairs]
+        self.carried = [dtypes.carried_shape(spec.stored, shape) for spec, shape in pairs]
+        ends = [0]
+        for size in self.sizes:  # an empty tensor needs an address of its own too
+            ends.append(ends[-1] + -(-max(size, 1) // driver.ALIGNMENT) * driver.ALIGNMENT)
+        self.offsets = [ends[aliases.get(place, place)] for place in range(len(pairs))]
+        self.split, self.total = ends[self.input_count], ends[-1]
+        self.seconds = 0.0  # what a replay takes, once a lane has a graph for it
+
+    def addresses_at(self, base: int) -> tuple[int, ...]:
+        return tuple(base + offset for offset in self.offsets)
+
+    def usable_in_place(self, addresses: Sequence[int]) -> bool:
+        """Whether TensorRT may be given these: each aligned, and no output on top of another tensor."""
+        if any(not address or address % driver.ALIGNMENT for address in addresses):
+            return False
+        return not any(
+            addresses[other] < addresses[output] + self.sizes[output]
+            and addresses[output] < addresses[other] + self.sizes[other]
+            for output in range(self.input_count, len(addresses))
+            for other in range(output)
+        )

@@ -1,0 +1,140 @@
+"""Device and pinned memory, from pycuda where it is installed."""
+
+from __future__ import annotations
+
+import sys
+from contextlib import contextmanager, suppress
+from functools import lru_cache
+from typing import Any, Iterator
+
+import numpy as np
+
+from ..errors import EngineError
+from . import api, driver
+
+MOST_LENT = 512 << 20  # pinned bytes that one engine's results may hold
+
+
+@lru_cache(maxsize=None)
+def _pycuda(index: int) -> tuple[Any, Any]:
+    """Its driver module and its handle on the primary context."""
+    try:
+        import pycuda.driver as cuda
+    except (ImportError, OSError):
+        return None, None
+    cuda.init()
+    return cuda, api.keep_forever(cuda.Device(index).retain_primary_context())
+
+
+@contextmanager
+def _allocating(device: driver.Device) -> Iterator[Any]:
+    """pycuda keeps a stack of its own. Its push replaces the top of the driver's, so give it one of ours."""
+    cuda, context = _pycuda(device.index)
+    with device, driver.beside_capture():
+        if context:
+            context.push()
+        try:
+            yield cuda
+        finally:
+            if context:
+                context.pop()
+
+
+class Memory:
+    """A block that grows when asked. Whoever grows or frees it has waited for its users."""
+
+    def __init__(self, device: driver.Device, pinned: bool = False) -> None:
+        self.address = self.size = 0
+        self._device, self._pinned = device, pinned
+        self._owner: Any = None
+
+    def reserve(self, size: int) -> int:
+        """Exact at first, which suits a fixed shape; then with room, so that rising shapes rarely reallocate."""
+        if size > self.size or not self.address:
+            size = max(size, self.size + self.size // 2, driver.ALIGNMENT)
+            self.free()
+            with _allocating(self._device) as cuda:
+                self.address, self.size = self._allocate(cuda, size), size
+        return self.address
+
+    def _allocate(self, cuda: Any, size: int) -> int:
+        if not cuda:
+            return driver.create("cuMemAllocHost_v2" if self._pinned else "cuMemAlloc_v2", size)
+        try:
+            if not self._pinned:
+                self._owner = cuda.mem_alloc(size)
+                return int(self._owner)
+            array = cuda.pagelocked_empty(size, np.uint8)
+        except cuda.MemoryError as error:
+            raise driver.out_of_memory(f"allocating {size >> 20} MiB") from error
+        self._owner = array.base
+        return array.ctypes.data
+
+    def free(self) -> None:
+        address, owner, self.address, self.size, self._owner = self.address, self._owner, 0, 0, None
+        if address and (driver.forked() or sys.is_finalizing()):  # the parent's, or the system takes it back
+            api.keep_forever(owner)
+        elif address:
+            with suppress(EngineError), _allocating(self._device):  # without it, pycuda leaks on any other thread
+                if owner is None:
+                    driver.call("cuMemFreeHost" if self._pinned else "cuMemFree_v2", address)
+                else:
+                    owner.free()
+
+    def __del__(self) -> None:
+        with suppress(Exception):  # after a fault on the GPU, or as Python exits
+            self.free()
+
+
+class _Bytes:
+    """Pinned memory as NumPy sees it. It goes back to `home` when the last array on it dies."""
+
+    def __init__(self, memory: Memory, size: int, home: list[Memory] | None) -> None:
+        self.__array_interface__ = {"data": (memory.address, False), "shape": (size,), "typestr": "|u1", "version": 3}
+        self._memory, self._home = memory, home
+
+    def __del__(self) -> None:
+        if self._home is not None:
+            self._home.append(self._memory)
+
+
+def as_bytes(memory: Memory) -> Any:
+    return np.asarray(_Bytes(memory, memory.size, None))
+
+
+class Lender:
+    """Pinned memory for large results, which the GPU then fills with no copy on the host. Safe from any thread."""
+
+    def __init__(self, device: driver.Device) -> None:
+        self._device = device
+        self._returned: list[Memory] = []
+        self._sizes: list[int] = []
+
+    def lend(self, size: int) -> Any:
+        """An array of bytes. None if too much is lent already."""
+        for memory in self._returned[::-1]:
+            if size <= memory.size <= 2 * size and self._claim(memory):
+                return np.asarray(_Bytes(memory, size, self._returned))
+        for memory in self._returned[:]:
+            if sum(self._sizes) + size > MOST_LENT and self._claim(memory):
+                self._sizes.remove(memory.size)
+        self._sizes.append(size)
+        with suppress(EngineError):
+            if sum(self._sizes) <= MOST_LENT:
+                memory = Memory(self._device, pinned=True)
+                memory.reserve(size)
+                return np.asarray(_Bytes(memory, size, self._returned))
+        self._sizes.remove(size)
+        return None
+
+    def _claim(self, memory: Memory) -> bool:
+        try:
+            self._returned.remove(memory)
+        except ValueError:  # another thread was quicker
+            return False
+        return True
+
+    def close(self) -> None:
+        """What is still lent is freed when its arrays die."""
+        returned, self._returned = self._returned, []
+        returned.clear()

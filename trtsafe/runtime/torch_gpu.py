@@ -1,0 +1,30 @@
+"""All that we ask of torch's CUDA side. The public calls build objects, which takes longer than all our checks."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..optional import torch
+
+current_stream = getattr(
+    torch._C, "_cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream
+)
+is_capturing = getattr(torch._C, "_cuda_isCurrentStreamCapturing", torch.cuda.is_current_stream_capturing)
+empty = torch.empty
+
+
+def device(index: int) -> Any:
+    return torch.device("cuda", index)
+
+
+def _write_nothing(tensor: Any) -> None:
+    tensor.detach().unsqueeze(0)[:0].zero_()
+
+
+_increment_version = getattr(torch.autograd.graph, "increment_version", _write_nothing)
+
+
+def note_write(tensor: Any) -> None:
+    """Autograd then refuses a gradient that needs the old values, as it does after torch's own `out=`."""
+    if not tensor.is_inference():
+        _increment_version(tensor)
