@@ -9,6 +9,7 @@ import itertools
 import json
 import statistics
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from importlib.util import find_spec
 
@@ -33,6 +34,7 @@ MODELS = {
     "ResNet-18": (torchvision.models.resnet18, (1, *IMAGE)),
     "ResNet-50": (torchvision.models.resnet50, (1, *IMAGE)),
     "ResNet-50, batch 32": (torchvision.models.resnet50, (32, *IMAGE)),
+    "Upscaler": (lambda: nn.Sequential(nn.Conv2d(3, 12, 3, padding=1), nn.PixelShuffle(2)), (1, 3, 540, 960)),
 }
 BATCHES = (1, 2, 4, 8)
 
@@ -51,7 +53,7 @@ def bare_replay(engine, x, stream):
     driver.begin_capture(stream.cuda_stream)
     context.execute_async_v3(stream.cuda_stream)
     graph, launch = driver.end_capture(stream.cuda_stream), driver.library().cuGraphLaunch
-    handle = driver.c_void_p(stream.cuda_stream)
+    handle = stream.cuda_stream
 
     def run(_, context=context):
         launch(graph, handle)
@@ -110,11 +112,37 @@ def medians(runners, inputs, model, stream, calls, on_gpu=True):
     return {name: round(statistics.median(values) * 1e6, 1) for name, values in times.items()}
 
 
-def per_batch(results, count):
-    start = time.perf_counter()
-    for _ in results:
-        pass
-    return (time.perf_counter() - start) / count * 1e6
+def per_batch(loops, count, stream):
+    """Each loop goes through `count` batches."""
+    times = {name: [] for name in loops}
+    for _, (name, loop) in itertools.product(range(ROUNDS + 1), loops.items()):
+        start = time.perf_counter()
+        for _ in loop():
+            pass
+        stream.synchronize()
+        times[name].append((time.perf_counter() - start) / count * 1e6)
+    return {name: round(statistics.median(values[1:]), 1) for name, values in times.items()}
+
+
+def in_threads(engine, batches, count):
+    def work(first):
+        for batch in batches[first::count]:
+            engine(batch)
+
+    with ThreadPoolExecutor(count) as threads:
+        yield from threads.map(work, range(count))
+
+
+def ways_to_call(engine, x, model, stream, calls):
+    name, out = engine.inputs[0].name, engine(x)
+    ways = {
+        "plain": lambda x: engine(x),
+        "by name": lambda x: engine(**{name: x}),
+        "out=": lambda x: engine(x, out=out),
+    }
+    figures = medians(ways, [x], model, stream, calls)
+    with torch.cuda.stream(torch.cuda.default_stream()):
+        return {**figures, **medians({"default stream": ways["plain"]}, [x], model, torch.cuda.default_stream(), calls)}
 
 
 def measure(name, stream, level):
@@ -127,7 +155,7 @@ def measure(name, stream, level):
         engine = trtsafe.build(model, [x], precision="fp16", optimization_level=level)
         builds[attempt] = round(time.perf_counter() - start, 2)
 
-    calls, array = 1000 if shape[0] == 1 else 150, x.cpu().numpy()
+    calls, array = 1000 if x.numel() < 1e6 else 150, x.cpu().numpy()
     tensors = {"trtsafe": engine, "bare graph replay": bare_replay(engine, x, stream)}
     arrays = {"trtsafe": engine, "pycuda loop": pycuda_loop(engine)}
     if find_spec("torch2trt"):
@@ -136,25 +164,33 @@ def measure(name, stream, level):
     from trtsafe.torch2trt import TRTModule
 
     tensors["trtsafe's TRTModule"] = TRTModule(engine)
-    changing = {key: tensors[key] for key in ("trtsafe", "torch2trt") if key in tensors}
     if find_spec("polygraphy"):
         tensors["Polygraphy"], arrays["Polygraphy"] = polygraphy(engine, copy_outputs_to_host=False), polygraphy(engine)
     figures = {
         "build, seconds": builds,
-        "GPU tensors": medians(tensors, [x], model, stream, calls),
+        "GPU tensors": medians(
+            {key: run for key, run in tensors.items() if key != "Polygraphy"}, [x], model, stream, calls
+        ),
         "a different tensor each call": medians(
-            changing, [torch.randn_like(x) for _ in range(100)], model, stream, calls
+            {key: run for key, run in tensors.items() if key != "bare graph replay"},
+            [torch.randn_like(x) for _ in range(100)],
+            model,
+            stream,
+            calls,
         ),
         "NumPy": medians(arrays, [array], model, stream, calls, on_gpu=False),
     }
-    if shape[0] > 1:
-        batches = [array.copy() for _ in range(8)] * 12
-        loops = {key: lambda run=run: map(run, batches) for key, run in arrays.items()}
-        loops["trtsafe map"] = lambda: engine.map(batches)
-        figures["NumPy, per batch of a stream"] = {
-            key: round(statistics.median(per_batch(loop(), len(batches)) for _ in range(3)), 1)
-            for key, loop in loops.items()
-        }
+    figures["ways to call"] = ways_to_call(engine, x, model, stream, calls)
+    count = calls // 8 * 8
+    on_host, on_gpu = [array.copy() for _ in range(8)] * (count // 8), [x.clone() for _ in range(8)] * (count // 8)
+    loops = {
+        "GPU tensors, a loop": lambda: map(engine, on_gpu),
+        "GPU tensors, map": lambda: engine.map(on_gpu),
+        "NumPy, a loop": lambda: map(engine, on_host),
+        "NumPy, map": lambda: engine.map(on_host),
+        "NumPy, 8 threads": lambda: in_threads(engine, on_host, 8),
+    }
+    figures["each batch of many"] = per_batch(loops, count, stream)
     return figures
 
 

@@ -68,3 +68,14 @@ class Encoder(nn.Module):
             x = first_norm(x + merge((weights @ value).transpose(1, 2).reshape(batch, length, -1)))
             x = second_norm(x + feed(x))
         return x
+
+
+class Function(nn.Module):
+    """`function` gets the arguments, and then the layers."""
+
+    def __init__(self, function, *layers):
+        super().__init__()
+        self.function, self.layers = function, nn.ModuleList(layers)
+
+    def forward(self, *x):
+        return self.function(*x, *self.layers)

@@ -15,7 +15,9 @@ TYPE_CHECKING = False  # importing `typing` would take most of the start-up budg
 if TYPE_CHECKING:
     from .builder.checking import verify
     from .builder.pipeline import build
+    from .compiling import compile
     from .loader.activation import activate, configure, status
+    from .module import engines
     from .runtime.driver import has_gpu
     from .runtime.engine import Engine, load
     from .runtime.timing import benchmark
@@ -31,7 +33,9 @@ __all__ = [
     "activate",
     "benchmark",
     "build",
+    "compile",
     "configure",
+    "engines",
     "has_gpu",
     "load",
     "status",
@@ -48,6 +52,8 @@ _HOMES = {
     "load": "runtime.engine",
     "benchmark": "runtime.timing",
     "build": "builder.pipeline",
+    "compile": "compiling",
+    "engines": "module",
     "verify": "builder.checking",
     "wrap": "torch2trt",
 }
@@ -83,3 +89,7 @@ def _before_import(name: str) -> "hook.Runner":
 
 if os.environ.get("TRTSAFE_DISABLE") != "1" and sys.platform in ("linux", "win32"):
     hook.install(_WATCHED, _before_import)
+if os.environ.get("TRTSAFE_TORCH2TRT") == "1":
+    from .shim import install as _serve_torch2trt
+
+    _serve_torch2trt()

@@ -106,3 +106,47 @@ def filler(tree: Any, constant: Callable[[Any], Any] | None = None) -> Callable[
         return value
 
     return fill
+
+
+def reader(tree: Any, path: str) -> Callable[[Any, list[Any]], None]:
+    """A function that puts a value's tensors in their places, and raises `InputError` if the rest of it differs."""
+    if isinstance(tree, Slot):
+        place = tree.place
+        return lambda value, tensors: tensors.__setitem__(place, value)
+    if isinstance(tree, Constant):
+
+        def compare(value: Any, _: list[Any]) -> None:
+            if value is not tree.value and not same(tree.value, value):
+                shown = "a tensor" if torch.is_tensor(value) else f"{value!r:.80}"
+                raise InputError(f"Argument {path} is {shown}, but the engine has {tree.value!r:.80} built in.")
+
+        return compare
+    items = {key: reader(item, f"{path}[{key!r}]") for key, item in tree.items.items()}
+    attributes = {name: reader(item, f"{path}.{name}") for name, item in tree.attributes.items() if name not in items}
+
+    def read(value: Any, tensors: list[Any]) -> None:
+        for readers, found in ((items, items_of(value)), (attributes, attributes_of(value) if attributes else {})):
+            if found.keys() != readers.keys():
+                raise InputError(
+                    f"Argument {path} is nested otherwise than the engine was built for: it is a "
+                    f"{type(value).__name__} with {list(found)}, not a {tree.kind.__name__} with {list(readers)}."
+                )
+            for key, item in found.items():
+                readers[key](item, tensors)
+
+    return read
+
+
+def same(built_in: Any, given: Any) -> bool:
+    """Objects that define no equality are the same if their attributes are."""
+    if torch.is_tensor(given) or isinstance(given, np.ndarray):
+        return False
+    if built_in == given:
+        return True
+    is_plain = (
+        type(built_in) is type(given)
+        and not any("__eq__" in vars(it) for it in type(given).__mro__[:-1])
+        and not isinstance(given, _ATOMS)
+    )
+    ours, theirs = (attributes_of(built_in), attributes_of(given)) if is_plain else ({}, {})
+    return is_plain and ours.keys() == theirs.keys() and all(same(ours[name], theirs[name]) for name in ours)

@@ -2,7 +2,6 @@
 
 import copy
 import itertools
-import sys
 
 import trtsafe
 from trtsafe.builder.verify import onnx_reference
@@ -35,30 +34,18 @@ def test_build_save_and_load(tmp_path):
 def test_a_lower_precision_shrinks_the_plan(typed, compiles, precision, low, high):
     model, x = nn.Sequential(nn.Linear(1024, 1024), nn.ReLU(), nn.Linear(1024, 1024)), torch.randn(8, 1024)
     options = {"precision": precision, "calibration": [x] if precision == "int8" else None}
-    if precision == "bf16" and sys.version_info < (3, 11):
-        with pytest.raises(trtsafe.BuildError, match="nvidia-modelopt"):
-            trtsafe.build(model, [x], **options)
-        return
     engine = trtsafe.build(model, [x], **options)
     assert low < len(engine.plan) / len(trtsafe.build(model, [x], precision="fp32").plan) < high
     assert engine.inputs[0].dtype == engine.outputs[0].dtype == "float32"
-    if precision != "bf16":  # ONNX Runtime has no bf16 on the CPU
-        assert 0 < relative_error(on_cpu(compiles[0], x)[0], model(x)) < 0.03
+    assert 0 < relative_error(on_cpu(compiles[0], x)[0], model(x)) < 0.03
 
 
 def test_chosen_layers_stay_in_fp32(typed, compiles):
-    from onnx.reference import ReferenceEvaluator  # unlike ONNX Runtime, it really computes in fp16
-
     model, x = models.Overflowing(), torch.randn(2, 1024)
     errors = []
     for keep in ([], ["norm"]):
         trtsafe.build(model, [x], precision="fp16", keep_fp32=keep, check=False)
-        ordered = copy.deepcopy(compiles[-1].model)
-        from onnxruntime.transformers.onnx_model import OnnxModel
-
-        OnnxModel.graph_topological_sort(ordered.graph)
-        with np.errstate(all="ignore"):
-            errors.append(relative_error(ReferenceEvaluator(ordered).run(None, {"x": x.numpy()})[0], model(x)))
+        errors.append(relative_error(on_cpu(compiles[-1], x)[0], model(x)))
     assert errors[0] > 0.5 > 0.01 > errors[1]
     with pytest.raises(trtsafe.BuildError, match=r"no submodule, node or operator 'nrom'. Did you mean 'norm'"):
         trtsafe.build(model, [x], precision="fp16", keep_fp32="nrom")

@@ -31,12 +31,52 @@ def test_fp32_is_not_tf32():
     assert relative_error(build(model, [x], precision="fp32")(x), model.double()(x.double())) < 1e-5
 
 
-def test_an_overflow_in_fp16_is_caught_and_can_be_mended():
+def test_an_overflow_in_fp16_is_caught_and_mended():
     model, x = models.Overflowing().cuda(), torch.randn(512, 1024, device="cuda")
-    with pytest.raises(trtsafe.BuildError, match=r"(?s)fp16 engine for Overflowing is wrong.*keep_fp32") as caught:
-        build(model, [x], precision="fp16")
-    print(caught.value)
+    assert not relative_error(build(model, [x], precision="fp16", check=False)(x), model(x)) < 0.5
+    engine = build(model, [x], precision="fp16")
+    assert (engine.check.kept_fp32, relative_error(engine(x), model(x)) < 1e-2) == (("norm",), True)
     assert relative_error(build(model, [x], precision="fp16", keep_fp32=["norm"])(x), model(x)) < 1e-2
+
+
+def test_verify_holds_a_saved_engine_against_the_users_data(tmp_path):
+    model, x = models.Overflowing().cuda(), torch.randn(512, 1024, device="cuda")
+    model.first.bias.data.zero_()
+    build(model, [x / 1000], precision="fp16").save(tmp_path / "e")
+    check = trtsafe.verify(tmp_path / "e", model, [x / 1000, x / 2000])
+    assert (check.ran, check.tolerance, "on batch 1" in check.errors) == ("engine", 0.03, True)
+    with pytest.raises(trtsafe.BuildError, match="wrong on batch 1: output 'output'"):
+        trtsafe.verify(tmp_path / "e", model, [x / 1000, x])
+    source = onnx_model("g (float[64] x) => (float[64] y) { y = Neg(x) }")
+    assert trtsafe.verify(build(source), source, np.ones(64, np.float32)).worst == 0
+
+
+def test_the_checks_own_inputs_leave_cuda_alive():
+    table = torch.nn.Embedding(64, 2)
+    model = models.Function(lambda x, table: x + table(torch.arange(x.size(1)).cuda()), table).cuda()
+    with pytest.raises(trtsafe.BuildError, match="Narrow shapes="):
+        build(model, [torch.rand(1, 8, 2).cuda()], shapes=[((1, 1, 2), (1, 8, 2), (1, 128, 2))])
+    assert torch.ones(2).cuda().sum().item() == 2
+
+
+def test_profiles_that_a_hook_adds_are_listed():
+    def add(network, config):
+        profile = network.builder.create_optimization_profile()
+        profile.set_shape("x", (9,), (10,), (11,))
+        config.add_optimization_profile(profile)
+
+    engine = build(onnx_model("g (float[N] x) => (float[N] y) { y = Neg(x) }"), shapes={"x": (4,)}, hook=add)
+    assert trtsafe.Engine(engine.plan).profiles == ({"x": ((4,),) * 3}, {"x": ((9,), (10,), (11,))})
+
+
+def test_benchmark_gives_a_module_its_inputs_by_name():
+    class Decoder(torch.nn.Module):
+        def forward(self, ids, past=None, mask=None):
+            assert past is None
+            return ids * 2.0 * mask
+
+    ids = torch.ones(1, 4, device="cuda")
+    assert len(trtsafe.benchmark(build(Decoder(), {"mask": ids, "ids": ids}), Decoder(), seconds=0.05).results) == 2
 
 
 def test_an_onnx_model_is_checked_too():

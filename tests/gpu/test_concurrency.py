@@ -1,6 +1,7 @@
 """Streams, threads, the user's own graphs, and `map`."""
 
 import itertools
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import trtsafe
@@ -104,3 +105,50 @@ def test_map_on_an_engine_that_is_closed_midway():
     engine.close()
     with pytest.raises(trtsafe.EngineError, match="closed"):
         next(results)
+
+
+def test_a_thread_that_synchronizes_beside_10_000_calls_of_changing_shapes():
+    engine, stop, tensor = zoo.load("dynamic"), threading.Event(), torch.randn(300, 64, device="cuda")
+    array, captured = tensor.cpu().numpy(), set()
+
+    def synchronize():
+        while not stop.is_set():
+            torch.cuda.synchronize()
+
+    with ThreadPoolExecutor(1) as threads:
+        waiting = threads.submit(synchronize)
+        try:
+            for step in range(10_000):
+                count = step // 40 + 1
+                y = engine(array[:count] if step // 20 % 2 else tensor[:count])
+                if step % 20 == 19:
+                    assert_right(y, array[:count])
+                    captured.update(graph.key for graph in engine.open().graphs())
+        finally:
+            stop.set()
+        waiting.result()
+    assert len(captured) > 64
+
+
+def test_map_overlaps_gpu_tensors_from_a_source_that_reuses_its_buffer(monkeypatch):
+    monkeypatch.setattr("trtsafe.runtime.calls.OVERLAP_SECONDS", 0)
+    engine, buffer = zoo.load("negate"), torch.zeros(1 << 16, device="cuda")
+    results = list(engine.map(torch.cuda._sleep(100_000) or buffer.fill_(step) for step in range(200)))
+    assert [set(y.unique().tolist()) for y in results] == [{-step} for step in range(200)]
+    assert len(engine.open()) > 1
+
+
+def test_large_results_are_the_callers_also_after_close():
+    with zoo.load("negate") as engine:
+        pinned = torch.ones(1 << 21).pin_memory().numpy()
+        results = [engine(pinned * step) for step in range(5)] + [engine(pinned)]
+    assert [set(np.unique(y)) for y in results] == [{0}, {-1}, {-2}, {-3}, {-4}, {-1}]
+
+
+def test_out_cannot_spoil_a_gradient():
+    engine, x, out = zoo.load("static"), torch.ones(1, 64).cuda(), torch.ones(1, 16).cuda()
+    for _ in range(8):
+        loss = (out * torch.ones_like(out, requires_grad=True)).sum()
+        engine(x, out=out)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()

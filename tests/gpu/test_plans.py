@@ -63,7 +63,9 @@ def test_int8_inputs_and_outputs(make):
 def plugin(tmp_path_factory):
     headers = os.environ.get("TENSORRT_INCLUDE") or pytest.skip("set TENSORRT_INCLUDE to TensorRT's headers")
     library = tmp_path_factory.mktemp("plugin") / "libcopy.so"
-    core = next(path for name, path in trtsafe.status().files("tensorrt").items() if name.startswith("libnvinfer.so"))
+    core = next(
+        path for name, path in trtsafe.status().selection.files("tensorrt").items() if name.startswith("libnvinfer.so")
+    )
     source = Path(__file__).with_name("copy_plugin.cu")
     subprocess.run(
         ["nvcc", "-w", "-shared", "-Xcompiler=-fPIC", f"-I{headers}", source, "-Xlinker", core, "-o", library],
@@ -109,4 +111,4 @@ def test_a_plugin_that_spoils_the_capture(plugin, mode, make):
 def test_doctor_runs_an_engine():
     shown = output_of(python("-m", "trtsafe", "doctor", "--require-gpu"))
     print(shown)
-    assert "run it: through the driver, torch, pycuda" in shown
+    assert "run it: through NumPy and pycuda, torch" in shown

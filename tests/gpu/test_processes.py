@@ -53,15 +53,41 @@ def test_an_exception_then_exit_is_clean(program):
     assert process.stderr.splitlines()[-1].startswith("trtsafe.errors.InputError")
 
 
-def test_without_pycuda_tensors_work_and_arrays_get_the_command(program):
+def test_without_pycuda_everything_works(program):
     code = """
         import torch
-        print(engine(torch.tensor(x).cuda()).tolist(), engine(torch.tensor(x)).tolist())
-        engine(x)
+        print(engine(torch.tensor(x).cuda()).tolist(), engine(torch.tensor(x)).tolist(), engine(x).tolist())
     """
-    process = program(code, "sys.modules['pycuda'] = None")
-    assert process.stdout == "[-1.0, -2.0] [-1.0, -2.0]\n"
-    assert "pip install pycuda" in process.stderr
+    assert output_of(program(code, "sys.modules['pycuda'] = None")) == "[-1.0, -2.0] [-1.0, -2.0] [-1.0, -2.0]\n"
+
+
+def test_a_stream_that_its_owner_frees_after_the_call(program):
+    code = """
+        import torch, pycuda.autoprimaryctx, pycuda.driver
+        tensor = torch.tensor(x).cuda()
+        for _ in range(12):
+            stream, out = pycuda.driver.Stream(), torch.empty_like(tensor)
+            with torch.cuda.stream(torch.cuda.ExternalStream(stream.handle)):
+                engine(tensor, out=out)
+            stream.synchronize()
+            del stream
+            assert engine(tensor).tolist() == engine(x).tolist() == out.tolist()
+        engine.close()
+        print("right")
+    """
+    assert output_of(program(code)) == "right\n"
+
+
+def test_a_large_array_in_a_thread_that_outlives_the_main_one(program):
+    code = """
+        import threading
+        def late():
+            threading.main_thread().join()
+            print(engine(large)[-1])
+        engine(large := numpy.ones(1 << 21, "f"))
+        threading.Thread(target=late).start()
+    """
+    assert output_of(program(code)) == "-1.0\n"
 
 
 def test_fork_is_explained(program):
@@ -134,7 +160,24 @@ def test_benchmark_compares_engines_and_modules():
 def test_bench_and_inspect_commands(tmp_path):
     file, figures = tmp_path / "my model.engine", tmp_path / "figures.json"
     file.write_bytes(zoo.plan("profiles"))
-    shown = output_of(python("-m", "trtsafe", "bench", file, "--shape", "x=20x64", "--json", figures, *TRUST))
+    shown = output_of(
+        python(
+            "-m",
+            "trtsafe",
+            "bench",
+            file,
+            "--shape",
+            "x=20x64",
+            "--json",
+            figures,
+            "--threads",
+            "4",
+            "--layers",
+            *TRUST,
+        )
+    )
+    timed = json.loads(figures.read_text())["results"][0]
+    assert (timed["threaded"]["lanes"] > 1, timed["layers"][0]["ms"] > 0) == (True, True), shown
     assert "###" in shown
     assert json.loads(figures.read_text())["results"][0]["shapes"] == {"x": [20, 64]}
     shown = output_of(python("-m", "trtsafe", "inspect", file, *TRUST))

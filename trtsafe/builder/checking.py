@@ -37,7 +37,7 @@ def given_cases(batches: Sequence[Arrays], first: str = "on the examples") -> li
 
 def run_module(subject: Subject, given: Sequence[Case], check: bool) -> list[str]:
     """Fills in the results for the user's own data, where the module lies. Returns the outputs' names."""
-    with subject.running(on_cpu=not any(example.is_cuda for example in subject.examples)) as reference:
+    with subject.running(on_cpu=False) as reference:
         for case in given if check else given[:1]:
             try:
                 case.expected = reference(case.arrays)

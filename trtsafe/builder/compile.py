@@ -22,6 +22,12 @@ _HANDLE_USERS = {
     "CUDNN": ("InstanceNormalization", "InstanceNormalization_TRT", "GroupNormalizationPlugin"),
     "CUBLAS": ("CustomFCPluginDynamic", "CustomQKVToContextPluginDynamic", "Normalize_TRT"),
 }
+_ADVICE = {
+    "NonZero": "this TensorRT has no indexing by a mask, nor nonzero(). Keep the shape with torch.where or topk.",
+    "Unique": "TensorRT has no unique(). Do that step outside, as trtsafe.compile would.",
+    "TopK": "TensorRT sorts out at most 3,840 values, of a count that is fixed. Take the best few with topk().",
+    "SequenceAt": "TensorRT has no lists whose length depends on the input. Index a stacked tensor instead.",
+}
 _first_builder: list[Any] = []
 
 
@@ -88,6 +94,8 @@ def _describe(error: Any, source: Source) -> str:
         if node and source.owner(node) in source.classes
         else f"node {source.plain_name(name)!r}"
     )
+    if operator in _ADVICE:
+        return f"{where}, {operator}: {_ADVICE[operator]}"
     if "plugin" in error.desc().lower():
         return f"{where}: operator {operator} is not supported. Rewrite it, or name a library in plugins=."
     return f"{where}, {operator}: {error.desc()}"

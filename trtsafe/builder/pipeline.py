@@ -88,7 +88,7 @@ def build(
         if input_names is not None:
             subject.input_names = list(input_names)
         tensors = [subject.examples, *map(subject.tensors_of, batches[1:])]
-        profiles = _profiles(shapes, subject.input_names, tensors, samples is not None, subject.label)
+        profiles = profiles_for(shapes, subject.input_names, tensors, samples is not None, subject.label)
         return job.from_module(subject, profiles, output_names, opset, _spread(tensors[1:]))
     if (input_names, output_names, opset) != (None, None, None):
         raise BuildError("input_names=, output_names= and opset= are for torch modules. An ONNX model has its own.")
@@ -98,11 +98,11 @@ def build(
     except InputError as error:
         raise BuildError(f"The examples do not fit {source.label}. {error}") from error
     names = [spec.name for spec in source.inputs]
-    profiles = _profiles(shapes, names, arrays or [source.inputs], samples is not None, source.label)
+    profiles = profiles_for(shapes, names, arrays or [source.inputs], samples is not None, source.label)
     return job.from_onnx(source, profiles, batches[:1] + _spread(arrays[1:]))
 
 
-def _profiles(shapes: Any, names: Sequence[str], batches: Sequence[Any], sampled: bool, label: str) -> list[Any]:
+def profiles_for(shapes: Any, names: Sequence[str], batches: Sequence[Any], sampled: bool, label: str) -> list[Any]:
     if len(names) != len(batches[0]):
         raise BuildError(f"{label} has {len(batches[0])} inputs, and input_names= has {len(names)}.")
     seen = {name: [tuple(batch[index].shape) for batch in batches] for index, name in enumerate(names)}

@@ -30,7 +30,11 @@ def check(source: Source, settings: Settings, has_calibration: bool, device: dri
             f"{source.label} has {min(clashing, default='quantized')} weights or values, so it cannot be built in "
             f"{precision}. Leave precision= out to keep its own types, or start from the fp32 model."
         )
-    if precision == "bf16" and api.has_precision_flags() and not hasattr(api.tensorrt().BuilderFlag, "BF16"):
+    if (
+        (precision == "bf16" or "bfloat16" in narrow)
+        and api.has_precision_flags()
+        and not hasattr(api.tensorrt().BuilderFlag, "BF16")
+    ):
         raise BuildError(f"{api.title()} has no bf16. Use fp16, or TensorRT 10 or later.")
     if precision == "bf16" and device and device.capability < (8, 0):
         raise BuildError(f"The {device.name} has no bf16, which came with Ampere. Use fp16.")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import threading
 from contextlib import ExitStack, contextmanager
-from typing import Any, Callable, Iterator, Mapping, Sequence
+from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
@@ -21,13 +21,20 @@ _one_at_a_time = threading.RLock()  # torch's exporters keep their state in glob
 _PRODUCTS = ("convolution", "mm", "addmm", "bmm", "baddbmm")
 
 
+class Arguments(NamedTuple):
+    """Examples that go both by position and by name."""
+
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+
+
 class Subject:
     """Arguments that are no tensors keep the values that they have in the examples."""
 
-    def __init__(self, module: Any, examples: Any, keywords: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, module: Any, examples: Any) -> None:
         self.module = getattr(module, "_orig_mod", module)  # from under `torch.compile`
         self.label = type(self.module).__name__
-        self.arguments, self.positional = named_arguments(self.module, examples, keywords)
+        self.arguments, self.positional = named_arguments(self.module, examples)
         self.tree, named = self._flatten(self.arguments, "The examples")
         self.input_names, self.examples = [name for name, _ in named], [tensor for _, tensor in named]
         self.result_tree: Any = None  # of the latest call
@@ -87,6 +94,7 @@ class Subject:
     @contextmanager
     def running(self, on_cpu: bool) -> Iterator[Reference]:
         """On the CPU a bad index is an exception. On the GPU it ends CUDA for the whole process."""
+        on_cpu = on_cpu or not any(example.is_cuda for example in self.examples)
         with self.copied(on_cpu) as module:
             yield Reference(self, module, on_cpu)
 
@@ -120,7 +128,7 @@ class Reference:
     """One copy of the module, called with arrays."""
 
     def __init__(self, subject: Subject, module: Any, on_cpu: bool) -> None:
-        self._subject, self._module, self._on_cpu = subject, module, on_cpu
+        self._subject, self.module, self._on_cpu = subject, module, on_cpu
         self.output_names: list[str] = []
 
     def __call__(self, arrays: Sequence[Any]) -> list[Any]:
@@ -128,14 +136,14 @@ class Reference:
         with ExitStack() as stack:
             for mode in (torch.no_grad(), _Unfused(), self._subject.supervised(self._on_cpu)):
                 stack.enter_context(mode)
-            outputs = self._subject.call(self._module, tensors)
+            outputs = self._subject.call(self.module, tensors)
         self.output_names = [name for name, _ in outputs]
         return [np.array(to_host(tensor)) for _, tensor in outputs]
 
     def state(self) -> dict[str, Any]:
         """A mark of each attribute, which differs once that has changed."""
         marks = {}
-        for path, part in self._module.named_modules():
+        for path, part in self.module.named_modules():
             own = {name: value for name, value in vars(part).items() if name not in vars(torch.nn.Module())}
             for name, value in {**own, **part._buffers, **part._parameters}.items():
                 held = [(it.shape, repr(it.detach().sum())) for it in tensors_in(value)]
@@ -150,12 +158,11 @@ class _Unfused(torch.overrides.TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
-def named_arguments(
-    module: Any, examples: Any, keywords: Mapping[str, Any] | None = None
-) -> tuple[dict[str, Any], int]:
+def named_arguments(module: Any, examples: Any) -> tuple[dict[str, Any], int]:
     """In `forward`'s order, and how many of them go by position."""
-    if isinstance(examples, Mapping):
-        examples, keywords = [], examples
+    keywords: Mapping[str, Any] = {}
+    if isinstance(examples, (Mapping, Arguments)):
+        examples, keywords = examples if isinstance(examples, Arguments) else ([], examples)
     values = list(examples) if isinstance(examples, (list, tuple)) else [examples]
     try:
         parameters = list(inspect.signature(module.forward).parameters.values())
@@ -163,7 +170,7 @@ def named_arguments(
         parameters = []
     names = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
     names += [f"input_{index}" for index in range(len(names), len(values))]
-    order, keywords = [each.name for each in parameters], keywords or {}
+    order = [each.name for each in parameters]
     by_keyword = {name: keywords[name] for name in (*order, *keywords) if name in keywords}
     return {**dict(zip(names, values)), **by_keyword}, len(values)
 

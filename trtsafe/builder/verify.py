@@ -119,6 +119,8 @@ class Judge:
                 unstable |= (other != exact) & ~np.asarray(near)
             for other in (it for it in rounded if it.shape == exact.shape and exact.dtype.kind == "f"):
                 leeway = np.fmax(leeway, 2 * np.abs(other - exact))
+            drowned = leeway > np.abs(exact)  # a few runs say little of each such value, and more of them all
+        leeway = np.where(drowned, leeway[drowned].max(initial=0), leeway)
         return np.where(unstable, np.inf, leeway)
 
     def _rounding(self, derived: set[str], seed: int, sign: int) -> Callable[..., Arrays]:

@@ -9,6 +9,7 @@ from typing import Sequence
 
 from .. import TrtsafeError, __version__
 from . import bench, build, doctor, inspect, pin, run
+from .options import in_flags
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -30,7 +31,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         options = parser.parse_args(arguments)
         return options.main(options)
     except TrtsafeError as error:
-        print(f"trtsafe: {error}", file=sys.stderr)
+        print(f"trtsafe: {in_flags(str(error))}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

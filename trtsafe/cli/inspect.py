@@ -1,9 +1,11 @@
-"""List a plan's inputs, outputs and profiles, and the version that built it."""
+"""List the inputs and outputs of a plan or an ONNX file, and what made it."""
 
 from __future__ import annotations
 
 import argparse
 import json
+import os
+from collections import Counter
 
 from . import options as shared
 
@@ -17,7 +19,10 @@ def main(options: argparse.Namespace) -> int:
     from ..runtime import plans
     from ..runtime.engine import Engine
 
-    with Engine(plans.read(options.file), name=options.file, **shared.loading(options)) as engine:
+    data = plans.read(options.file)
+    if data[:1] == b"\x08" and data[4:5] != b"{":
+        return _inspect_onnx(options.file)
+    with Engine(data, name=options.file, **shared.loading(options)) as engine:
         # First, because it is known even of a plan that does not load here.
         print(f"{options.file}: {len(engine.plan) / 1e6:.1f} MB, built by {engine.built_by}", flush=True)
         if engine.metadata:
@@ -28,4 +33,22 @@ def main(options: argparse.Namespace) -> int:
         for index, profile in enumerate(engine.profiles):
             for name, (low, usual, high) in profile.items():
                 print(f"Profile {index} {name}: {low} to {high}, tuned for {usual}")
+    return 0
+
+
+def _inspect_onnx(file: str) -> int:
+    from ..builder.source import Source
+
+    source = Source.read(file)
+    size = sum(map(os.path.getsize, [str(source.path), *source.external_files]))
+    maker = f"{source.model.producer_name} {source.model.producer_version}".strip() or "an unnamed tool"
+    print(f"{file}: {size / 1e6:.1f} MB, ONNX opset {source.opset}, made by {maker}")
+    for title, specs in (("Input", source.inputs), ("Output", source.outputs)):
+        for spec in specs:
+            print(f"{title:<9} {spec}")
+    counts = Counter(node.op_type for node in source.nodes())
+    print("Operators " + ", ".join(f"{name} {count}" for name, count in counts.most_common()))
+    ranges = [f"--shape {spec.name}=LOWEST,USUAL,HIGHEST" for spec in source.inputs if -1 in spec.shape]
+    if ranges:
+        print(f"To build it, give a range for each -1: {' '.join(ranges)}")
     return 0

@@ -28,3 +28,27 @@ def named_shapes(text: str) -> tuple[str, list[tuple[int, ...]]]:
     if not match or len(shapes) not in (1, 3):
         raise argparse.ArgumentTypeError(f"{text!r} is not NAME=1x3x224x224, or NAME=LOWEST,USUAL,HIGHEST")
     return match[1], shapes
+
+
+_PYTHON_AND_FLAG = (
+    (r"shapes=\{'(.+?)': \(lowest, usual, highest\)\}", r"--shape \1=LOWEST,USUAL,HIGHEST"),
+    (r'precision="(\w+)"', r"--precision \1"),
+    (r"\bcheck=False", "--no-check"),
+    (r"\ballow_host_code=True", "--allow-host-code"),
+    (r"\bplugins=(\[\.\.\.\])?", "--plugin"),
+    (r"\bshapes=", "--shape"),
+    (r"\bkeep_fp32(=|(?=[: ]))", "--keep-fp32"),
+    (r"\bversion_compatible\b", "--version-compatible"),
+    (r"\bwarm_up\b", "--warm-up"),
+    (r"\b(calibration|precision|tolerance|workspace|device)=(?=[ .,])", r"--\1"),
+    (r"\b(tolerance|workspace|device)=", r"--\1 "),
+    (r"trtsafe\.build\(\)", "`trtsafe build`"),
+    (r"trtsafe\.load\(\)", "`trtsafe inspect`"),
+)
+
+
+def in_flags(message: str) -> str:
+    """An error in the command line's words."""
+    for python, flag in _PYTHON_AND_FLAG:
+        message = re.sub(python, flag, message)
+    return message

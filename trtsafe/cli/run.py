@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 
+from .. import shim
 from ..errors import LoadError, TrtsafeError
 from ..loader import apply, discover, pins, system
 from ..loader.catalog import WINDOWS
@@ -23,7 +24,8 @@ _NOT_FOUND, _NOT_RUNNABLE = 127, 126
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "trtsafe run (SCRIPT.py | -m MODULE | PROGRAM) [ARGUMENT ...]"
+    parser.usage = "trtsafe run [--torch2trt] (SCRIPT.py | -m MODULE | PROGRAM) [ARGUMENT ...]"
+    parser.add_argument("--torch2trt", action="store_true", help="serve `import torch2trt` from trtsafe")
 
 
 def main(options: argparse.Namespace) -> int:
@@ -31,6 +33,8 @@ def main(options: argparse.Namespace) -> int:
 
 
 def start(command: list[str]) -> int:
+    if command[:1] == ["--torch2trt"]:
+        os.environ[shim.VARIABLE], command = "1", command[1:]
     command = command[1:] if command[:1] == ["--"] else command
     if not command:
         raise TrtsafeError("run needs a script, -m MODULE, or a program.")

@@ -272,7 +272,7 @@ class Lane:
         return self._context_for(None).trt
 
     def run_and_wait(self, layout: Layout) -> dict[int, tuple[Shape, int]]:
-        """For a layout that is not plain. Returns the shape and address of each output that lies elsewhere, by place."""
+        """For a layout that is not plain. Returns, by place, the shape and address of outputs that lie elsewhere."""
         # A TensorRT 8 plan crashes on calling the allocator of a later runtime. Without an allocator it keeps the
         # input shapes of its context's first run, so other shapes need a new context.
         with_allocator = not self.loaded.old_plan or api.is_before(10)

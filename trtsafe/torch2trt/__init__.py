@@ -1,5 +1,6 @@
 """torch2trt's interface, on trtsafe's builder and runner. torch2trt itself need not be installed."""
 
+from ..shim import install
 from .convert import DEFAULT_CALIBRATION_ALGORITHM, SizeWrapper, tensorrt_converter, torch2trt, trt
 from .dataset import Dataset, DatasetRecorder, FolderDataset, ListDataset, TensorBatchDataset
 from .flattener import Flattener
@@ -15,6 +16,7 @@ __all__ = [
     "SizeWrapper",
     "TRTModule",
     "TensorBatchDataset",
+    "install",
     "tensorrt_converter",
     "torch2trt",
     "trt",

@@ -3,25 +3,41 @@
 from __future__ import annotations
 
 import os
-from contextlib import suppress
-from functools import reduce
-from operator import getitem
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Mapping, Sequence
 
-from ..errors import EngineError, InputError
-from ..optional import torch
+from .. import trees
+from ..errors import EngineError
+from ..module import EngineModule, Interface, bind
 from ..runtime import api
-from ..runtime.engine import Engine, load
-from ..runtime.results import unpack
+from ..runtime.engine import Engine
 from .flattener import Flattener
 
 _FLATTENERS = ("input_flattener", "output_flattener")
+_LEFT_OUT = object()
 
 
-class TRTModule(torch.nn.Module):
+class _Shown:
+    """A built-in argument, of which a checkpoint keeps the `repr`. Without one, as in torch2trt's own, any will do."""
+
+    def __init__(self, text: str | None) -> None:
+        self.text = text
+
+    def __eq__(self, other: object) -> bool:
+        return other is _LEFT_OUT or self.text in (None, repr(other))
+
+    def __repr__(self) -> str:
+        return self.text or "another value"
+
+
+class TRTModule(EngineModule):
     """An engine as a torch module. Its `state_dict` is the one that torch2trt reads and writes.
 
-    `runner` is the `trtsafe.Engine` behind it.
+    Args:
+        engine: TensorRT's `ICudaEngine`, a `trtsafe.Engine`, a plan's bytes or its path. `runner` is then the `Engine`.
+        input_names: The engine's inputs, in the order of the module's tensors. Default: the engine's own order.
+        output_names: The outputs to return, in order. Default: all.
+        input_flattener: How the arguments are nested. Default: each is a tensor.
+        output_flattener: How the results are nested. Default: one tensor, or a tuple.
     """
 
     def __init__(
@@ -29,16 +45,15 @@ class TRTModule(torch.nn.Module):
         engine: Any = None,
         input_names: Sequence[str] | None = None,
         output_names: Sequence[str] | None = None,
-        input_flattener: Any = None,
-        output_flattener: Any = None,
+        input_flattener: Flattener | None = None,
+        output_flattener: Flattener | None = None,
     ) -> None:
         super().__init__()
-        self.runner: Engine | None = None
         self.constants: dict[tuple[Any, ...], str] = {}  # the `repr` of each built-in argument, by its keys
         self.parse_network: Callable[[], Any] | None = None
         self._network: Any = None
         self._context: Any = None
-        self._places: tuple[Any, list[int], list[int]] = (None, [], [])
+        self._bound_for: object = None
         self.input_names, self.output_names = input_names, output_names
         self.input_flattener, self.output_flattener = input_flattener, output_flattener
         self.engine = engine
@@ -50,12 +65,13 @@ class TRTModule(torch.nn.Module):
 
     @engine.setter
     def engine(self, engine: Any) -> None:
-        if engine is not None and not isinstance(engine, Engine):
-            if not isinstance(engine, (str, os.PathLike)):
-                engine = bytes(engine.serialize() if hasattr(engine, "serialize") else engine)
-            engine = load(engine, torch.cuda.current_device() if torch.cuda.is_available() else 0)
-        self.runner, self._context, self._network, self.parse_network = engine, None, None, None
-        self._places = (None, [], [])
+        if engine is None or isinstance(engine, Engine):
+            self.runner = engine
+        elif isinstance(engine, (str, os.PathLike)):
+            self.set_plan(engine)
+        else:
+            self.set_plan(bytes(engine.serialize() if hasattr(engine, "serialize") else engine))
+        self._context = self._network = self.parse_network = self._call = None
         self.constants = {}
 
     @property
@@ -75,36 +91,18 @@ class TRTModule(torch.nn.Module):
         return self._network
 
     def enable_profiling(self) -> None:
-        self._require_runner()
+        self.required_runner()
         if not self.context.profiler:
             self.context.profiler = api.tensorrt().Profiler()
 
-    def _require_runner(self) -> Engine:
-        if self.runner is None:
-            raise EngineError("This TRTModule has no engine yet. Load one with load_state_dict().")
-        return self.runner
-
     def forward(self, *inputs: Any) -> Any:
-        runner = self._require_runner()
         if self._context is not None and self._context.profiler:
-            runner.open().stop_using_graphs()  # a replay reports no layers
-        for path, value in self.constants.items():
-            with suppress(LookupError, TypeError):  # it was left out
-                given = repr(reduce(getitem, path, inputs))
-                if given != value:
-                    name = str(path[0]) + "".join(f"[{key!r}]" for key in path[1:])
-                    raise InputError(f"Argument {name} is {given}, but the engine has {value} built in.")
-        names, from_given, to_returned = self._places
-        if names != (self.input_names, self.output_names):
-            names, from_given, to_returned = self._places = self._find_places(runner)
-        flat = inputs if self.input_flattener is None else self.input_flattener.flatten(inputs)
-        if len(flat) != len(from_given):
-            raise InputError(f"{len(flat)} inputs were given, and the engine takes {len(from_given)}.")
-        results = unpack(runner(*[flat[place] for place in from_given]))
-        outputs = [results[place] for place in to_returned]
-        if self.output_flattener is not None:
-            return self.output_flattener.unflatten(outputs)
-        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+            self.required_runner().open().stop_using_graphs()  # a replay reports no layers
+        state = (self.input_names, self.output_names, self.input_flattener, self.output_flattener)
+        if self._call is None or state != self._bound_for:  # programs set these at any time
+            self._call = bind(self.required_runner(), self._interface(self.required_runner()))
+            self._bound_for = (*(names and names[:] for names in state[:2]), *state[2:])
+        return self._call(inputs, {})
 
     def _names(self, runner: Engine) -> tuple[list[str], list[str]]:
         return (
@@ -112,20 +110,22 @@ class TRTModule(torch.nn.Module):
             list(self.output_names or (spec.name for spec in runner.outputs)),
         )
 
-    def _find_places(self, runner: Engine) -> tuple[Any, list[int], list[int]]:
-        signature = runner.signature
-        takes, gives = [spec.name for spec in signature.inputs], [spec.name for spec in signature.outputs]
+    def _interface(self, runner: Engine) -> Interface:
+        takes, gives = [spec.name for spec in runner.inputs], [spec.name for spec in runner.outputs]
         given, returned = self._names(runner)
         if sorted(given) != sorted(takes) or not set(returned) <= set(gives):
             raise EngineError(f"The names {given} and {returned} are not the engine's, {takes} and {gives}.")
-        names = tuple(each and each[:] for each in (self.input_names, self.output_names))
-        return names, [given.index(name) for name in takes], [gives.index(name) for name in returned]
+        schema = self.input_flattener.schema if self.input_flattener else list(range(len(given)))
+        arguments = _tree(schema, [takes.index(name) for name in given], self.constants).items
+        plain = 0 if len(returned) == 1 else tuple(range(len(returned)))
+        schema = self.output_flattener.schema if self.output_flattener else plain
+        result = _tree(schema, [gives.index(name) for name in returned], None)
+        return Interface(arguments, result, list(arguments), dict.fromkeys(arguments, _LEFT_OUT), {})
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if self.runner is None:
             return
-        destination[prefix + "engine"] = bytearray(self.runner.plan)
         destination[prefix + "input_names"], destination[prefix + "output_names"] = self._names(self.runner)
         for key in _FLATTENERS:
             if getattr(self, key) is not None:
@@ -148,21 +148,34 @@ class TRTModule(torch.nn.Module):
         self.constants = dict((state.get(prefix + "input_flattener") or {}).get("constants", ()))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_context": None, "_network": None, "parse_network": None}
+        return {**super().__getstate__(), "_context": None, "_network": None, "parse_network": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__({**state, "_call": None})
         # Format 1 has each value itself, by position.
-        self.constants = dict(
-            ((key,), repr(it)) if isinstance(key, int) else (key, it) for key, it in state["constants"].items()
-        )
+        pairs = state["constants"].items()
+        self.constants = dict(((key,), repr(it)) if isinstance(key, int) else (key, it) for key, it in pairs)
+
+
+def _tree(schema: Any, places: Sequence[int], constants: Mapping[Any, str] | None, path: tuple[Any, ...] = ()) -> Any:
+    """For arguments, with their `constants`; or for results."""
+    if constants is not None and (schema is None or path in constants):
+        return trees.Constant(_Shown(constants.get(path)))
+    if schema is None or isinstance(schema, int):
+        return trees.Constant(None) if schema is None else trees.Slot(places[schema])
+    items = {key: _tree(item, places, constants, (*path, key)) for key, item in trees.items_of(schema).items()}
+    return trees.Branch(type(schema), items, {})
 
 
 TRTModule.__module__ = "trtsafe.torch2trt"  # pickles name the public class
 
 
 def wrap(module: Any) -> TRTModule:
-    """A `TRTModule` with trtsafe's runner, for one that torch2trt itself made. The original still works."""
+    """A `TRTModule` with trtsafe's runner. The original still works.
+
+    Args:
+        module: A `TRTModule` that torch2trt itself made.
+    """
     if isinstance(module, TRTModule):
         return module
     if getattr(module, "engine", None) is None or not hasattr(module, "input_names"):

@@ -1,0 +1,208 @@
+"""Real models through `trtsafe.compile` in fp16, each within the program that uses it.
+
+For each: the build's seconds, the error on data that the build never saw, and the median microseconds of one call at
+batch 1, beside torch in fp16. `--torch-compile` times `torch.compile` instead of trtsafe, and needs no TensorRT.
+"""
+
+import argparse
+import copy
+import json
+import statistics
+import time
+import traceback
+
+import trtsafe
+
+import numpy as np
+import timm
+import torch
+import torchvision
+import transformers
+from PIL import Image, ImageDraw
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+TEXTS = [
+    "The cat sat on the mat, and would not be moved.",
+    "Engines run fast.",
+    "A third, somewhat longer sentence than those, about nothing in particular.",
+]
+LENGTHS = {"*": ((1, 1), (1, 32), (32, 256))}
+
+
+def error(got, expected):
+    got, expected = (torch.as_tensor(it).double().cpu() for it in (got, expected))
+    return float(f"{(got - expected).norm() / expected.norm():.2g}")
+
+
+def picture(seed, size=(640, 480)):
+    dice, image = np.random.default_rng(seed), Image.new("RGB", size, "skyblue")
+    for _ in range(12):
+        corner, colour = dice.integers(0, size), tuple(dice.integers(0, 256, 3).tolist())
+        ImageDraw.Draw(image).ellipse([*corner, *(corner + dice.integers(20, size[1] // 2))], colour)
+    return image
+
+
+# Each gives a model, one call's arguments at batch 1, build's options, and a trial of the compiled one.
+
+
+def minilm():
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    model, tokenizer = transformers.AutoModel.from_pretrained(name), transformers.AutoTokenizer.from_pretrained(name)
+
+    def trial(fast):
+        from sentence_transformers import SentenceTransformer
+
+        encoder = SentenceTransformer(name, device=DEVICE)
+        expected = encoder.encode(TEXTS[1:])
+        setattr(encoder[0], "model" if "model" in encoder[0]._modules else "auto_model", fast)
+        features = [
+            transformers.pipeline("feature-extraction", it, tokenizer=tokenizer, device=DEVICE)(TEXTS[2])
+            for it in (fast, model)
+        ]
+        return {"encode": error(encoder.encode(TEXTS[1:]), expected), "pipeline": error(*features)}
+
+    return model, dict(tokenizer(TEXTS[:1], return_tensors="pt").to(DEVICE)), {"shapes": LENGTHS}, trial
+
+
+def detr():
+    name = "facebook/detr-resnet-50"
+    model, processor = (
+        transformers.DetrForObjectDetection.from_pretrained(name),
+        transformers.DetrImageProcessor.from_pretrained(name),
+    )
+
+    def trial(fast):
+        batch = processor(picture(1), return_tensors="pt").to(DEVICE)
+        (got,), (expected,) = (
+            processor.post_process_object_detection(it(**batch), 0, [(480, 640)]) for it in (fast, model)
+        )
+        return {key: error(got[key], expected[key]) for key in ("boxes", "scores")}
+
+    return model, dict(processor(picture(0), return_tensors="pt").to(DEVICE)), {}, trial
+
+
+def whisper():
+    name = "openai/whisper-tiny"
+    whole = transformers.WhisperForConditionalGeneration.from_pretrained(name).eval().to(DEVICE)
+    extractor, encoder = transformers.WhisperFeatureExtractor.from_pretrained(name), whole.model.encoder
+
+    def melody(seed):
+        pitches = np.random.default_rng(seed).uniform(200, 900, 20).repeat(4000)
+        sound = np.sin(np.cumsum(pitches) * 2 * np.pi / 16000) / 4
+        return extractor(sound, sampling_rate=16000, return_tensors="pt").input_features.to(DEVICE)
+
+    def trial(fast):
+        expected = whole.generate(melody(1), max_new_tokens=20, language="en")
+        whole.model.encoder = fast
+        same = torch.equal(whole.generate(melody(1), max_new_tokens=20, language="en"), expected)
+        return {"same tokens": same, "states": error(fast(melody(1))[0], encoder(melody(1))[0])}
+
+    return encoder, {"input_features": melody(0)}, {}, trial
+
+
+class FromFrames(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net = timm.create_model("resnet18.a1_in1k", pretrained=True)
+        for name in ("mean", "std"):
+            self.register_buffer(name, torch.tensor(self.net.pretrained_cfg[name]) * 255)
+
+    def forward(self, frames):
+        return self.net(((frames - self.mean) / self.std).permute(0, 3, 1, 2))
+
+
+def resnet():
+    model, frames = FromFrames(), [np.array(picture(seed, (224, 224)))[None] for seed in range(33)]
+
+    def trial(fast):
+        got = np.concatenate(list(trtsafe.engines(fast)[""].map(frames[1:])))
+        return {"map": error(got, model(torch.tensor(np.concatenate(frames[1:]), device=DEVICE)))}
+
+    return model, {"frames": torch.tensor(frames[0], device=DEVICE)}, {}, trial
+
+
+def ssdlite():
+    model = torchvision.models.detection.ssdlite320_mobilenet_v3_large(weights_backbone=None)
+    first, second = ([torchvision.transforms.functional.to_tensor(picture(seed)).to(DEVICE)] for seed in (0, 1))
+    return (
+        model,
+        {"images": first},
+        {},
+        lambda fast: {"scores": error(fast(second)[0]["scores"], model(second)[0]["scores"])},
+    )
+
+
+def t5():
+    name = "google-t5/t5-small"
+    model, tokenizer = (
+        transformers.T5EncoderModel.from_pretrained(name),
+        transformers.AutoTokenizer.from_pretrained(name),
+    )
+    first, second = (
+        dict(tokenizer([text * 9], max_length=32, truncation=True, return_tensors="pt").to(DEVICE))
+        for text in TEXTS[::2]
+    )
+
+    def trial(fast):
+        engine = trtsafe.engines(fast)[""]
+        by_hand = trtsafe.build(model, first, precision="fp16", keep_fp32=["*layer_norm"])
+        engines = {"repaired": engine, "keep_fp32": by_hand}
+        times = {key: microseconds(lambda it=it: it(second)) for key, it in engines.items()}
+        return {"states": error(fast(**second)[0], model(**second)[0]), "kept": len(engine.check.kept_fp32), **times}
+
+    return model, first, {}, trial
+
+
+MODELS = {each.__name__: each for each in (minilm, detr, whisper, resnet, ssdlite, t5)}
+
+
+def microseconds(call, seconds=0.7):
+    times = []
+    while len(times) < 30 or sum(times[10:]) < seconds:
+        start = time.perf_counter()
+        call()
+        torch.cuda.synchronize()
+        times.append(time.perf_counter() - start)
+    return round(statistics.median(times[10:]) * 1e6, 1)
+
+
+def halved(value):
+    if isinstance(value, list):
+        return list(map(halved, value))
+    return value.half() if value.is_floating_point() else value
+
+
+def measure(name, with_torch_compile):
+    torch.manual_seed(0)
+    model, arguments, options, trial = MODELS[name]()
+    half, halves = copy.deepcopy(model.eval().to(DEVICE)).half(), {key: halved(it) for key, it in arguments.items()}
+    if with_torch_compile:
+        compiled = torch.compile(half, mode="reduce-overhead")
+        return {
+            "eager": microseconds(lambda: half(**halves)),
+            "torch.compile": microseconds(lambda: compiled(**halves)),
+        }
+    start = time.perf_counter()
+    fast = trtsafe.compile(model, arguments, precision="fp16", **options)
+    engines = trtsafe.engines(fast)
+    figures = {"build, seconds": round(time.perf_counter() - start), "engines": list(engines), **trial(fast)}
+    figures.update(eager=microseconds(lambda: half(**halves)), trtsafe=microseconds(lambda: fast(**arguments)))
+    if "" in engines:
+        tensors = [arguments[spec.name] for spec in engines[""].inputs]
+        figures["its engine alone"] = microseconds(lambda: engines[""](*tensors))
+    return figures
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", action="append", choices=MODELS)
+    parser.add_argument("--torch-compile", action="store_true")
+    options, failed = parser.parse_args(), False
+    print(torch.cuda.get_device_name(), "torch", torch.__version__, "transformers", transformers.__version__)
+    for name in options.model or MODELS:
+        try:
+            with torch.no_grad():
+                print(name, json.dumps(measure(name, options.torch_compile)), flush=True)
+        except Exception:  # the others are still worth their time
+            failed = traceback.print_exc() or True
+    raise SystemExit(failed)
