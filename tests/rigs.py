@@ -31,6 +31,9 @@ WHEELS = {
     "lean-10.16-libs": (_LEAN.format("libs", "10.16.1.11"),),
     "lean-10.16-bindings": (_LEAN.format("bindings", "10.16.1.11"),),
     "lean-11": (_LEAN.format("libs", "11.4.0.106"), _LEAN.format("bindings", "11.4.0.106")),
+    "bindings-10.0.1": ("tensorrt-cu12-bindings==10.0.1",),
+    "bindings-10.16.1.11": ("tensorrt-cu12-bindings==10.16.1.11",),
+    "bindings-11": ("tensorrt-cu12-bindings==11.*",),
     "tensorrt-8.6": ("--python-version", "3.10", "--only-binary=:all:", "tensorrt==8.6.0"),
 }
 
