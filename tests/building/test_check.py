@@ -144,7 +144,7 @@ def test_an_engine_that_could_not_be_checked_warns():
 
 def test_the_graph_runs_without_onnx_runtime(typed, compiles, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
-    model, x = models.convolutions(), torch.randn(1, 32, 8, 8)
+    model, x = nn.Sequential(models.convolutions(), nn.MaxPool2d(3, 2, 1)), torch.randn(1, 32, 9, 12)
     assert half(model, [x]).check.worst < 0.01
     assert relative_error(onnx_reference(compiles[0])([x.numpy()])[0], model(x)) < 0.01
 

@@ -48,6 +48,7 @@ def test_sizes_in_floor_division_and_pooling_may_vary():
     assert len(engine.check.errors) == 5
 
 
+@pytest.mark.skipif(torch.__version__ < "2", reason="its exporter stops at its own mistake")
 def test_a_bf16_module_with_a_mask():
     model = Function(lambda x, layer: (layer(x) * (x[..., :1] > 0)).sum(1), nn.Linear(8, 8)).bfloat16()
     if api.is_before(9):

@@ -236,7 +236,7 @@ class Gpu:
 
     def empty(self, shape, dtype=torch.float32, device=None):
         """As with torch's allocator, a dead tensor's memory goes at once to the next on its stream."""
-        size = int(np.prod(shape)) * dtype.itemsize
+        size = int(np.prod(shape)) * torch.empty(0, dtype=dtype).element_size()
         with self.lock:
             spare = self.spare[self.current_stream(), size]
             block = spare.pop() if spare else np.full(size + 512, 0xFF, np.uint8)

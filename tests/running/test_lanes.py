@@ -222,7 +222,7 @@ def test_closing_under_other_threads(simulated):
 
         with ThreadPoolExecutor(4) as threads:
             futures = [threads.submit(work, program) for program in programs]
-            while gpu.launches < 50:
+            while gpu.launches < 50 and not any(future.done() for future in futures):
                 threading.Event().wait(0.001)
             engine.close()
             for future in futures:

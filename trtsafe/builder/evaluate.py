@@ -30,14 +30,14 @@ class Evaluator:
 
     def __call__(self, arrays: Arrays, visit: Visit | None = None, before: Visit | None = None) -> list[Any]:
         """`before` may replace a node's inputs, for that node alone."""
-        graph, helper = self.source.model.graph, import_onnx().helper
+        graph = self.source.model.graph
         declared = {value.name: value.type.tensor_type.elem_type for value in graph.input}
         wanted = [value.name for value in graph.output]
         steps = [(node, graphs.reads(node)) for node in graph.node]
         last_reader = {name: node for node, names in steps for name in names if name not in wanted}
         with np.errstate(all="ignore"):
             values = {
-                spec.name: np.asarray(array).astype(helper.tensor_dtype_to_np_dtype(declared[spec.name]), copy=False)
+                spec.name: np.asarray(array).astype(graphs.numpy_type(declared[spec.name]), copy=False)
                 for spec, array in zip(self.source.inputs, arrays)
             }
             for node, names in steps:
@@ -59,7 +59,7 @@ class Evaluator:
         if node.op_type == "Constant" and "value" in attributes:
             return [self.source.array(attributes["value"].t)]
         if node.op_type == "Cast":
-            return [inputs[0].astype(import_onnx().helper.tensor_dtype_to_np_dtype(attributes["to"].i))]
+            return [inputs[0].astype(graphs.numpy_type(attributes["to"].i))]
         if node.op_type == "CastLike":
             return [inputs[0].astype(inputs[1].dtype)]
         if node.op_type == "Gather":  # without widening a whole table
@@ -111,4 +111,32 @@ def _session(model: Any, is_heavy: bool) -> Callable[..., Arrays]:
         return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"]).run
     from onnx.reference import ReferenceEvaluator
 
+    node = model.graph.node[0]
+    if node.op_type.endswith("uantizeLinear") and model.opset_import[0].version < 19:
+        model.opset_import[0].version = 19  # it has them only from there on, with the same meaning
+    if node.op_type == "MaxPool" and len(node.output) == 1 and _is_plain_pool(node):
+        return lambda _, feed: [_max_pool(node, feed["in0"])]
     return ReferenceEvaluator(model).run
+
+
+def _is_plain_pool(node: Any) -> bool:
+    is_dense = set(graphs.attribute(node, "dilations", [1])) == {1}
+    return (
+        is_dense
+        and not graphs.attribute(node, "ceil_mode")
+        and graphs.attribute(node, "auto_pad", b"NOTSET") == b"NOTSET"
+    )
+
+
+def _max_pool(node: Any, x: Any) -> Any:
+    """onnx's own loops over every value in Python, for most of a network's time."""
+    window = graphs.attribute(node, "kernel_shape")
+    pads, strides = (
+        graphs.attribute(node, "pads", [0, 0] * len(window)),
+        graphs.attribute(node, "strides", [1] * len(window)),
+    )
+    padded = np.pad(x, [(0, 0), (0, 0), *zip(pads, pads[len(window) :])], constant_values=x.min(initial=0))
+    views = np.lib.stride_tricks.sliding_window_view(padded, window, tuple(range(2, x.ndim)))  # type: ignore[call-overload]
+    return views[(..., *(slice(None, None, step) for step in strides), *[slice(None)] * len(window))].max(
+        tuple(range(x.ndim, views.ndim))
+    )

@@ -7,6 +7,7 @@ from typing import Any, Iterable, Sequence
 import numpy as np
 
 from ..errors import BuildError
+from ..runtime import dtypes
 
 PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum")
 _SMALL = 1024
@@ -18,6 +19,16 @@ def import_onnx() -> Any:
     except ModuleNotFoundError as error:
         raise BuildError("Building needs the onnx package: pip install onnx") from error
     return onnx
+
+
+def numpy_type(kind: int) -> Any:
+    """Before 1.19, onnx has no real type for bf16."""
+    onnx = import_onnx()
+    return (
+        dtypes.for_numpy("bfloat16")
+        if kind == onnx.TensorProto.BFLOAT16
+        else onnx.helper.tensor_dtype_to_np_dtype(kind)
+    )
 
 
 def is_fp32(value: Any) -> bool:

@@ -8,6 +8,8 @@ import sys
 from fnmatch import fnmatchcase
 from typing import Any, Iterator, Sequence
 
+import numpy as np
+
 from ..errors import BuildError
 from ..runtime import plans
 from ..runtime.signature import TensorSpec
@@ -63,7 +65,11 @@ class Source:
     def array(self, tensor: Any) -> Any:
         if tensor.data_location:  # loading would fill in the model's own
             tensor = type(tensor).FromString(tensor.SerializeToString())
-        return import_onnx().numpy_helper.to_array(tensor, os.path.dirname(self.path or ""))
+        values = import_onnx().numpy_helper.to_array(tensor, os.path.dirname(self.path or ""))
+        if tensor.data_type == ONNX_TYPES["bfloat16"]:  # which onnx misreads before 1.19
+            bits = np.frombuffer(tensor.raw_data, "<u2") if tensor.raw_data else np.array(tensor.int32_data, "<u2")
+            return bits.view(graphs.numpy_type(tensor.data_type)).reshape(tuple(tensor.dims))
+        return values
 
     def rank(self, name: str) -> int | None:
         shape = graphs.inferred(self.model).get(name)
