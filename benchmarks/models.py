@@ -26,6 +26,7 @@ TEXTS = [
     "Engines run fast.",
     "A third, somewhat longer sentence than those, about nothing in particular.",
 ]
+BUILD = {"precision": "fp16"}
 LENGTHS = {"*": ((1, 1), (1, 32), (32, 256))}
 
 
@@ -145,7 +146,7 @@ def t5():
 
     def trial(fast):
         engine = trtsafe.engines(fast)[""]
-        by_hand = trtsafe.build(model, first, precision="fp16", keep_fp32=["*layer_norm"])
+        by_hand = trtsafe.build(model, first, keep_fp32=["*layer_norm"], **BUILD)
         engines = {"repaired": engine, "keep_fp32": by_hand}
         times = {key: microseconds(lambda it=it: it(second)) for key, it in engines.items()}
         return {"states": error(fast(**second)[0], model(**second)[0]), "kept": len(engine.check.kept_fp32), **times}
@@ -183,7 +184,7 @@ def measure(name, with_torch_compile):
             "torch.compile": microseconds(lambda: compiled(**halves)),
         }
     start = time.perf_counter()
-    fast = trtsafe.compile(model, arguments, precision="fp16", **options)
+    fast = trtsafe.compile(model, arguments, **BUILD, **options)
     engines = trtsafe.engines(fast)
     figures = {"build, seconds": round(time.perf_counter() - start), "engines": list(engines), **trial(fast)}
     figures.update(eager=microseconds(lambda: half(**halves)), trtsafe=microseconds(lambda: fast(**arguments)))
@@ -196,8 +197,10 @@ def measure(name, with_torch_compile):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", action="append", choices=MODELS)
+    parser.add_argument("--optimization-level", type=int)
     parser.add_argument("--torch-compile", action="store_true")
     options, failed = parser.parse_args(), False
+    BUILD["optimization_level"] = options.optimization_level
     print(torch.cuda.get_device_name(), "torch", torch.__version__, "transformers", transformers.__version__)
     for name in options.model or MODELS:
         try:

@@ -68,7 +68,15 @@ def bind(engine: Engine, interface: Interface) -> Callable[[Sequence[Any], Mappi
     def effective(name: Any, value: Any) -> Any:
         return settings.get(name) if value is None else value
 
+    leading = [arguments.get(name) for name in positions[:count]]
+    is_flat = [isinstance(tree, trees.Slot) and (tree.place,) for tree in leading] == [(it,) for it in range(count)]
+    plain_count = count if is_flat and required == count else None  # of arguments that go straight to the engine
+
     def call(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        outputs = engine(*(args if len(args) == plain_count and not kwargs else tensors_of(args, kwargs)))
+        return fill(tuple(outputs) if type(outputs) is Outputs else (outputs,))
+
+    def tensors_of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         given = dict(zip(positions, args), **kwargs)
         if len(given) != len(args) + len(kwargs):
             raise InputError(
@@ -85,8 +93,7 @@ def bind(engine: Engine, interface: Interface) -> Callable[[Sequence[Any], Mappi
             if not isinstance(arguments[name], trees.Constant):
                 raise InputError(f"Argument {name} is missing. The engine was built for {list(arguments)}.")
             readers[name](effective(name, defaults.get(name)), tensors)
-        outputs = engine(*tensors)
-        return fill(tuple(outputs) if type(outputs) is Outputs else (outputs,))
+        return tensors
 
     return call
 

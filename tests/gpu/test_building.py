@@ -40,13 +40,12 @@ def test_an_overflow_in_fp16_is_caught_and_mended():
 
 
 def test_verify_holds_a_saved_engine_against_the_users_data(tmp_path):
-    model, x = models.Overflowing().cuda(), torch.randn(512, 1024, device="cuda")
-    model.first.bias.data.zero_()
-    build(model, [x / 1000], precision="fp16").save(tmp_path / "e")
-    check = trtsafe.verify(tmp_path / "e", model, [x / 1000, x / 2000])
+    model, x = torch.nn.ReLU6(), torch.rand(8, 64, device="cuda")
+    build(torch.nn.ReLU(), [x], precision="fp16").save(tmp_path / "e")
+    check = trtsafe.verify(tmp_path / "e", model, [x, 2 * x])
     assert (check.ran, check.tolerance, "on batch 1" in check.errors) == ("engine", 0.03, True)
     with pytest.raises(trtsafe.BuildError, match="wrong on batch 1: output 'output'"):
-        trtsafe.verify(tmp_path / "e", model, [x / 1000, x])
+        trtsafe.verify(tmp_path / "e", model, [x, 20 * x])
     source = onnx_model("g (float[64] x) => (float[64] y) { y = Neg(x) }")
     assert trtsafe.verify(build(source), source, np.ones(64, np.float32)).worst == 0
 

@@ -262,3 +262,11 @@ def test_a_closed_engine_says_so(make):
     engine.close()
     with pytest.raises(trtsafe.EngineError, match="closed"):
         engine(make(rows()))
+
+
+def test_tokens_are_narrowed_on_the_hot_path_only_if_they_fit():
+    engine, x = zoo.load("int32"), torch.arange(4, device="cuda")
+    for step in range(REPEATS):
+        assert engine(x + step).tolist() == (2 * (x + step)).tolist()
+    with pytest.raises(trtsafe.InputError, match="does not fit"):
+        engine(x + 2**32)

@@ -48,6 +48,7 @@ class Gpu:
             [],
             collections.defaultdict(list),
         )
+        self.tensors = []
         self.faults, self.waits, self.without_wait = [], set(), without_wait
         self.free_memory, self.interrupt_in, self.launches, self.local = 1 << 40, None, 0, threading.local()
         names = [name for name in dir(self) if name.startswith("cu") and name[2].isupper()]
@@ -162,10 +163,16 @@ class Gpu:
 
     cuMemAllocHost_v2, cuMemFreeHost = cuMemAlloc_v2, cuMemFree_v2
 
-    def cuMemcpyAsync(self, target, source, size, stream):
+    def cuMemcpyDtoDAsync_v2(self, target, source, size, stream):
         self.queue(stream, lambda: self.usable(target, source) and ctypes.memmove(target, source, size))
 
-    cuMemcpyDtoDAsync_v2 = cuMemcpyAsync
+    def cuMemcpyAsync(self, target, source, size, stream):
+        """Pageable memory is read at once."""
+        ours = [*((block.ctypes.data, block) for block in self.blocks.values()), *self.freed, *self.tensors]
+        if any(start <= source < start + len(block) for start, block in ours):
+            return self.cuMemcpyDtoDAsync_v2(target, source, size, stream)
+        data = ctypes.string_at(source, size)
+        self.queue(stream, lambda: self.usable(target) and ctypes.memmove(target, data, size))
 
     def cuMemsetD8Async(self, address, value, size, stream):
         self.queue(stream, lambda: self.usable(address) and ctypes.memset(address, value, size))
@@ -182,6 +189,9 @@ class Gpu:
 
     def cuStreamSynchronize(self, stream):
         self.run_until(lambda: not self.streams[stream or 0])
+
+    def cuStreamQueryWithGil(self, stream):
+        return 600 if self.streams[stream] else 0
 
     def cuStreamIsCapturing(self, stream, result):
         result.value = stream in self.captures
@@ -225,6 +235,8 @@ class Gpu:
         for ready, work in self.graphs[graph]:
             self.queue(stream, work, ready)
 
+    cuGraphLaunchWithGil = cuGraphLaunch
+
     # torch's side.
 
     def new_stream(self):
@@ -239,7 +251,10 @@ class Gpu:
         size = int(np.prod(shape)) * torch.empty(0, dtype=dtype).element_size()
         with self.lock:
             spare = self.spare[self.current_stream(), size]
-            block = spare.pop() if spare else np.full(size + 512, 0xFF, np.uint8)
+            if not spare:
+                spare.append(np.full(size + 512, 0xFF, np.uint8))
+                self.tensors.append((spare[0].ctypes.data, spare[0]))
+            block = spare.pop()
         start = -block.ctypes.data % 256
         view = block[start : start + size]
         weakref.finalize(view, spare.append, block)

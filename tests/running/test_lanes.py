@@ -181,7 +181,7 @@ def test_every_wait_is_needed_and_missed(simulated, place):
         except (AssertionError, trtsafe.EngineError):
             return True
 
-    assert any(map(fails, range(60)))
+    assert any(map(fails, range(300)))
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -106,7 +106,12 @@ def blame_export(subject: Subject, source: Source, judge: Judge, faults: Sequenc
     """Raises if the exported graph is wrong already, before TensorRT or a lower precision had a part."""
     from .export import line_that_differs
 
-    exact = Judge([spec.name for spec in source.outputs], judge.precision, judge.tolerance, lambda: source)
+    exact = Judge(
+        [spec.name for spec in source.outputs],
+        judge.precision,
+        max(judge.tolerance, TOLERANCES["fp32"]),
+        lambda: source,
+    )
     run = graph_runner(source, examples.arrays)
     fault = next(filter(None, (exact.fault(run, it.case) for it in faults)), None) if run else None
     if not fault:

@@ -136,7 +136,7 @@ def _max_pool(node: Any, x: Any) -> Any:
         graphs.attribute(node, "strides", [1] * len(window)),
     )
     padded = np.pad(x, [(0, 0), (0, 0), *zip(pads, pads[len(window) :])], constant_values=x.min(initial=0))
-    views = np.lib.stride_tricks.sliding_window_view(padded, window, tuple(range(2, x.ndim)))  # type: ignore[call-overload]
+    views: Any = np.lib.stride_tricks.sliding_window_view(padded, window, tuple(range(2, x.ndim)))
     return views[(..., *(slice(None, None, step) for step in strides), *[slice(None)] * len(window))].max(
         tuple(range(x.ndim, views.ndim))
     )

@@ -115,6 +115,7 @@ class _Build:
         self.precision = precision.loosest(self.source, self.settings)
         self.cases: list[Case] = []
         self.first: Case | None = None
+        self.obstacle: str | None = None  # why the engine cannot run here
 
     def check_on(self, proposed: Sequence[Case]) -> None:
         self.first = next(iter(proposed), None)
@@ -170,7 +171,7 @@ class _Build:
         if self.job.check and not compared:
             only_nan = ", but for NaN" if judge.errors and self.cases[0].expected is None else ""
             why = "its graph cannot run outside TensorRT" if self.cases or not self.first else "that takes examples"
-            notes.append(f"The engine for {label} is not checked{only_nan}: {why}.")
+            notes.append(f"The engine for {label} is not checked{only_nan}: {self.obstacle or why + '.'}")
         elif self.job.check and self.precision != "int8" and not any(it.made_up or it.resized for it in self.cases):
             notes.append(f"{label} was checked on your data alone, as it takes no other on the CPU.")
         for note in notes:
@@ -282,6 +283,9 @@ class _Attempt:
         try:
             engine.open()
         except EngineError as error:
+            if not self._is_cached and not self.build.examples:  # it may be meant for another runtime
+                self.build.obstacle = str(error)
+                return None
             if not self._is_cached:
                 raise BuildError(f"{error}\nTo build for another GPU than this one, pass check=False.") from error
             self._plan, self._is_cached = None, False  # whole, yet it no longer loads

@@ -16,7 +16,9 @@ from .layout import Layout
 from .memory import Memory, as_bytes
 from .results import pack
 
-LARGE = 2 << 20  # from here on, one thread's copy takes longer than waking several
+LARGE = 2 << 20  # from here on, arrays travel by themselves, and not within the graph
+HUGE = 12 << 20  # and from here on, one thread's copy takes longer than waking several
+_POLLS = 100
 _CHUNKS = 8
 _Array = np.ndarray
 
@@ -38,9 +40,9 @@ class ArrayDesk:
         self._checked: dict[tuple[Any, ...], Views] = {}  # by each input's shape and dtype
         self._started: tuple[Views, list[Any]] | None = None  # and the lent memory, which the GPU may be filling
         cuda = driver.library()
-        self._push, self._pop, self._wait = cuda.cuCtxPushCurrent_v2, cuda.cuCtxPopCurrent_v2, cuda.cuStreamSynchronize
+        self._poll = cuda.cuStreamQueryWithGil
 
-    def replay(self, arrays: Sequence[Any], out: Any, _: None) -> Any:
+    def replay(self, arrays: Sequence[Any], out: Any, stream: Any) -> Any:
         """The hot path, for inputs just like some that passed `start`. Returns None for any others."""
         key: list[Any] = []
         for array in arrays:
@@ -53,15 +55,15 @@ class ArrayDesk:
             return None
         for view, array in zip(views.inputs, arrays):
             view[...] = array  # puts any order of axes right
-        self._push(lane.device.context)
-        try:
-            lane.launch(graph, lane.stream)
-            results = out or [np.empty(view.shape, dtype) for view, dtype in views.outputs]  # while the GPU works
-        finally:
-            code = self._wait(lane.stream)
-            self._pop(None)
-        if code:
-            raise driver.failure("running the engine", code)
+        stream, is_brief = lane.stream, views.layout.is_brief()
+        lane.launch(graph, stream, is_brief)
+        results = out or [np.empty(view.shape, dtype) for view, dtype in views.outputs]  # while the GPU works
+        for _ in range(_POLLS if is_brief else 0):
+            if not self._poll(stream):
+                break
+        else:
+            with lane.device:
+                driver.synchronize(stream)
         for result, (view, _) in zip(results, views.outputs):
             result[...] = view
         return results[0] if len(results) == 1 else pack(self._names, results)
@@ -85,7 +87,9 @@ class ArrayDesk:
                 lane.run(layout, stream, self._pinned.address)
                 return
             for view, array, address in zip(views.inputs, arrays, addresses):
-                if waits and array.nbytes >= LARGE and driver.is_pinned(array.ctypes.data):
+                # The driver has read pageable memory when it returns, and reads pinned memory later.
+                is_pinned = array.nbytes >= LARGE and driver.is_pinned(array.ctypes.data)
+                if waits if is_pinned else LARGE <= array.nbytes < HUGE:
                     driver.copy(address, array.ctypes.data, array.nbytes, stream)
                     continue
                 for start, size in _copy_in_chunks(view, array):  # the first parts travel while threads fill the rest
@@ -144,7 +148,7 @@ def _copiers() -> ThreadPoolExecutor:
 def _copy_in_chunks(target: Any, source: Any) -> Iterator[tuple[int, int]]:
     """Yields each byte range once it is copied."""
     if (
-        source.nbytes < LARGE
+        source.nbytes < HUGE
         or source.dtype != target.dtype
         or not (source.flags.c_contiguous and target.flags.c_contiguous)
     ):

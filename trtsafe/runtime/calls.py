@@ -9,14 +9,13 @@ import numpy as np
 
 from ..errors import InputError
 from . import driver, general, inputs
-from .arrays import ArrayDesk
+from .arrays import LARGE, ArrayDesk
 from .lane import Lane
 from .layout import Layout
 from .pool import Pool
 
 _IN_FLIGHT_BYTES, _FEWEST_IN_FLIGHT = 16 << 20, 3  # one batch being staged, one computing, one being read
-# GPU tensors overlap only where the engine takes longer than queueing for a lane, and far longer than its copies.
-OVERLAP_SECONDS, _OVERLAP_BYTES = 80e-6, 4 << 20
+_OVERLAP_BYTES = 4 << 20  # GPU tensors beyond this lose more to the copies than overlap gains
 
 
 def call(pool: Pool, values: Sequence[Any], named: Mapping[str, Any], out: Any) -> Any:
@@ -110,9 +109,9 @@ def _start(pool: Pool, values: list[Any]) -> _Started | None:
     if len(values) != len(specs) or isinstance(values[0], Mapping):
         values = inputs.arrange(specs, values, {}, "input")
     layout = loaded and loaded.layouts.get(tuple([getattr(value, "shape", None) for value in values]))
-    if inputs.is_tensor(values[0]) and not (
-        layout and layout.seconds > OVERLAP_SECONDS and layout.total < _OVERLAP_BYTES
-    ):
+    if layout and layout.is_brief() and layout.total < LARGE:
+        return None
+    if inputs.is_tensor(values[0]) and not (layout and layout.seconds and layout.total < _OVERLAP_BYTES):
         return None
     kind, converted, stream = _converted(pool, values, ())
     lane = pool.take_to_park() if kind and not (stream and driver.is_capturing(stream)) else None

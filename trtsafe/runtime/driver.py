@@ -20,7 +20,8 @@ FORKED = (
     '`multiprocessing.get_context("spawn")`; an Engine can be passed to them.'
 )
 PER_THREAD_STREAM = 2  # one handle, for another stream on each thread
-_OUT_OF_MEMORY, _NOT_INITIALIZED, _NOT_READY = 2, 3, 600
+NOT_READY = 600
+_OUT_OF_MEMORY, _NOT_INITIALIZED = 2, 3
 _NON_BLOCKING, _DISABLE_TIMING, _RELAXED, _MULTIPROCESSORS, _WITH_DEFAULT_STREAM = 1, 2, 2, 1, 1
 _MEMORY_TYPE, _DEVICE_ORDINAL, _HOST = 2, 9, 1
 # Each letter is an argument: a pointer or handle, a size, or an integer.
@@ -48,6 +49,10 @@ def library() -> Any:
         if hasattr(driver, name):
             setattr(functions, name, driver[name])
             getattr(functions, name).argtypes = [{"p": c_void_p, "s": c_size_t, "i": c_int}[it] for it in letters]
+    # These keep the GIL. For work of microseconds, handing it round between threads costs more than the work.
+    for name, count in (("cuGraphLaunch", 2), ("cuStreamQuery", 1)):
+        if hasattr(driver, name):
+            setattr(functions, f"{name}WithGil", ctypes.PYFUNCTYPE(c_int, *[c_void_p] * count)((name, driver)))
     return functions
 
 
@@ -200,7 +205,7 @@ def create_event(timed: bool = False) -> int:
 
 def has_happened(event: int) -> bool:
     """An error counts, as the wait that follows reports it."""
-    return library().cuEventQuery(event) != _NOT_READY
+    return library().cuEventQuery(event) != NOT_READY
 
 
 def milliseconds(start: int, end: int) -> float:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, Collection, Hashable
 
 MOST_GRAPHS = 32  # in each lane
-MOST_IN_PLACE = 8  # of those, on the caller's own addresses
+MOST_IN_PLACE = 16  # of those, on the caller's own addresses
 _SIGHTINGS_STAGED, _SIGHTINGS_IN_PLACE = 2, 4
 _MISSES_PER_SWEEP = 1024
 _MISSES_PER_RETRY = 256

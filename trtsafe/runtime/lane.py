@@ -37,6 +37,7 @@ class Lane:
         self.graphs: dict[object, Graph] = {}
         self.desks: dict[object, Any] = {}  # what each kind of array keeps here
         self.is_exposed = False
+        self._has_one_context = not loaded.signature.shares_profiles
         self._policy = Policy()
         self._workspace, self._staging = Memory(self.device), Memory(self.device)
         self._unsized: dict[str, UnsizedOutput] = {}
@@ -45,6 +46,7 @@ class Lane:
         self._capture_streams: list[int] = []
         cuda = driver.library()
         self._launch, self._record, self._copy = cuda.cuGraphLaunch, cuda.cuEventRecord, cuda.cuMemcpyDtoDAsync_v2
+        self._launch_with_gil = cuda.cuGraphLaunchWithGil
         self.stream = self._event = 0
         with self.device, driver.beside_capture():
             self._workspace.reserve(loaded.workspace_size)
@@ -73,11 +75,11 @@ class Lane:
             driver.call("cuEventSynchronize", self._event)
             self.last = None
 
-    def launch(self, graph: Graph, stream: int) -> None:
+    def launch(self, graph: Graph, stream: int, keep_gil: bool = False) -> None:
         graph.used = True
-        code = self._launch(graph.handle, stream)
-        if code:
-            raise driver.failure("launching the engine", code)
+        if (self._launch_with_gil if keep_gil else self._launch)(graph.handle, stream):
+            with self.device:  # some drivers want the stream's context to be current
+                driver.call("cuGraphLaunch", graph.handle, stream)
 
     def layout(self, shapes: Sequence[Shape], values: dict[str, Shape] | None = None) -> Layout:
         """Checks the shapes, or raises `InputError`. Not between `begin` and `end`."""
@@ -130,38 +132,55 @@ class Lane:
         """On the caller's device memory, from `begin` to `end`."""
         graph = self.graphs.get((layout, addresses))
         staged = graph or self.graphs.get((layout, 0))
-        usable = bool(staged) or layout.usable_in_place(addresses)
         capture = not staged and self._wants_graph(layout, 0)
-        if not staged and (capture or not usable):
+        stages = not staged and (capture or not layout.usable_in_place(addresses))
+        if stages:
             self.staging(layout)
         self.begin(stream)
         try:
             if graph:
                 self.launch(graph, stream)
-            elif staged or capture or not usable:  # two copies on the device cost less than launching kernel by kernel
-                self.exchange(layout, addresses, 0, stream)
-                self.launch(staged, stream) if staged else self._run_staged(layout, stream, 0, capture)
-                self.exchange(layout, addresses[layout.input_count :], layout.input_count, stream)
-                # Only now, while the GPU works, is there time to count.
-                if staged and self._wants_graph(layout, addresses) and layout.usable_in_place(addresses):
-                    self._capture(layout, addresses, addresses, stream)
+            elif staged:
+                self._run_through_staging(layout, addresses, staged, stream)
+            elif stages:
+                self.copy_in(layout, addresses, stream)
+                self._run_staged(layout, stream, 0, capture)
+                self.copy_out(layout, addresses[layout.input_count :], stream)
             else:
                 self._enqueue(self._context_for(layout.call, stream), layout, addresses, stream, 0)
         finally:
             self.end(stream)
 
-    def exchange(self, layout: Layout, theirs: Sequence[int], first: int, stream: int) -> None:
-        """Copies the inputs into the staging memory or, where `first` is the first output's place, the outputs out."""
-        base, last, code = self._staging.address, len(layout.sizes) if first else layout.input_count, 0
-        for address, offset, size in zip(theirs, layout.offsets[first:last], layout.sizes[first:last]):
-            if size and not code:
-                code = (
-                    self._copy(address, base + offset, size, stream)
-                    if first
-                    else self._copy(base + offset, address, size, stream)
-                )
-        if code:
-            raise driver.failure("copying on the GPU", code)
+    def _run_through_staging(self, layout: Layout, addresses: tuple[int, ...], staged: Graph, stream: int) -> None:
+        """Copies on the device cost less than launching kernel by kernel.
+
+        Inputs are often new each time, while torch hands out the same few addresses for results.
+        """
+        self.copy_in(layout, addresses, stream)
+        outputs = addresses[layout.input_count :]
+        graph = self.graphs.get((layout, outputs))
+        self.launch(graph or staged, stream)
+        if not graph:
+            self.copy_out(layout, outputs, stream)
+        # Only now, while the GPU works, is there time to count.
+        if self._wants_graph(layout, addresses) and layout.usable_in_place(addresses):
+            self._capture(layout, addresses, addresses, stream)
+        elif not graph and self._wants_graph(layout, outputs):
+            mixed = (*layout.addresses_at(self._staging.address)[: layout.input_count], *outputs)
+            if layout.usable_in_place(mixed):
+                self._capture(layout, mixed, outputs, stream)
+
+    def copy_in(self, layout: Layout, addresses: Sequence[int], stream: int) -> None:
+        for place, offset, size in layout.input_spans:
+            code = self._copy(self._staging.address + offset, addresses[place], size, stream)
+            if code:
+                raise driver.failure("copying on the GPU", code)
+
+    def copy_out(self, layout: Layout, addresses: Sequence[int], stream: int) -> None:
+        for place, offset, size in layout.output_spans:
+            code = self._copy(addresses[place], self._staging.address + offset, size, stream)
+            if code:
+                raise driver.failure("copying on the GPU", code)
 
     def _enqueue(self, context: Context, layout: Layout, addresses: Sequence[int], stream: int, mirror: int) -> None:
         if stream <= driver.PER_THREAD_STREAM:  # on a default stream, TensorRT waits for the GPU
@@ -187,9 +206,8 @@ class Lane:
         self.settle()
 
     def _wants_graph(self, layout: Layout, where: object) -> bool:
-        in_place = isinstance(where, tuple)
-        sole_context = not self.loaded.signature.shares_profiles
-        if not (self.loaded.use_graphs and layout.plain) or (sole_context and (in_place or self.is_exposed)):
+        in_place = type(where) is tuple
+        if not (self.loaded.use_graphs and layout.plain) or (self._has_one_context and (in_place or self.is_exposed)):
             return False
         idle = self._policy.idle(self.graphs.values())
         if idle:
@@ -205,7 +223,7 @@ class Lane:
             if not self._can_capture():
                 return self._policy.postpone()
             context = self._context
-            if self.loaded.signature.shares_profiles or not context:
+            if not (self._has_one_context and context):
                 context = self._new_context(layout.call)
                 context.enqueue(layout, layout.addresses_at(self._staging.address), self.stream)
                 self._wait(self.stream)
@@ -222,11 +240,13 @@ class Lane:
             return self._policy.failed()
         self.graphs[layout, where] = Graph(handle, context, (layout, where), in_place)
         if not layout.seconds and not in_place:
-            for _ in range(2):  # the first launch also uploads it
-                start = time.perf_counter()
-                self.launch(self.graphs[layout, where], self.stream)
-                self._wait(self.stream)
-                layout.seconds = time.perf_counter() - start
+            layout.seconds = min(self._time(self.graphs[layout, where]) for _ in range(3))
+
+    def _time(self, graph: Graph) -> float:
+        start = time.perf_counter()
+        self.launch(graph, self.stream)
+        self._wait(self.stream)
+        return time.perf_counter() - start
 
     def _can_capture(self) -> bool:
         """Without a sheltered stream, another thread's device-wide wait could meet the capture, so none may exist."""
@@ -253,7 +273,7 @@ class Lane:
         """The context for calls without a graph. `stream` has work of this call's already."""
         if self._context is None:
             self._context = Context(self.loaded, self._workspace.address)
-        if self.graphs and not self.loaded.signature.shares_profiles:  # the only context was lent to a graph
+        if self.graphs and self._has_one_context:  # the only context was lent to a graph
             self._wait(stream)
             self.drop_graphs()
             self._policy.postpone()
@@ -301,7 +321,7 @@ class Lane:
         """Adds the engine to a graph that the caller is capturing. Its context then stays as it is until `close`."""
         loaded, key = self.loaded, (layout, addresses, workspace)
         if key not in loaded.recorded:
-            context = self._new_context(layout.call, None if loaded.signature.shares_profiles else loaded.deserialize())
+            context = self._new_context(layout.call, loaded.deserialize() if self._has_one_context else None)
             # TensorRT needs one real run first, and the caller's inputs do not exist yet.
             staging = self.staging(layout)
             self.begin(self.stream)
@@ -314,8 +334,7 @@ class Lane:
 
     def layer_times(self, layout: Layout, runs: int) -> dict[str, list[float]]:
         """Milliseconds, run by run, on what the staging memory holds."""
-        sole_context = not self.loaded.signature.shares_profiles
-        context = self._new_context(layout.call, self.loaded.deserialize() if sole_context else None)
+        context = self._new_context(layout.call, self.loaded.deserialize() if self._has_one_context else None)
         times = api.attach_profiler(context.trt)
         self.settle()
         for _ in range(runs):

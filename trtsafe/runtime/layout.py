@@ -10,6 +10,8 @@ import numpy as np
 from . import driver, dtypes
 from .signature import Shape, Signature
 
+BRIEF_SECONDS = 80e-6  # an engine this quick is held back by Python, not by the GPU, and gains nothing from overlap
+
 
 class Call:
     """The inputs' side, which a context is set to."""
@@ -45,7 +47,15 @@ class Layout:
             ends.append(ends[-1] + -(-max(size, 1) // driver.ALIGNMENT) * driver.ALIGNMENT)
         self.offsets = [ends[aliases.get(place, place)] for place in range(len(pairs))]
         self.split, self.total = ends[self.input_count], ends[-1]
+        spans = list(zip(self.offsets, self.sizes))
+        self.input_spans, self.output_spans = (
+            [(place, offset, size) for place, (offset, size) in enumerate(part) if size]
+            for part in (spans[: self.input_count], spans[self.input_count :])
+        )
         self.seconds = 0.0  # what a replay takes, once a lane has a graph for it
+
+    def is_brief(self) -> bool:
+        return 0 < self.seconds < BRIEF_SECONDS
 
     def addresses_at(self, base: int) -> tuple[int, ...]:
         return tuple(base + offset for offset in self.offsets)

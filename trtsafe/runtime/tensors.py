@@ -12,9 +12,10 @@ from .layout import Layout
 from .results import pack
 
 _LARGEST_SPARE = 1 << 20
+_MOST_TOKENS = 1 << 15
 _Tensor = torch.Tensor
 _in_inference_mode = torch.is_inference_mode_enabled
-_NO_SPARE: tuple[Any, list[Any], list[int]] = (None, [], [])
+_NO_SPARE: tuple[Any, Any, Any] = (None, (), ())
 
 
 class TensorDesk:
@@ -23,6 +24,7 @@ class TensorDesk:
         self._names = [spec.name for spec in self._specs]
         self._stored = [dtypes.for_torch(spec.stored) for spec in self._specs]
         self._widens = any(spec.dtype != spec.stored for spec in self._specs)
+        self._takes_int32 = [spec.stored == "int32" for spec in lane.loaded.signature.inputs]
         self._device = torch_gpu.device(lane.device.index)
         self._current = c_void_p()
         self._current_pointer, self._get_context = byref(self._current), driver.library().cuCtxGetCurrent
@@ -42,10 +44,13 @@ class TensorDesk:
         except RuntimeError:  # sparse or nested
             return None
         lane, layout = self._lane, self._checked.get(tuple(key))
-        if layout is None or self._get_context(self._current_pointer) or self._current.value != lane.device.context:
+        if self._get_context(self._current_pointer) or self._current.value != lane.device.context:
             return None
         if stream and torch_gpu.is_capturing():
             return None
+        if layout is None:
+            narrowed = self._narrowed(tensors)
+            return narrowed and self.replay(narrowed, out, stream)
         if out is not None:
             lane.run_in_place(layout, tuple(addresses), stream)
             for target in out:
@@ -53,16 +58,32 @@ class TensorDesk:
             return pack(self._names, out)
         purpose = (layout, stream, _in_inference_mode())
         (made_for, outputs, output_addresses), self._spare = self._spare, _NO_SPARE
-        if made_for != purpose:
+        if made_for != purpose or not outputs:
             del outputs
             outputs = self._allocate(layout)
             output_addresses = [output.data_ptr() for output in outputs]
         lane.run_in_place(layout, (*addresses, *output_addresses), stream)
-        # The GPU is busy now, so allocating the next call's results costs no time.
-        if layout.total - layout.split <= _LARGEST_SPARE:
+        # The GPU is busy now, so allocating the next call's results costs no time, if that is likely to be the same.
+        self._spare = (purpose, (), ())
+        if made_for == purpose and layout.total - layout.split <= _LARGEST_SPARE:
             spare = self._allocate(layout)
             self._spare = (purpose, spare, [output.data_ptr() for output in spare])
-        return pack(self._names, self._widened(outputs) if self._widens else outputs)
+        if self._widens:
+            outputs = self._widened(outputs)
+        return outputs[0] if len(outputs) == 1 else pack(self._names, outputs)
+
+    def _narrowed(self, tensors: Sequence[Any]) -> list[Any] | None:
+        """Tokens are int64, and TensorRT 8 takes int32. One look on the host checks them all."""
+        if len(tensors) != len(self._takes_int32):
+            return None
+        wide = [takes and tensor.dtype == torch.int64 for tensor, takes in zip(tensors, self._takes_int32)]
+        flat = [tensor.view(-1) for tensor, is_wide in zip(tensors, wide) if is_wide]
+        if not flat or any(not 0 < len(it) <= _MOST_TOKENS or it.device != self._device for it in flat):
+            return None
+        values = (torch.cat(flat) if flat[1:] else flat[0]).cpu().numpy()
+        if (values.astype("int32") != values).any():
+            return None
+        return [tensor.int() if is_wide else tensor for tensor, is_wide in zip(tensors, wide)]
 
     def call(self, layout: Layout, tensors: Sequence[Any], out: Sequence[Any] | None, stream: int) -> Any:
         """Takes inputs that are converted already."""
@@ -89,7 +110,7 @@ class TensorDesk:
         lane.staging(layout)
         lane.begin(stream)
         try:
-            lane.exchange(layout, [tensor.data_ptr() for tensor in tensors], 0, stream)
+            lane.copy_in(layout, [tensor.data_ptr() for tensor in tensors], stream)
         finally:
             lane.end(stream)
         lane.begin(lane.stream)
@@ -103,7 +124,7 @@ class TensorDesk:
         lane, outputs = self._lane, self._allocate(layout)
         lane.begin(stream)
         try:
-            lane.exchange(layout, [output.data_ptr() for output in outputs], layout.input_count, stream)
+            lane.copy_out(layout, [output.data_ptr() for output in outputs], stream)
         finally:
             lane.end(stream)
         return pack(self._names, self._delivered(outputs, None))
@@ -119,11 +140,11 @@ class TensorDesk:
         return pack(self._names, self._delivered(outputs, out))
 
     def _allocate(self, layout: Layout) -> list[Any]:
+        shapes, empty, device = layout.carried[layout.input_count :], torch_gpu.empty, self._device
         try:
-            return [
-                torch_gpu.empty(shape, dtype=dtype, device=self._device)
-                for shape, dtype in zip(layout.carried[layout.input_count :], self._stored)
-            ]
+            if len(shapes) == 1:
+                return [empty(shapes[0], dtype=self._stored[0], device=device)]
+            return [empty(shape, dtype=dtype, device=device) for shape, dtype in zip(shapes, self._stored)]
         except torch.cuda.OutOfMemoryError as error:
             raise driver.out_of_memory("allocating the results") from error
 
