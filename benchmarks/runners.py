@@ -181,7 +181,7 @@ def measure(name, stream, level):
         "NumPy": medians(arrays, [array], model, stream, calls, on_gpu=False),
     }
     figures["ways to call"] = ways_to_call(engine, x, model, stream, calls)
-    count = calls // 8 * 8
+    count = calls // 8 * (64 if name == "MLP" else 8)
     on_host, on_gpu = [array.copy() for _ in range(8)] * (count // 8), [x.clone() for _ in range(8)] * (count // 8)
     loops = {
         "GPU tensors, a loop": lambda: map(engine, on_gpu),

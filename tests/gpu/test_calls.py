@@ -270,3 +270,9 @@ def test_tokens_are_narrowed_on_the_hot_path_only_if_they_fit():
         assert engine(x + step).tolist() == (2 * (x + step)).tolist()
     with pytest.raises(trtsafe.InputError, match="does not fit"):
         engine(x + 2**32)
+
+
+def test_a_large_data_dependent_result_after_a_small_one():
+    engine = zoo.load("nonzero")
+    for size, count in [(8, 8), (1, 1), (4096, 4096), (4096, 1), (4096, 4096), (3, 2)]:
+        assert engine(np.float32(np.arange(size) < count)).tolist() == [list(range(count))]

@@ -30,7 +30,8 @@ _Desk = TypeVar("_Desk")
 class Lane:
     """Its methods expect the device's context to be current, but for `settle`, `launch`, `begin` and `end`."""
 
-    def __init__(self, loaded: Loaded) -> None:
+    def __init__(self, loaded: Loaded, streams: list[int]) -> None:
+        """It takes one of `streams` for its own."""
         self.loaded, self.device = loaded, loaded.device
         self.last: int | None = None  # the stream of its last work, if that may still run; only ever compared
         self.thread = 0  # that queued it
@@ -46,11 +47,12 @@ class Lane:
         self._capture_streams: list[int] = []
         cuda = driver.library()
         self._launch, self._record, self._copy = cuda.cuGraphLaunch, cuda.cuEventRecord, cuda.cuMemcpyDtoDAsync_v2
-        self._launch_with_gil = cuda.cuGraphLaunchWithGil
+        self._launch_with_gil, self._send = cuda.cuGraphLaunchWithGil, cuda.cuMemcpyHtoDAsync_v2WithGil
         self.stream = self._event = 0
         with self.device, driver.beside_capture():
             self._workspace.reserve(loaded.workspace_size)
-            self.stream, self._event = driver.create_stream(), driver.create_event()
+            self._event = driver.create_event()
+            self.stream = streams.pop() if streams else driver.create_stream()
 
     def desk(self, kind: Callable[[Lane], _Desk]) -> _Desk:
         return self.desks.get(kind) or self.desks.setdefault(kind, kind(weakref.proxy(self)))
@@ -116,7 +118,7 @@ class Lane:
         return layout.addresses_at(self._staging.address)
 
     def run(self, layout: Layout, stream: int, mirror: int = 0) -> None:
-        """On its staging memory. With `mirror`, a pinned twin of that, it copies in before and out after."""
+        """On its staging memory. With `mirror`, a pinned twin of that, it copies out, and in unless `send` has."""
         graph = self.graphs.get((layout, mirror))
         if graph:
             return self.launch(graph, stream)
@@ -170,6 +172,12 @@ class Lane:
             if layout.usable_in_place(mixed):
                 self._capture(layout, mixed, outputs, stream)
 
+    def send(self, address: int, size: int) -> None:
+        """Tiny inputs, from pageable memory to the staging memory."""
+        if self._send(self._staging.address, address, size, self.stream):
+            with self.device:
+                driver.copy(self._staging.address, address, size, self.stream)
+
     def copy_in(self, layout: Layout, addresses: Sequence[int], stream: int) -> None:
         for place, offset, size in layout.input_spans:
             code = self._copy(self._staging.address + offset, addresses[place], size, stream)
@@ -189,7 +197,7 @@ class Lane:
                 return self._enqueue(context, layout, addresses, self.stream, mirror)
             finally:
                 self._hand_over(self.stream, stream)
-        if mirror:
+        if mirror and not layout.has_tiny_inputs:
             driver.copy(addresses[0], mirror, layout.split, stream)
         context.enqueue(layout, addresses, stream)
         if mirror:
@@ -293,10 +301,10 @@ class Lane:
 
     def run_and_wait(self, layout: Layout) -> dict[int, tuple[Shape, int]]:
         """For a layout that is not plain. Returns, by place, the shape and address of outputs that lie elsewhere."""
-        # A TensorRT 8 plan crashes on calling the allocator of a later runtime. Without an allocator it keeps the
-        # input shapes of its context's first run, so other shapes need a new context.
+        # A TensorRT 8 plan crashes on calling the allocator of a later runtime. And it sizes its results by what its
+        # context ran before, and then writes past the end, so other shapes need a new context.
         with_allocator = not self.loaded.old_plan or api.is_before(10)
-        if layout.data_dependent and not with_allocator and layout is not self._ran_unsized:
+        if layout.data_dependent and self.loaded.old_plan and layout is not self._ran_unsized:
             if self.is_exposed:
                 raise EngineError("This TensorRT 8 plan needs a new context for each shape, and its context is in use.")
             self._context, self._ran_unsized = None, layout

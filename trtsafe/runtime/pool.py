@@ -27,6 +27,9 @@ class Pool:
         self._promised: list[Lane] = []  # those that hold a batch of `map`'s
         self._parked: list[Lane] = []  # of those, the ones that it is not touching
         self._is_short_of_memory = False
+        # CUDA deals its few hardware queues out in turn, and TensorRT makes streams too. Those made in a row get one each.
+        with self.device, driver.beside_capture():
+            self._streams = [driver.create_stream() for _ in range(self._most)]
         self._waiting = 0
         self._changed = threading.Condition()
 
@@ -133,7 +136,7 @@ class Pool:
             self._is_short_of_memory = free - loaded.workspace_size - buffers < _RESERVE * total
             if self._is_short_of_memory and not is_needed:
                 return None
-            self._lanes.add(lane := Lane(loaded))
+            self._lanes.add(lane := Lane(loaded, self._streams))
             return lane
 
     def _attend(self) -> None:
@@ -182,6 +185,8 @@ class Pool:
             for lane in self._parked[:]:
                 self.release(lane)
             self._attend()
+            while self._streams:
+                driver.call("cuStreamDestroy_v2", self._streams.pop())
             if loaded:
                 loaded.recorded.clear()
                 loaded.lender.close()

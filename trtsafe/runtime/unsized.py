@@ -26,7 +26,7 @@ class UnsizedOutput:
     def prepare(self, context: Any) -> None:
         if self._allocator:
             self._allocator.shape = self._allocator.error = None
-            self._attached = self._attached or context.set_output_allocator(self.name, self._allocator)
+            self._attached = context.set_output_allocator(self.name, self._allocator)
         else:
             size = context.get_max_output_size(self.name)
             self._attached = size >= 0 and context.set_tensor_address(self.name, self.memory.reserve(size))
