@@ -173,7 +173,7 @@ def test_operators_that_the_exporter_gets_wrong(compiles):
         np.testing.assert_array_equal(got, expected.numpy())
 
 
-def test_an_operator_that_only_the_newer_exporter_knows(compiles):
+def test_an_operator_that_only_the_newer_exporter_knows(compiles, capfd):
     class Newer(nn.Module):
         def forward(self, x):
             return torch.asinh(x).expm1()
@@ -188,6 +188,7 @@ def test_an_operator_that_only_the_newer_exporter_knows(compiles):
         x = torch.randn(5, 4)
         assert build().inputs[0].shape == (-1, 4)
         assert relative_error(on_cpu(compiles[0], x)[0], Newer()(x)) < 1e-4
+    assert capfd.readouterr().out == ""
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")

@@ -131,8 +131,11 @@ def test_the_build_and_inspect_commands(tmp_path):
     shown = output_of(run("inspect", "my model.engine"))
     for part in (api.title(), "x: float32 (-1, 512)", "Profile 0 x: (1, 512) to (8, 512)", "Profile 1 x: (16, 512)"):
         assert part in shown
+    shown = output_of(run("inspect", "my model.onnx"))
+    assert all(part in shown for part in ("opset 17", "x: float32 (-1, 512)", "MatMul 1", "--shape x="))
     for arguments, message in [
-        ((), "no range"),
+        ((), "no range. Give its shapes: --shape x=LOWEST,USUAL,HIGHEST"),
+        ((*shapes, "--precision", "int8"), "--precision int8 needs --calibration,"),
         (("-o", "my model.onnx"), "the model itself"),
         (("-o", "no/e"), "cannot be"),
     ]:

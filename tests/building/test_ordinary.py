@@ -23,6 +23,8 @@ MODELS = {
     "bytes that wrap": (Function(lambda x: x.flip(-1)[:, ::2] + 200), FRAME),
     "a byte mask": (Function(lambda x: x * (x > 0).byte().unsqueeze(0)[0]), torch.randn(2, 8)),
     "a byte image": (Function(lambda x: (x.sigmoid() * 255).byte().permute(0, 2, 3, 1)), torch.randn(1, 3, 8, 8)),
+    "a size among the results": (Function(lambda x: (x.shape[0], x + 1)), torch.randn(2, 8)),
+    "TorchScript within": (nn.Sequential(torch.jit.script(nn.Linear(8, 8)), nn.ReLU()), torch.randn(2, 8)),
     "uneven pooling": (nn.AdaptiveAvgPool2d((3, 5)), torch.randn(1, 2, 7, 7)),
     "the best of a long sort": (
         Function(lambda x: [it[:, :100] for it in x.sort(descending=True)]),

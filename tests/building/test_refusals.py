@@ -34,6 +34,13 @@ def through_a_view(x):
     return x * scratch.sum().item()
 
 
+def a_branch_that_begins_with_an_assert(x):
+    if x.mean() > 5:
+        assert x.dim() == 2
+        x = x * 0
+    return x + 1
+
+
 FROZEN = {
     "any": lambda x: x * 0 if (x > 5).any() else x + 1,
     "numel": lambda x: x * 0 if x[x > 5].numel() else x + 1,
@@ -47,6 +54,7 @@ FROZEN = {
     "tolist": lambda x: x / max(x[0].tolist()),
     "for row": lambda x: sum(row for row in x[x[:, 0] > 0]),
     "asserted_peak": named_like_an_assert,
+    "x.mean": a_branch_that_begins_with_an_assert,
     "scratch.sum": through_a_view,
 }
 

@@ -46,11 +46,11 @@ def run_module(subject: Subject, given: Sequence[Case], check: bool) -> list[str
             except Exception as error:
                 what = "its examples" if case is given[0] else case.where[3:]
                 raise BuildError(f"{subject.label} fails on {what}: {type(error).__name__}: {error}") from error
-        if not reference.output_names:
+        if not subject.output_names:
             raise BuildError(f"{subject.label} returns no tensor.")
         if check:
             _refuse_state(subject.label, reference, given[0], given[0].arrays, TOLERANCES["fp32"])
-        return reference.output_names
+        return subject.output_names
 
 
 def further_module_cases(

@@ -7,6 +7,7 @@ from contextlib import suppress
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
+from ..errors import BuildError
 from ..optional import torch
 
 
@@ -24,7 +25,11 @@ def copy_of(value: Any, memo: dict[int, Any] | None = None) -> Any:
     try:
         with _Detaching():
             return copy.deepcopy(value, memo)
-    except (TypeError, NotImplementedError, copy.Error):
+    except Exception as error:
+        if isinstance(error, MemoryError) or "out of memory" in str(error):
+            raise BuildError(
+                "A build runs a copy of the module, and there is no memory for one. Move it to the CPU."
+            ) from error
         return value
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import os
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from typing import Any, Callable, ContextManager, Sequence
 
 import numpy as np
@@ -32,7 +32,8 @@ class _Flat(torch.nn.Module):
     def forward(self, *tensors: Any) -> tuple[Any, ...]:
         with self.mode(tensors):
             outputs = self.subject.call(getattr(self, WRAPPED), tensors)
-        return tuple(tensor.clone() for _, tensor in outputs)  # ONNX needs each output to be a value of its own
+        # To the tracer a returned size is a tensor too. And ONNX needs each output to be a value of its own.
+        return tuple(tensor.clone() for name, tensor in outputs if name in self.subject.output_names)
 
 
 def export(
@@ -95,7 +96,10 @@ def _watch(subject: Subject, tensors: Sequence[Any], on_cpu: bool, flipped: str 
     watch = Watch(flipped)
     try:
         with subject.copied(on_cpu) as module, torch.no_grad(), subject.supervised(on_cpu):
-            outputs = torch.jit._get_trace_graph(_Flat(subject, module, watch.over), _copies(tensors))[1]
+            flat = _Flat(subject, module, watch.over)
+            if _has_scripts(flat):
+                torch.jit.trace(flat, _copies(tensors), check_trace=False)
+            outputs = () if _has_scripts(flat) else torch.jit._get_trace_graph(flat, _copies(tensors))[1]
             watch.steps += [repr(subject.result_tree), *(hash(np.array(to_host(it)).tobytes()) for it in outputs)]
     except Exception:  # the export says why
         watch.steps.clear()
@@ -115,6 +119,11 @@ def _restore_unused_inputs(source: Source, subject: Subject, axes: dict[str, lis
         graph.input.append(kept.get(name) or helper.make_tensor_value_info(name, kind, shape))
 
 
+def _has_scripts(module: Any) -> bool:
+    """Only `torch.jit.trace` takes a module with TorchScript in it."""
+    return any(isinstance(part, torch.jit.ScriptModule) for part in module.modules())
+
+
 def _copies(tensors: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(tensor.detach().clone() for tensor in tensors)
 
@@ -124,14 +133,16 @@ def _trace(flat: _Flat, path: str, axes: dict[str, list[int]], opset: int, names
     options = {"dynamo": False} if "dynamo" in inspect.signature(torch.onnx.export).parameters else {}
     # Names are the input's own: TensorRT takes axes with the same name to be equal.
     dynamic = {name: {axis: f"{name}_{axis}" for axis in varying} for name, varying in axes.items() if varying}
-    logs = torch._C._jit_is_onnx_log_enabled()
-    torch._C._jit_set_onnx_log_enabled(False)  # it prints its whole graph when it fails
-    try:
-        with torch.no_grad():
-            examples = _copies(flat.subject.examples)
-            torch.onnx.export(flat, examples, path, opset_version=opset, dynamic_axes=dynamic, **names, **options)
-    finally:
-        torch._C._jit_set_onnx_log_enabled(logs)
+    examples = _copies(flat.subject.examples)
+    with ExitStack() as stack:
+        stack.enter_context(torch.no_grad())
+        for home, name in ((torch._C, "_jit_onnx_log"), (torch.onnx, "log")):  # it prints its whole graph if it fails
+            if name in vars(home):
+                stack.callback(setattr, home, name, getattr(home, name))
+                setattr(home, name, lambda *_: None)
+        if _has_scripts(flat):
+            flat = torch.jit.trace(flat, examples, check_trace=False)
+        torch.onnx.export(flat, examples, path, opset_version=opset, dynamic_axes=dynamic, **names, **options)
 
 
 def _export_with_dynamo(

@@ -78,6 +78,8 @@ class Job:
             )
         with tempfile.TemporaryDirectory(prefix="trtsafe-") as folder:
             self.source = export(subject, profiles, outputs, folder, opset, self.check)
+            if len(self.source.outputs) != len(outputs):
+                raise BuildError(f"{subject.label} returns other tensors when it is traced than its {outputs}.")
             rewrite.mend_export(self.source)
             build = _Build(self, profiles, subject.examples, folder, subject)
             if self.check:

@@ -38,6 +38,7 @@ class Subject:
         self.tree, named = self._flatten(self.arguments, "The examples")
         self.input_names, self.examples = [name for name, _ in named], [tensor for _, tensor in named]
         self.result_tree: Any = None  # of the latest call
+        self.output_names: list[str] = []  # of the first call
         self._draws_random = False
         if not self.examples:
             raise BuildError(f"{self.label} needs example tensors: trtsafe.build(model, [x]).")
@@ -129,7 +130,6 @@ class Reference:
 
     def __init__(self, subject: Subject, module: Any, on_cpu: bool) -> None:
         self._subject, self.module, self._on_cpu = subject, module, on_cpu
-        self.output_names: list[str] = []
 
     def __call__(self, arrays: Sequence[Any]) -> list[Any]:
         tensors = self._subject.tensors_from(arrays, self._on_cpu)
@@ -137,7 +137,7 @@ class Reference:
             for mode in (torch.no_grad(), _Unfused(), self._subject.supervised(self._on_cpu)):
                 stack.enter_context(mode)
             outputs = self._subject.call(self.module, tensors)
-        self.output_names = [name for name, _ in outputs]
+        self._subject.output_names = self._subject.output_names or [name for name, _ in outputs]
         return [np.array(to_host(tensor)) for _, tensor in outputs]
 
     def state(self) -> dict[str, Any]:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import ast
 import dis
 import linecache
 import os
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import lru_cache
 from importlib import import_module
 from types import FrameType
 from typing import Any, Iterator, Sequence
@@ -144,12 +146,41 @@ def _line_unless_a_guard(frame: FrameType | None) -> str | None:
     if frame is None:
         return None
     file, number = frame.f_code.co_filename, frame.f_lineno
-    while frame.f_back and frame.f_code.co_name in ("<genexpr>", "<listcomp>"):
-        frame = frame.f_back
-    for step in (step for step in dis.get_instructions(frame.f_code) if step.offset > frame.f_lasti):
-        if step.opname == "RAISE_VARARGS":
-            return None
-        has_effect = step.opname.startswith(("STORE_", "RETURN_", "YIELD_", "POP_TOP", "JUMP_BACK", "DELETE_"))
-        if has_effect and "@py_" not in step.argrepr:  # pytest's rewritten asserts store their parts
-            break
+    source = "".join(linecache.getlines(file, frame.f_globals))
+    if number in _guard_lines(source) or (not source and _raises_on(frame, number)):
+        return None
     return f"{file}:{number}: {linecache.getline(file, number).strip()}"
+
+
+@lru_cache(maxsize=16)
+def _guard_lines(source: str) -> set[int]:
+    """Those of each `assert`, and of each condition under which there is only a `raise`."""
+    guards: set[int] = set()
+    others: set[int] = set()
+    with suppress(SyntaxError):
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, ast.Assert) or (isinstance(node, ast.If) and _only_raises(node)):
+                guards.update(range(node.lineno, (node.test.end_lineno or 0) + 1))
+            elif isinstance(node, (ast.Assign, ast.AugAssign, ast.Return, ast.NamedExpr)):
+                others.add(node.lineno)
+    return guards - others
+
+
+def _only_raises(branch: ast.If) -> bool:
+    leaves = (ast.Return, ast.Break, ast.Continue)
+    return any(
+        arm
+        and isinstance(arm[-1], ast.Raise)
+        and not any(isinstance(it, leaves) for step in arm for it in ast.walk(step))
+        for arm in (branch.body, branch.orelse)
+    )
+
+
+def _raises_on(frame: FrameType, number: int) -> bool:
+    """For code that was typed at a prompt, and has no source."""
+    line = None
+    for step in dis.get_instructions(frame.f_code):
+        line = getattr(step, "line_number", step.starts_line) or line
+        if step.opname == "RAISE_VARARGS" and line == number:
+            return True
+    return False

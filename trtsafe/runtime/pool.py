@@ -27,7 +27,7 @@ class Pool:
         self._promised: list[Lane] = []  # those that hold a batch of `map`'s
         self._parked: list[Lane] = []  # of those, the ones that it is not touching
         self._is_short_of_memory = False
-        # CUDA deals its few hardware queues out in turn, and TensorRT makes streams too. Those made in a row get one each.
+        # CUDA deals out its few hardware queues in turn, to TensorRT's streams too. Those made in a row get one each.
         with self.device, driver.beside_capture():
             self._streams = [driver.create_stream() for _ in range(self._most)]
         self._waiting = 0
