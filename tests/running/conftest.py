@@ -18,7 +18,6 @@ def simulated():
             simulation.install(patch, gpu, **kind)
             patch.setattr(arrays, "LARGE", 12 * simulation.WIDTH * 4)
             patch.setattr(arrays, "HUGE", 32 * simulation.WIDTH * 4)
-            patch.setattr(layout, "TINY", 2 * simulation.WIDTH * 4)
             patch.setattr(layout, "BRIEF_SECONDS", 9 if seed % 5 == 4 else 0)
             for name, value in {
                 "MOST_GRAPHS": 5,

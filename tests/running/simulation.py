@@ -235,7 +235,7 @@ class Gpu:
         for ready, work in self.graphs[graph]:
             self.queue(stream, work, ready)
 
-    cuGraphLaunchWithGil, cuMemcpyHtoDAsync_v2WithGil = cuGraphLaunch, cuMemcpyAsync
+    cuGraphLaunchWithGil = cuGraphLaunch
 
     # torch's side.
 

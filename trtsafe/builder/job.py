@@ -136,7 +136,8 @@ class _Build:
         with ExitStack() as stack:
             if key:
                 stack.enter_context(cache.building(key))
-            repaired = set(json.loads(cache.read(f"{key}.kept") or "[]")) if key and self.cases else set()
+            remembered = cache.read(f"{key}.kept") if key and self.cases else None
+            repaired = set(json.loads(remembered)) if remembered else self._foreseen(wanted)
             ladder: list[set[str]] | None = None
             while True:
                 attempt = _Attempt(self, frozenset(wanted | repaired), key)
@@ -153,10 +154,19 @@ class _Build:
             for fault in (fault for fault in faults if not (fault.case.made_up and ladder)):
                 raise BuildError(self._refusal(fault, attempt, judge, repaired))
             engine = attempt.finish()
-            if key and repaired:
+            if key and self.cases and self.settings.precision == "fp16":
                 cache.write(f"{key}.kept", json.dumps(sorted(repaired)).encode())
         engine.check = self._report(judge, faults, repair.in_users_words(source, repaired))
         return engine
+
+    def _foreseen(self, wanted: set[str]) -> set[str]:
+        """With flags, TensorRT may hide an overflow by running all in fp32, slowly. So we try fp16 on the CPU first."""
+        source = self.source
+        if not self.cases or self.settings.precision != "fp16" or precision.is_strongly_typed(source):
+            return set()
+        judge, case = Judge([it.name for it in source.outputs], "fp16", None, lambda: source), replace(self.cases[0])
+        run = checking.graph_runner(typed.narrowed(source, "fp16", wanted, self.folder), case.arrays)
+        return next(iter(self._repairs(judge.faults(run, [case]))), set()) if run else set()
 
     def _repairs(self, faults: Sequence[Fault]) -> list[set[str]]:
         if self.settings.precision != "fp16" or self.source.float_types() & {"float16", "bfloat16"}:

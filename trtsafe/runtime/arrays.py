@@ -12,7 +12,7 @@ import numpy as np
 
 from . import driver, dtypes, inputs
 from .lane import HELPER_THREADS, MOST_LAYOUTS, Lane
-from .layout import TINY, Layout
+from .layout import Layout
 from .memory import Memory, as_bytes
 from .results import pack
 
@@ -29,15 +29,13 @@ class Views(NamedTuple):
     layout: Layout
     inputs: list[Any]
     outputs: list[tuple[Any, Any]]  # each with the dtype that the caller gets
-    key: tuple[Layout, int]  # of the graph that holds the copies
+    key: tuple[Layout, int]  # of the graph that holds both copies
 
 
 class ArrayDesk:
     def __init__(self, lane: Lane) -> None:
         self._lane, self._names = lane, [spec.name for spec in lane.loaded.signature.outputs]
         self._pinned = Memory(lane.device, pinned=True)
-        self._pageable = np.zeros(TINY, np.uint8)
-        self._pageable_address = self._pageable.ctypes.data
         self._views: dict[Layout, Views] = {}
         self._checked: dict[tuple[Any, ...], Views] = {}  # by each input's shape and dtype
         self._started: tuple[Views, list[Any]] | None = None  # and the lent memory, which the GPU may be filling
@@ -57,10 +55,7 @@ class ArrayDesk:
             return None
         for view, array in zip(views.inputs, arrays):
             view[...] = array  # puts any order of axes right
-        layout, stream = views.layout, lane.stream
-        if layout.has_tiny_inputs:
-            lane.send(self._pageable_address, layout.split)
-        is_brief = layout.is_brief()
+        stream, is_brief = lane.stream, views.layout.is_brief()
         lane.launch(graph, stream, is_brief)
         results = out or [np.empty(view.shape, dtype) for view, dtype in views.outputs]  # while the GPU works
         for _ in range(_POLLS if is_brief else 0):
@@ -89,8 +84,6 @@ class ArrayDesk:
                 self._checked[tuple(part for array in arrays for part in (array.shape, array.dtype))] = views
                 for view, array in zip(views.inputs, arrays):
                     view[...] = array
-                if layout.has_tiny_inputs:
-                    lane.send(self._pageable_address, layout.split)
                 lane.run(layout, stream, self._pinned.address)
                 return
             for view, array, address in zip(views.inputs, arrays, addresses):
@@ -131,12 +124,9 @@ class ArrayDesk:
             self._checked.clear()
             self._pinned.reserve(layout.total)
         block, count = as_bytes(self._pinned), layout.input_count
-        blocks = [self._pageable if layout.has_tiny_inputs else block] * count + [block] * (len(layout.specs) - count)
         arrays = [
-            home[offset : offset + size].view(dtypes.for_numpy(spec.stored)).reshape(shape)
-            for home, spec, shape, offset, size in zip(
-                blocks, layout.specs, layout.carried, layout.offsets, layout.sizes
-            )
+            block[offset : offset + size].view(dtypes.for_numpy(spec.stored)).reshape(shape)
+            for spec, shape, offset, size in zip(layout.specs, layout.carried, layout.offsets, layout.sizes)
         ]
         outputs = [(view, dtypes.for_numpy(spec.dtype)) for view, spec in zip(arrays[count:], layout.specs[count:])]
         self._views[layout] = Views(layout, arrays[:count], outputs, (layout, self._pinned.address))

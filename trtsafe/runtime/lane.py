@@ -23,6 +23,7 @@ from .signature import Shape
 from .unsized import UnsizedOutput
 
 MOST_LAYOUTS = 8192
+TINY = 4 << 10  # bytes of results, which a kernel writes to pinned memory sooner than a copy would start
 HELPER_THREADS = "trtsafe-copy"
 _Desk = TypeVar("_Desk")
 
@@ -47,7 +48,7 @@ class Lane:
         self._capture_streams: list[int] = []
         cuda = driver.library()
         self._launch, self._record, self._copy = cuda.cuGraphLaunch, cuda.cuEventRecord, cuda.cuMemcpyDtoDAsync_v2
-        self._launch_with_gil, self._send = cuda.cuGraphLaunchWithGil, cuda.cuMemcpyHtoDAsync_v2WithGil
+        self._launch_with_gil = cuda.cuGraphLaunchWithGil
         self.stream = self._event = 0
         with self.device, driver.beside_capture():
             self._workspace.reserve(loaded.workspace_size)
@@ -118,7 +119,7 @@ class Lane:
         return layout.addresses_at(self._staging.address)
 
     def run(self, layout: Layout, stream: int, mirror: int = 0) -> None:
-        """On its staging memory. With `mirror`, a pinned twin of that, it copies out, and in unless `send` has."""
+        """On its staging memory. With `mirror`, a pinned twin of that, it copies in before and out after."""
         graph = self.graphs.get((layout, mirror))
         if graph:
             return self.launch(graph, stream)
@@ -172,12 +173,6 @@ class Lane:
             if layout.usable_in_place(mixed):
                 self._capture(layout, mixed, outputs, stream)
 
-    def send(self, address: int, size: int) -> None:
-        """Tiny inputs, from pageable memory to the staging memory."""
-        if self._send(self._staging.address, address, size, self.stream):
-            with self.device:
-                driver.copy(self._staging.address, address, size, self.stream)
-
     def copy_in(self, layout: Layout, addresses: Sequence[int], stream: int) -> None:
         for place, offset, size in layout.input_spans:
             code = self._copy(self._staging.address + offset, addresses[place], size, stream)
@@ -197,10 +192,13 @@ class Lane:
                 return self._enqueue(context, layout, addresses, self.stream, mirror)
             finally:
                 self._hand_over(self.stream, stream)
-        if mirror and not layout.has_tiny_inputs:
-            driver.copy(addresses[0], mirror, layout.split, stream)
-        context.enqueue(layout, addresses, stream)
         if mirror:
+            driver.copy(addresses[0], mirror, layout.split, stream)
+        writes_to_host = mirror and layout.total - layout.split <= TINY
+        if writes_to_host:
+            addresses = (*addresses[: layout.input_count], *layout.addresses_at(mirror)[layout.input_count :])
+        context.enqueue(layout, addresses, stream)
+        if mirror and not writes_to_host:
             driver.copy(mirror + layout.split, addresses[0] + layout.split, layout.total - layout.split, stream)
 
     def _hand_over(self, earlier: int, later: int) -> None:

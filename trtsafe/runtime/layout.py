@@ -11,7 +11,6 @@ from . import driver, dtypes
 from .signature import Shape, Signature
 
 BRIEF_SECONDS = 80e-6  # an engine this quick is held back by Python, not by the GPU, and gains nothing from overlap
-TINY = 16 << 10  # from pageable memory, so few bytes travel within the command, which is quicker than a copy
 
 
 class Call:
@@ -53,7 +52,6 @@ class Layout:
             [(place, offset, size) for place, (offset, size) in enumerate(part) if size]
             for part in (spans[: self.input_count], spans[self.input_count :])
         )
-        self.has_tiny_inputs = self.split <= TINY
         self.seconds = 0.0  # what a replay takes, once a lane has a graph for it
 
     def is_brief(self) -> bool:
