@@ -7,7 +7,7 @@ from pathlib import Path
 from matplotlib import pyplot
 
 ROWS = {
-    "GPU tensors": ("bare graph replay", "trtsafe", "torch2trt", "Polygraphy"),
+    "a different tensor each call": ("trtsafe", "torch2trt", "Polygraphy"),
     "NumPy": ("trtsafe", "pycuda loop", "torch2trt", "Polygraphy"),
 }
 
@@ -19,10 +19,10 @@ for row, (case, runners) in zip(grid, ROWS.items()):
         times = [figures[case][runner] for runner in runners]
         bars = axes.barh(runners, times, color=["#1b7f3b" if runner == "trtsafe" else "#b5bbc2" for runner in runners])
         axes.bar_label(bars, [f"{time:,.1f}" if time < 100 else f"{time:,.0f}" for time in times], padding=3)
-        axes.set(title=model if case == "GPU tensors" else "", xticks=[], xlim=(0, max(times) * 1.3))
+        axes.set(title=model if case != "NumPy" else "", xticks=[], xlim=(0, max(times) * 1.3))
         axes.spines[["top", "right", "bottom"]].set_visible(False)
         axes.tick_params(left=False)
     row[0].invert_yaxis()
-    row[0].set_ylabel(case, fontweight="bold")
+    row[0].set_ylabel("NumPy" if case == "NumPy" else "A new GPU\ntensor each call", fontweight="bold")
 figure.suptitle(f"Microseconds for one call, on the same engine; shorter is better ({results['gpu']})")
 figure.savefig(sys.argv[2], metadata={"Date": None})

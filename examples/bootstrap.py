@@ -32,7 +32,8 @@ def install(*more):
     if not PYTHON.exists():
         venv.create(ROOT / ".venv", with_pip=True)
     print("Installing into .venv. The first time, torch and TensorRT are several gigabytes.", flush=True)
-    run("-m", "pip", "install", "--quiet", "--editable", ".[torch,onnx]", tensorrt_package(), *more)
+    packages = (tensorrt_package(), "torchvision", "onnxruntime")  # the last only speeds the check up
+    run("-m", "pip", "install", "--quiet", "--editable", ".[torch]", *packages, *more)
 
 
 if __name__ == "__main__":

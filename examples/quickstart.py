@@ -23,6 +23,7 @@ if torch.cuda.is_available():
 engine = trtsafe.build(model, [x], precision="fp16")
 engine.save("quickstart.engine")
 print(f"\nBuilt quickstart.engine with {engine.built_by}: {engine.inputs[0]} -> {engine.outputs[0]}")
+print(engine.check)
 
 if trtsafe.has_gpu():
     print(f"Largest difference from torch: {(engine(x) - model(x)).abs().max():.1e}\n")

@@ -15,3 +15,9 @@ def test_the_wheel_works_outside_the_checkout(tmp_path):
     assert shown.strip() == str(tmp_path / "trtsafe/__init__.py")
     assert (tmp_path / "trtsafe/py.typed").exists()
     assert (tmp_path / "trtsafe/cli/startup/sitecustomize.py").exists()
+
+
+def test_no_extra_installs_over_onnxruntime_gpu_and_each_system_gets_its_own_reader():
+    text = (ROOT / "pyproject.toml").read_text().partition("[project.scripts]")[0]
+    assert "onnxruntime" not in text
+    assert all(f"; sys_platform == '{system}'" in text for system in ("linux", "win32"))

@@ -62,6 +62,10 @@ def run(stream):
     return True
 
 
+def refuse(*_):
+    raise RuntimeError("Error in set optimization profile async.")
+
+
 def tensor(name):
     return trt.new("ITensor", name=name)
 
@@ -130,10 +134,21 @@ def building():
 def plugins():
     """A library that registered itself as it loaded, and has `getCreators` too."""
     answers["load_library"] = lambda _: api.logger().log(real.ILogger.ERROR, "creator already registered")
-    api.load_plugins([os.environ["PLUGIN"]])
+    api.load_plugins([os.environ["PLUGIN"].replace("/lib", "//lib")])
     answers["load_library"] = None
     with pytest.raises(trtsafe.EngineError, match="cannot be registered"):
         api.load_plugins([os.environ["PLUGIN"].replace("/lib", "/./lib")])
+
+
+def handles():
+    """A plugin gets cuBLAS's handle only while its tactics are on."""
+    kinds = {"type": real.LayerType.PLUGIN_V2, "get_tactic_sources": 0xFF}
+    for name, keeps in (("libnvplugin.so", False), ("libnvwithcublas.so", True)):
+        with patch.context() as scope:
+            for key, value in {**kinds, "load_library": True, "set_tactic_sources": (masks := []).append}.items():
+                scope.setitem(answers, key, value)
+            build(plugins=os.environ["PLUGIN"].replace("libnvplugin.so", name), cache=False)
+        assert bool(masks[0] & 1 << int(real.TacticSource.CUBLAS)) == keeps
 
 
 def running():
@@ -148,6 +163,8 @@ def running():
             for _ in range(3):
                 engine(X)
             trtsafe.benchmark(engine, seconds=0.001, warm_up=0, layers=1)
+    failing = trt.new("IExecutionContext", set_optimization_profile_async=refuse)
+    assert api.select_profile(failing, 1, 0) is False
     api.profile_range(trt.new("ICudaEngine"), "x", 0, of_values=True)
 
 
@@ -165,6 +182,9 @@ def converting():
 
 running()
 if not IS_RTX:  # its real builder is at hand
-    building(), plugins(), converting()
+    building(), converting()
+    if hasattr(real.TacticSource, "CUBLAS"):
+        handles()
+    plugins()
 offered = {name for kind in vars(real).values() if isinstance(kind, type) for name in dir(kind) if name.islower()}
 print(json.dumps({"touched": sorted(trt.touched), "offered": sorted(offered), "callbacks": sorted(called)}))

@@ -52,6 +52,9 @@ def importable(version):
         subprocess.run(
             ["gcc", "-shared", "-fPIC", "-xc", "-", "-o", folder / library], input=source.encode(), check=True
         )
+    link = ["gcc", "-shared", "-xc", os.devnull, "-xnone", "-Wl,--no-as-needed", "-o"]
+    subprocess.run([*link, folder / "libcublas.so.12", "-Wl,-soname,libcublas.so.12"], check=True)
+    subprocess.run([*link, folder / "libnvwithcublas.so", folder / "libcublas.so.12"], check=True)
     return folder
 
 

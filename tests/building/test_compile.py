@@ -203,6 +203,7 @@ def test_a_small_whisper_generates_the_same_tokens():
 
 
 def test_a_small_detr_through_its_post_processing():
+    torch.manual_seed(0)
     transformers = pytest.importorskip("transformers")
     backbone = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1], out_features=["stage2"])
     sizes = {

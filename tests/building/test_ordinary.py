@@ -81,3 +81,9 @@ def test_200_inputs_and_200_outputs():
     model = onnx.helper.make_model(graph, ir_version=8, opset_imports=[onnx.helper.make_opsetid("", 17)])
     engine = trtsafe.load(trtsafe.build(model, optimization_level=0).plan)
     assert [spec.name for spec in engine.outputs] == [value.name for value in outputs]
+
+
+def test_an_operator_from_a_later_opset_than_the_models(typed):
+    model = onnx_model("g (float[1,1,4,4] x, float[1,2,2,2] g) => (float[1,1,2,2] y) { y = GridSample(x, g) }")
+    model.opset_import[0].version = 13
+    assert trtsafe.build(model, precision="fp16", check=False).outputs[0].shape == (1, 1, 2, 2)

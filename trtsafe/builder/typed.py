@@ -73,9 +73,12 @@ def is_beyond_fp16(values: Any) -> bool:
 def _narrowable_inputs(node: Any, types: dict[str, int], opset: int) -> list[int]:
     defs = import_onnx().defs
     unknown = not all(types.get(name) for name in (*node.input, *node.output) if name)
-    if unknown or node.op_type in _STAY_FP32 or graphs.subgraphs(node) or node.domain or not defs.has(node.op_type):
+    if unknown or node.op_type in _STAY_FP32 or graphs.subgraphs(node) or node.domain:
         return []
-    formal = defs.get_schema(node.op_type, opset).inputs
+    try:
+        formal = defs.get_schema(node.op_type, opset).inputs
+    except defs.SchemaError:  # a plugin's, or one from a later opset, which TensorRT takes all the same
+        return []
     floats = [place for place, name in enumerate(node.input) if types.get(name) == _FLOAT]
     places = [place for place in floats if "tensor(float16)" in formal[min(place, len(formal) - 1)].types]
     return [place for place in places if node.op_type != "Resize" or place == 0]

@@ -37,7 +37,13 @@ def configure(
     cuda: str | os.PathLike[str] | None = None,
     cudnn: str | os.PathLike[str] | None = None,
 ) -> None:
-    """Pins installs, each by its root or its library folder. Call it before importing torch or TensorRT."""
+    """Pins installs, each by its root or its library folder. Call it before importing torch or TensorRT.
+
+    Args:
+        tensorrt: Where TensorRT's libraries must come from.
+        cuda: The same for those of CUDA's libraries that the folder has.
+        cudnn: The same for cuDNN.
+    """
     forget()
     given = {"tensorrt": tensorrt, "cuda": cuda, "cudnn": cudnn}
     paths = {kind: pins.make_pin(kind, path, "configure()").path for kind, path in given.items() if path is not None}
