@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import time
 from contextlib import suppress
 
@@ -62,10 +63,10 @@ def write_atomically(path: str | os.PathLike[str], *parts: bytes, durable: bool 
 
 def _unnamed_file(folder: str) -> int | None:
     """It vanishes if the process is killed. Only Linux has such files, and not on every file system."""
-    try:
-        return os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666) if os.path.isdir("/proc/self/fd") else None
-    except OSError:
-        return None
+    if sys.platform == "linux" and os.path.isdir("/proc/self/fd"):
+        with suppress(OSError):
+            return os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666)
+    return None
 
 
 def _remove_old_drafts(folder: str) -> None:
