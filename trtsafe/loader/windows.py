@@ -38,7 +38,8 @@ def default_roots() -> Iterator[str]:
 
 
 def system_folders() -> list[str]:
-    return [os.path.dirname(sys.executable), os.path.join(os.environ.get("SYSTEMROOT", r"C:\Windows"), "System32")]
+    # Spelled as on `PATH`, so that this large folder is listed once.
+    return [os.path.dirname(sys.executable), os.path.join(os.environ.get("SYSTEMROOT", r"C:\Windows"), "system32")]
 
 
 def search_order(path: str, library: Library) -> list[str]:
