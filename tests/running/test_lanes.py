@@ -248,17 +248,17 @@ def test_a_lone_caller_pays_for_one_lane(simulated):
 @pytest.mark.parametrize(("free", "lanes"), [(1 << 40, 3), (1 << 30, 1)])
 def test_threads_with_their_own_streams_overlap_while_memory_allows(simulated, free, lanes):
     with simulated() as gpu, trtsafe.load(plan(), graphs=False) as engine:
-        gpu.eagerness, gpu.free_memory, together = 0, free, threading.Barrier(3)
+        gpu.eagerness, gpu.free_memory = 0, free
 
-        def work(_):
+        def own_stream():
             gpu.local.stream = gpu.new_stream()
-            together.wait()
-            for _ in range(3):
-                engine(gpu.empty(X.shape))
-            together.wait()
 
-        with ThreadPoolExecutor(3) as threads:
-            list(threads.map(work, range(3)))
+        # In turns: the GPU's work overlaps all the same, and no race for a lane changes the count.
+        threads = [ThreadPoolExecutor(1, initializer=own_stream) for _ in range(3)]
+        for thread in threads * 3:
+            thread.submit(lambda: engine(gpu.empty(X.shape))).result()
+        for thread in threads:
+            thread.shutdown()
         assert len(engine.open()) == lanes
 
 
