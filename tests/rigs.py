@@ -91,8 +91,13 @@ def windows_python(arguments, env, cwd, search_path=()):
     command = [wine(), str(windows_home() / "python.exe"), "-S", *arguments]
     env.update(WINEPREFIX=str(HOME / "prefix"), WINEDEBUG="-all,warn+module", WINEPATH=search)
     env.update(KMP_AFFINITY="disabled", LC_ALL="C.UTF-8")
-    status, stdout, stderr = _until_it_exits(command, env=env, cwd=cwd)
+    for _ in range(3):  # Linux places Wine's heap at random, now and then on an address that Wine needs to start
+        status, stdout, stderr = _until_it_exits(command, env=env, cwd=cwd)
+        if "wine: failed to map the shared user data" not in stderr:
+            break
     lines = [line for line in stderr.splitlines() if ":module:" not in line and not line.startswith("wine: ")]
+    if status and not lines:
+        lines = [line for line in stderr.splitlines() if line.startswith("wine: ")]
     for symbol in re.findall(r"No implementation for ((?:cu|nv)\S+)", stderr, re.IGNORECASE)[:3]:
         status, lines = status or 127, [*lines, f"WinError 127: {symbol}"]
     return subprocess.CompletedProcess(arguments, status, stdout, "\n".join(lines))
