@@ -1,12 +1,13 @@
 """Times trtsafe beside the bare graph replay, the usual pycuda loop, Polygraphy and torch2trt.
 
 All run the same fp16 engine, in this one process, on a non-default stream. A figure is the median, in microseconds,
-of one call and the wait for its result. The runners take turns, so that drift in the clocks hits all alike.
+of one call and the wait for its result. The runners take short turns in a shuffled order, so drift hits all alike.
 """
 
 import argparse
 import itertools
 import json
+import random
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -24,7 +25,7 @@ from torch import nn
 
 trt = api.tensorrt()
 CLEAN_UP = ExitStack()
-ROUNDS = 5
+ROUNDS, TURNS = 5, 25
 IMAGE = (3, 224, 224)
 MODELS = {
     "MLP": (
@@ -103,8 +104,9 @@ def medians(runners, inputs, model, stream, calls, on_gpu=True):
             got, expected = torch.as_tensor(runners[name](x)).cuda(), model(torch.as_tensor(x).cuda())
             assert (got - expected).norm() / expected.norm() < 1e-2, name
     wait = stream.synchronize if on_gpu else int
-    for _, (name, run) in itertools.product(range(ROUNDS), runners.items()):
-        for x in itertools.islice(itertools.cycle(inputs), calls // ROUNDS):
+    dice, sources = random.Random(0), {name: itertools.cycle(inputs) for name in runners}
+    for name, run in (pair for _ in range(TURNS) for pair in dice.sample(list(runners.items()), len(runners))):
+        for x in itertools.islice(sources[name], calls // TURNS):
             start = time.perf_counter()
             result = run(x)  # noqa: F841 (held until the next call, as in a real loop)
             wait()
@@ -155,7 +157,7 @@ def measure(name, stream, level):
         engine = trtsafe.build(model, [x], precision="fp16", optimization_level=level)
         builds[attempt] = round(time.perf_counter() - start, 2)
 
-    calls, array = 1000 if x.numel() < 1e6 else 150, x.cpu().numpy()
+    calls, array = 1000 if x.numel() < 1e6 else 400, x.cpu().numpy()
     tensors = {"trtsafe": engine, "bare graph replay": bare_replay(engine, x, stream)}
     arrays = {"trtsafe": engine, "pycuda loop": pycuda_loop(engine)}
     if find_spec("torch2trt"):
@@ -181,7 +183,7 @@ def measure(name, stream, level):
         "NumPy": medians(arrays, [array], model, stream, calls, on_gpu=False),
     }
     figures["ways to call"] = ways_to_call(engine, x, model, stream, calls)
-    count = calls // 8 * (64 if name == "MLP" else 8)
+    count = 8000 if name == "MLP" else 1000 if x.numel() < 1e6 else 144
     on_host, on_gpu = [array.copy() for _ in range(8)] * (count // 8), [x.clone() for _ in range(8)] * (count // 8)
     loops = {
         "GPU tensors, a loop": lambda: map(engine, on_gpu),

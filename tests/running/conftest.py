@@ -1,7 +1,7 @@
 import gc
 from contextlib import contextmanager
 
-from trtsafe.runtime import arrays, graphs, layout, unsized
+from trtsafe.runtime import arrays, copying, graphs, layout, unsized
 
 import pytest
 import simulation
@@ -17,7 +17,8 @@ def simulated():
         with pytest.MonkeyPatch.context() as patch:
             simulation.install(patch, gpu, **kind)
             patch.setattr(arrays, "LARGE", 12 * simulation.WIDTH * 4)
-            patch.setattr(arrays, "HUGE", 32 * simulation.WIDTH * 4)
+            for module in (arrays, copying):
+                patch.setattr(module, "HUGE", 32 * simulation.WIDTH * 4)
             patch.setattr(layout, "BRIEF_SECONDS", 9 if seed % 5 == 4 else 0)
             for name, value in {
                 "MOST_GRAPHS": 5,

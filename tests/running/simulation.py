@@ -139,6 +139,8 @@ class Gpu:
     def cuCtxGetCurrent(self, result):
         result.value = 2 if self._rival_stream() else 1
 
+    cuCtxGetCurrentWithGil = cuCtxGetCurrent
+
     def cuCtxSynchronize(self):
         if self._rival_stream():
             return self.cuStreamSynchronize(self._rival_stream())
@@ -419,6 +421,7 @@ def install(patch, gpu, **kind):
             "current_stream": gpu.current_stream,
             "is_capturing": lambda: gpu.current_stream() in gpu.captures,
             "empty": gpu.empty,
+            "empty_like": lambda tensor: gpu.empty(tensor.shape, tensor.dtype),
             "device": lambda _: None,
         },
     }

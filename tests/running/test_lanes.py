@@ -250,15 +250,21 @@ def test_threads_with_their_own_streams_overlap_while_memory_allows(simulated, f
     with simulated() as gpu, trtsafe.load(plan(), graphs=False) as engine:
         gpu.eagerness, gpu.free_memory = 0, free
 
-        def own_stream():
-            gpu.local.stream = gpu.new_stream()
+        together, interval = threading.Barrier(3), sys.getswitchinterval()
 
-        # In turns: the GPU's work overlaps all the same, and no race for a lane changes the count.
-        threads = [ThreadPoolExecutor(1, initializer=own_stream) for _ in range(3)]
-        for thread in threads * 3:
-            thread.submit(lambda: engine(gpu.empty(X.shape))).result()
-        for thread in threads:
-            thread.shutdown()
+        def work(_):
+            gpu.local.stream = gpu.new_stream()
+            together.wait()
+            for _ in range(200):
+                engine(gpu.empty(X.shape))
+            together.wait()
+
+        sys.setswitchinterval(1e-5)
+        try:
+            with ThreadPoolExecutor(3) as threads:
+                list(threads.map(work, range(3)))
+        finally:
+            sys.setswitchinterval(interval)
         assert len(engine.open()) == lanes
 
 

@@ -2,24 +2,20 @@
 
 from __future__ import annotations
 
-import os
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import suppress
-from functools import lru_cache
-from typing import Any, Iterator, NamedTuple, Sequence
+from typing import Any, NamedTuple, Sequence
 
 import numpy as np
 
 from . import driver, dtypes, inputs
-from .lane import HELPER_THREADS, MOST_LAYOUTS, Lane
+from .copying import HUGE, copy_in_parts
+from .graphs import Key
+from .lane import MOST_LAYOUTS, Lane
 from .layout import Layout
 from .memory import Memory, as_bytes
 from .results import pack
 
 LARGE = 2 << 20  # from here on, arrays travel by themselves, and not within the graph
-HUGE = 12 << 20  # and from here on, one thread's copy takes longer than waking several
 _POLLS = 100
-_CHUNKS = 8
 _Array = np.ndarray
 
 
@@ -29,7 +25,7 @@ class Views(NamedTuple):
     layout: Layout
     inputs: list[Any]
     outputs: list[tuple[Any, Any]]  # each with the dtype that the caller gets
-    key: tuple[Layout, int]  # of the graph that holds both copies
+    key: Key  # of the graph that holds both copies
 
 
 class ArrayDesk:
@@ -39,8 +35,7 @@ class ArrayDesk:
         self._views: dict[Layout, Views] = {}
         self._checked: dict[tuple[Any, ...], Views] = {}  # by each input's shape and dtype
         self._started: tuple[Views, list[Any]] | None = None  # and the lent memory, which the GPU may be filling
-        cuda = driver.library()
-        self._poll = cuda.cuStreamQueryWithGil
+        self._poll = driver.library().cuStreamQueryWithGil
 
     def replay(self, arrays: Sequence[Any], out: Any, stream: Any) -> Any:
         """The hot path, for inputs just like some that passed `start`. Returns None for any others."""
@@ -87,12 +82,11 @@ class ArrayDesk:
                 lane.run(layout, stream, self._pinned.address)
                 return
             for view, array, address in zip(views.inputs, arrays, addresses):
-                # The driver has read pageable memory when it returns, and reads pinned memory later.
-                is_pinned = array.nbytes >= LARGE and driver.is_pinned(array.ctypes.data)
-                if waits if is_pinned else LARGE <= array.nbytes < HUGE:
+                # The driver is quickest with pageable memory, but then overlaps nothing. Pinned memory it reads later.
+                if waits and array.nbytes >= LARGE and (array.nbytes < HUGE or driver.is_pinned(array.ctypes.data)):
                     driver.copy(address, array.ctypes.data, array.nbytes, stream)
                     continue
-                for start, size in _copy_in_chunks(view, array):  # the first parts travel while threads fill the rest
+                for start, size in copy_in_parts(view, array):  # the first parts travel while threads fill the rest
                     driver.copy(address + start, view.ctypes.data + start, size, stream)
             lane.run(layout, stream)
             for (view, dtype), address in zip(views.outputs, addresses[count:]):
@@ -113,7 +107,7 @@ class ArrayDesk:
                 results.append(loans[index].view(dtype).reshape(view.shape))
             else:
                 results.append(out[index] if out else np.empty(view.shape, dtype))
-                for _ in _copy_in_chunks(results[-1], view):
+                for _ in copy_in_parts(results[-1], view):
                     pass
         return pack(self._names, results)
 
@@ -129,7 +123,7 @@ class ArrayDesk:
             for spec, shape, offset, size in zip(layout.specs, layout.carried, layout.offsets, layout.sizes)
         ]
         outputs = [(view, dtypes.for_numpy(spec.dtype)) for view, spec in zip(arrays[count:], layout.specs[count:])]
-        self._views[layout] = Views(layout, arrays[:count], outputs, (layout, self._pinned.address))
+        self._views[layout] = Views(layout, arrays[:count], outputs, (layout, self._pinned.address, ()))
         return self._views[layout]
 
 
@@ -138,33 +132,3 @@ def _fit(out: Sequence[Any], views: Views) -> bool:
         type(target) is _Array and target.shape == view.shape and target.dtype == dtype and target.flags.writeable
         for target, (view, dtype) in zip(out, views.outputs)
     )
-
-
-@lru_cache(maxsize=None)
-def _copiers() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(min(_CHUNKS, os.cpu_count() or 1), HELPER_THREADS)
-
-
-def _copy_in_chunks(target: Any, source: Any) -> Iterator[tuple[int, int]]:
-    """Yields each byte range once it is copied."""
-    if (
-        source.nbytes < HUGE
-        or source.dtype != target.dtype
-        or not (source.flags.c_contiguous and target.flags.c_contiguous)
-    ):
-        target[...] = source
-        yield 0, target.nbytes
-        return
-    to, origin = target.reshape(-1).view(np.uint8), source.reshape(-1).view(np.uint8)
-    step = -(-to.size // _CHUNKS // 4096) * 4096
-    parts = [slice(start, start + step) for start in range(0, to.size, step)]
-    jobs: dict[int, Future[None]] = {}
-    try:
-        with suppress(RuntimeError):  # the helpers end with the main thread, which this one may outlive
-            for index, part in enumerate(parts[1:], 1):
-                jobs[index] = _copiers().submit(np.copyto, to[part], origin[part])
-        for index, part in enumerate(parts):
-            jobs[index].result() if index in jobs else np.copyto(to[part], origin[part])
-            yield part.start, to[part].size
-    finally:
-        wait(jobs.values())  # after an interrupt too: the block may be freed next

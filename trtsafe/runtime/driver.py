@@ -50,7 +50,7 @@ def library() -> Any:
             setattr(functions, name, driver[name])
             getattr(functions, name).argtypes = [{"p": c_void_p, "s": c_size_t, "i": c_int}[it] for it in letters]
     # These keep the GIL. For work of microseconds, handing it round between threads costs more than the work.
-    for name, count in (("cuGraphLaunch", 2), ("cuStreamQuery", 1)):
+    for name, count in (("cuGraphLaunch", 2), ("cuStreamQuery", 1), ("cuCtxGetCurrent", 0)):
         if hasattr(driver, name):
             setattr(functions, f"{name}WithGil", ctypes.PYFUNCTYPE(c_int, *[c_void_p] * count)((name, driver)))
     return functions

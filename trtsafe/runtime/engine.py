@@ -21,6 +21,7 @@ from .signature import Profile, Signature, TensorSpec
 
 Path = Union[str, "os.PathLike[str]"]
 LANES = 8
+_LISTS = (list, tuple)
 _open_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
 
 
@@ -63,7 +64,7 @@ class Engine:
         self._opening = threading.RLock()
         self._pool: Pool | None = None
         self._names: tuple[str, ...] = ()
-        self._replays: dict[type, Callable[[Sequence[Any], Any], Any]] = {}
+        self._routes: dict[type, tuple[Pool, type, Callable[[int], int] | None]] = {}  # by the first input's type
 
     def __call__(self, /, *values: Any, out: Any = None, **named: Any) -> Any:
         """Runs the engine. Several results come as a tuple that also answers to their names.
@@ -78,39 +79,29 @@ class Engine:
             by_name, first = (named, values) if named else (values[0], ())
             fits = len(first) + len(by_name) == len(self._names)
             given = [*first, *map(by_name.get, self._names[len(first) :])] if fits else ()
-        replay = self._replays.get(type(given[0])) if given else None
-        result = replay(given, out if out is None or type(out) in (list, tuple) else [out]) if replay else None
-        if result is None:
-            pool = self.open()
-            result = calls.call(pool, values, named, out)
-            if given and not replay and (type(given[0]) is np.ndarray or inputs.is_gpu_tensor(given[0])):
-                self._add_replay(pool, type(given[0]))
-        return result
-
-    def _add_replay(self, pool: Pool, kind: type) -> None:
-        """The hot path: a lane's desk knows the inputs that passed all checks there before."""
-        take, give, index = pool.take, pool.give, self.device
-        desk_kind: Any = ArrayDesk
-        current_stream = None
-        if kind is not np.ndarray:
-            from . import torch_gpu
-            from .tensors import TensorDesk
-
-            desk_kind, current_stream = TensorDesk, torch_gpu.current_stream
-
-        def replay(values: Sequence[Any], out: Any) -> Any:
-            stream = current_stream and current_stream(index)
-            lane = take(stream)
+        route = self._routes.get(type(given[0])) if given else None
+        if route:  # the hot path: a lane's desk knows the inputs that passed all checks there before
+            pool, kind, current_stream = route
+            stream = current_stream and current_stream(self.device)
+            lane = pool.take(stream)
             try:
-                desk = lane.desks.get(desk_kind)
-                result = desk and desk.replay(values, out, stream)
+                desk = lane.desks.get(kind)
+                result = desk and desk.replay(given, out if out is None or type(out) in _LISTS else [out], stream)
             except BaseException as error:
                 pool.abandon(lane, error)
                 raise
-            give(lane)
-            return result
+            pool.give(lane)
+            if result is not None:
+                return result
+        pool = self.open()
+        result = calls.call(pool, values, named, out)
+        if given and type(given[0]) is np.ndarray:
+            self._routes[np.ndarray] = pool, ArrayDesk, None
+        elif given and not route and inputs.is_gpu_tensor(given[0]):
+            from . import tensors, torch_gpu
 
-        self._replays[kind] = replay
+            self._routes[type(given[0])] = pool, tensors.TensorDesk, torch_gpu.current_stream
+        return result
 
     def map(self, batches: Iterable[Any]) -> Iterator[Any]:
         """Yields each batch's result, in order, while later batches already run on other lanes.
@@ -183,7 +174,7 @@ class Engine:
         """Frees all memory now, not when the engine is collected."""
         with self._opening:
             self._closed = True
-            self._replays.clear()
+            self._routes.clear()
             if self._pool is not None:
                 self._pool.close()
             self._plan = b""
@@ -258,7 +249,7 @@ def device_index(device: object) -> int:
 def _after_fork() -> None:
     """Sends the child's calls to the checked path, which explains; and another thread may have held a lock."""
     for engine in _open_engines:
-        engine._replays.clear()
+        engine._routes.clear()
         engine._opening = threading.RLock()
 
 

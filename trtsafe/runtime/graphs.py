@@ -2,34 +2,44 @@
 
 from __future__ import annotations
 
-from typing import Any, Collection, Hashable
+from typing import Any, Collection, Tuple
+
+from .layout import Layout
 
 MOST_GRAPHS = 32  # in each lane
 MOST_IN_PLACE = 16  # of those, on the caller's own addresses
 _SIGHTINGS_STAGED, _SIGHTINGS_IN_PLACE = 2, 4
 _MISSES_PER_SWEEP = 1024
 _MISSES_PER_RETRY = 256
+# What runs, and where: the pinned block that it copies from and to, or 0; and the caller's own addresses for the last
+# of its tensors. The others lie in the lane's staging memory.
+Key = Tuple[Layout, int, Tuple[int, ...]]
 
 
 class Graph:
     """TensorRT leaves a graph undefined once its context changes, so each one holds its context."""
 
-    __slots__ = ("context", "handle", "in_place", "key", "used")
+    __slots__ = ("context", "handle", "key", "used")
 
-    def __init__(self, handle: int, context: Any, key: Hashable, in_place: bool) -> None:
-        self.handle, self.context, self.key, self.in_place, self.used = handle, context, key, in_place, True
+    def __init__(self, handle: int, context: Any, key: Key) -> None:
+        self.handle, self.context, self.key, self.used = handle, context, key, True
+
+    @property
+    def in_place(self) -> bool:
+        return bool(self.key[2])
 
 
 class Policy:
     """A capture costs milliseconds, so only what recurs gets one, and only an idle graph gives way to another."""
 
     def __init__(self) -> None:
-        self._sightings: dict[Hashable, int] = {}
+        self._sightings: dict[Key, int] = {}
         self._misses = self._not_before = self._failures = self._swept_at = 0
 
-    def wants(self, key: Hashable, in_place: bool, graphs: Collection[Graph]) -> bool:
+    def wants(self, key: Key, graphs: Collection[Graph]) -> bool:
         """Counts a call that found no graph."""
         self._misses += 1
+        in_place = bool(key[2])
         seen = self._sightings[key] = self._sightings.get(key, 0) + 1
         recurs = seen >= (_SIGHTINGS_IN_PLACE if in_place else _SIGHTINGS_STAGED)
         return recurs and self._misses >= self._not_before and _has_room(graphs, in_place)

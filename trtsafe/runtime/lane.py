@@ -16,7 +16,8 @@ from typing import Any, Callable, Sequence, TypeVar
 from ..errors import EngineError, InputError, TrtsafeError
 from . import api, driver
 from .contexts import Context, Loaded
-from .graphs import Graph, Policy
+from .copying import HELPER_THREADS
+from .graphs import Graph, Key, Policy
 from .layout import Call, Layout
 from .memory import Memory
 from .signature import Shape
@@ -24,7 +25,6 @@ from .unsized import UnsizedOutput
 
 MOST_LAYOUTS = 8192
 TINY = 4 << 10  # bytes of results, which a kernel writes to pinned memory sooner than a copy would start
-HELPER_THREADS = "trtsafe-copy"
 _Desk = TypeVar("_Desk")
 
 
@@ -36,7 +36,7 @@ class Lane:
         self.loaded, self.device = loaded, loaded.device
         self.last: int | None = None  # the stream of its last work, if that may still run; only ever compared
         self.thread = 0  # that queued it
-        self.graphs: dict[object, Graph] = {}
+        self.graphs: dict[Key, Graph] = {}
         self.desks: dict[object, Any] = {}  # what each kind of array keeps here
         self.is_exposed = False
         self._has_one_context = not loaded.signature.shares_profiles
@@ -120,58 +120,59 @@ class Lane:
 
     def run(self, layout: Layout, stream: int, mirror: int = 0) -> None:
         """On its staging memory. With `mirror`, a pinned twin of that, it copies in before and out after."""
-        graph = self.graphs.get((layout, mirror))
-        if graph:
-            return self.launch(graph, stream)
-        self._run_staged(layout, stream, mirror, self._wants_graph(layout, mirror))
+        key = (layout, mirror, ())
+        if key in self.graphs:
+            return self.launch(self.graphs[key], stream)
+        self._run_staged(key, stream, self._wants_graph(key))
 
-    def _run_staged(self, layout: Layout, stream: int, mirror: int, capture: bool) -> None:
-        addresses = layout.addresses_at(self._staging.address)
-        self._enqueue(self._context_for(layout.call, stream), layout, addresses, stream, mirror)
+    def _run_staged(self, key: Key, stream: int, capture: bool) -> None:
+        self._enqueue(self._context_for(key[0].call, stream), key, stream)
         if capture:
-            self._capture(layout, addresses, mirror, stream)
+            self._capture(key, stream)
 
     def run_in_place(self, layout: Layout, addresses: tuple[int, ...], stream: int) -> None:
         """On the caller's device memory, from `begin` to `end`."""
-        graph = self.graphs.get((layout, addresses))
-        staged = graph or self.graphs.get((layout, 0))
-        capture = not staged and self._wants_graph(layout, 0)
-        stages = not staged and (capture or not layout.usable_in_place(addresses))
+        graph = self.graphs.get((layout, 0, addresses))
+        has_graph = graph or (layout, 0, ()) in self.graphs
+        capture = not has_graph and self._wants_graph((layout, 0, ()))
+        stages = not has_graph and (capture or not layout.usable_in_place(addresses))
         if stages:
             self.staging(layout)
         self.begin(stream)
         try:
             if graph:
                 self.launch(graph, stream)
-            elif staged:
-                self._run_through_staging(layout, addresses, staged, stream)
+            elif has_graph:
+                self._run_through_staging(layout, addresses, stream)
             elif stages:
                 self.copy_in(layout, addresses, stream)
-                self._run_staged(layout, stream, 0, capture)
+                self._run_staged((layout, 0, ()), stream, capture)
                 self.copy_out(layout, addresses[layout.input_count :], stream)
             else:
-                self._enqueue(self._context_for(layout.call, stream), layout, addresses, stream, 0)
+                self._enqueue(self._context_for(layout.call, stream), (layout, 0, addresses), stream)
         finally:
             self.end(stream)
 
-    def _run_through_staging(self, layout: Layout, addresses: tuple[int, ...], staged: Graph, stream: int) -> None:
+    def _run_through_staging(self, layout: Layout, addresses: tuple[int, ...], stream: int) -> None:
         """Copies on the device cost less than launching kernel by kernel.
 
         Inputs are often new each time, while torch hands out the same few addresses for results.
         """
         self.copy_in(layout, addresses, stream)
         outputs = addresses[layout.input_count :]
-        graph = self.graphs.get((layout, outputs))
-        self.launch(graph or staged, stream)
+        graph = self.graphs.get((layout, 0, outputs))
+        self.launch(graph or self.graphs[layout, 0, ()], stream)
         if not graph:
             self.copy_out(layout, outputs, stream)
-        # Only now, while the GPU works, is there time to count.
-        if self._wants_graph(layout, addresses) and layout.usable_in_place(addresses):
-            self._capture(layout, addresses, addresses, stream)
-        elif not graph and self._wants_graph(layout, outputs):
-            mixed = (*layout.addresses_at(self._staging.address)[: layout.input_count], *outputs)
-            if layout.usable_in_place(mixed):
-                self._capture(layout, mixed, outputs, stream)
+        for theirs in (addresses,) if graph else (addresses, outputs):  # only now, while the GPU works, is there time
+            key = (layout, 0, theirs)
+            if self._wants_graph(key) and layout.usable_in_place(self._addresses(key)):
+                return self._capture(key, stream)
+
+    def _addresses(self, key: Key) -> tuple[int, ...]:
+        layout, _, theirs = key
+        count = len(layout.specs) - len(theirs)
+        return layout.addresses_at(self._staging.address)[:count] + theirs if count else theirs
 
     def copy_in(self, layout: Layout, addresses: Sequence[int], stream: int) -> None:
         for place, offset, size in layout.input_spans:
@@ -185,13 +186,14 @@ class Lane:
             if code:
                 raise driver.failure("copying on the GPU", code)
 
-    def _enqueue(self, context: Context, layout: Layout, addresses: Sequence[int], stream: int, mirror: int) -> None:
+    def _enqueue(self, context: Context, key: Key, stream: int) -> None:
         if stream <= driver.PER_THREAD_STREAM:  # on a default stream, TensorRT waits for the GPU
             self._hand_over(stream, self.stream)
             try:
-                return self._enqueue(context, layout, addresses, self.stream, mirror)
+                return self._enqueue(context, key, self.stream)
             finally:
                 self._hand_over(self.stream, stream)
+        (layout, mirror, _), addresses = key, self._addresses(key)
         if mirror:
             driver.copy(addresses[0], mirror, layout.split, stream)
         writes_to_host = mirror and layout.total - layout.split <= TINY
@@ -211,18 +213,18 @@ class Lane:
             self.end(stream)
         self.settle()
 
-    def _wants_graph(self, layout: Layout, where: object) -> bool:
-        in_place = type(where) is tuple
-        if not (self.loaded.use_graphs and layout.plain) or (self._has_one_context and (in_place or self.is_exposed)):
+    def _wants_graph(self, key: Key) -> bool:
+        layout, _, theirs = key
+        if not (self.loaded.use_graphs and layout.plain) or (self._has_one_context and (theirs or self.is_exposed)):
             return False
         idle = self._policy.idle(self.graphs.values())
         if idle:
             self.drop_graphs(idle)
-        return self._policy.wants((layout, where), in_place, self.graphs.values())
+        return self._policy.wants(key, self.graphs.values())
 
-    def _capture(self, layout: Layout, addresses: Sequence[int], where: Any, stream: int) -> None:
+    def _capture(self, key: Key, stream: int) -> None:
         """The staging memory holds this call's inputs, on which a new context can finish its lazy set-up."""
-        mirror, in_place = where if isinstance(where, int) else 0, isinstance(where, tuple)
+        layout, _, theirs = key
         self._wait(stream)
         handle = None
         with driver.beside_capture(), suppress(TrtsafeError):  # as for want of memory: calls work without
@@ -237,16 +239,16 @@ class Lane:
             api.set_aux_streams(context.trt, others)
             driver.begin_capture(main)
             try:
-                self._enqueue(context, layout, addresses, main, mirror)
+                self._enqueue(context, key, main)
             except BaseException:
                 driver.library().cuGraphExecDestroy(driver.end_capture(main))
                 raise
             handle = driver.end_capture(main)
         if not handle:
             return self._policy.failed()
-        self.graphs[layout, where] = Graph(handle, context, (layout, where), in_place)
-        if not layout.seconds and not in_place:
-            layout.seconds = min(self._time(self.graphs[layout, where]) for _ in range(3))
+        self.graphs[key] = Graph(handle, context, key)
+        if not layout.seconds and not theirs:
+            layout.seconds = min(self._time(self.graphs[key]) for _ in range(3))
 
     def _time(self, graph: Graph) -> float:
         start = time.perf_counter()
@@ -270,7 +272,8 @@ class Lane:
             del self.graphs[graph.key]
             driver.library().cuGraphExecDestroy(graph.handle)
 
-    def _new_context(self, call: Call, engine: Any = None) -> Context:
+    def _new_context(self, call: Call) -> Context:
+        engine = self.loaded.deserialize() if self._has_one_context else None  # whose one context may be taken
         context = Context(self.loaded, self._workspace.address, engine)
         context.set_to(call, self.stream)
         return context
@@ -327,7 +330,7 @@ class Lane:
         """Adds the engine to a graph that the caller is capturing. Its context then stays as it is until `close`."""
         loaded, key = self.loaded, (layout, addresses, workspace)
         if key not in loaded.recorded:
-            context = self._new_context(layout.call, loaded.deserialize() if self._has_one_context else None)
+            context = self._new_context(layout.call)
             # TensorRT needs one real run first, and the caller's inputs do not exist yet.
             staging = self.staging(layout)
             self.begin(self.stream)
@@ -340,7 +343,7 @@ class Lane:
 
     def layer_times(self, layout: Layout, runs: int) -> dict[str, list[float]]:
         """Milliseconds, run by run, on what the staging memory holds."""
-        context = self._new_context(layout.call, self.loaded.deserialize() if self._has_one_context else None)
+        context = self._new_context(layout.call)
         times = api.attach_profiler(context.trt)
         self.settle()
         for _ in range(runs):

@@ -102,6 +102,15 @@ def as_bytes(memory: Memory) -> Any:
     return np.asarray(_Bytes(memory, memory.size, None))
 
 
+def claim(shared: list[Any], item: object) -> bool:
+    """Whoever takes an item off a list owns it. That is atomic, so it needs no lock."""
+    try:
+        shared.remove(item)
+    except ValueError:  # another thread was quicker
+        return False
+    return True
+
+
 class Lender:
     """Pinned memory for large results, which the GPU then fills with no copy on the host. Safe from any thread."""
 
@@ -113,10 +122,10 @@ class Lender:
     def lend(self, size: int) -> Any:
         """An array of bytes. None if too much is lent already."""
         for memory in self._returned[::-1]:
-            if size <= memory.size <= 2 * size and self._claim(memory):
+            if size <= memory.size <= 2 * size and claim(self._returned, memory):
                 return np.asarray(_Bytes(memory, size, self._returned))
         for memory in self._returned[:]:
-            if sum(self._sizes) + size > MOST_LENT and self._claim(memory):
+            if sum(self._sizes) + size > MOST_LENT and claim(self._returned, memory):
                 self._sizes.remove(memory.size)
         self._sizes.append(size)
         with suppress(EngineError):
@@ -126,13 +135,6 @@ class Lender:
                 return np.asarray(_Bytes(memory, size, self._returned))
         self._sizes.remove(size)
         return None
-
-    def _claim(self, memory: Memory) -> bool:
-        try:
-            self._returned.remove(memory)
-        except ValueError:  # another thread was quicker
-            return False
-        return True
 
     def close(self) -> None:
         """What is still lent is freed when its arrays die."""

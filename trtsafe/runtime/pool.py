@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import threading
 from contextlib import contextmanager, suppress
+from threading import Condition, get_ident
 from typing import Any, Iterator
 from weakref import WeakSet
 
@@ -12,6 +12,7 @@ from . import api, driver
 from .contexts import Loaded
 from .graphs import Graph
 from .lane import Lane
+from .memory import claim
 
 CLOSED = "This engine is closed."
 _RESERVE = 0.1  # of the GPU's memory, which further lanes leave free
@@ -31,22 +32,17 @@ class Pool:
         with self.device, driver.beside_capture():
             self._streams = [driver.create_stream() for _ in range(self._most)]
         self._waiting = 0
-        self._changed = threading.Condition()
+        self._changed = Condition()
 
-    def take(self, stream: int | None = None) -> Lane:
-        """A lane, for work on `stream` or on its own. `give` or `abandon` must follow."""
-        try:
-            lane = self._idle.pop()
-        except IndexError:
-            return self._wait_for_one()
-        if lane.last is None or lane.last == stream or lane.thread == threading.get_ident() or lane.is_finished():
-            return lane
-        # Another thread's work still runs on it, and ours need not wait for that.
-        fitting = (it for it in self._idle[::-1] if it.last == stream or it.last is None)
-        other = next((it for it in fitting if _claim(self._idle, it)), None) or self._grow()
-        if other:
-            self.give(lane)
-        return other or lane
+    def take(self, stream: int | None = None, contend: bool = True) -> Any:
+        """A lane, for work on `stream` or on its own. `give` or `abandon` must follow.
+
+        It is one on which no other thread's work holds ours up. If none is idle, and not `contend`, it is None.
+        """
+        for lane in self._idle[::-1]:
+            if (lane.last == stream or lane.last is None or lane.thread == get_ident()) and claim(self._idle, lane):
+                return lane
+        return self._contend(stream) if contend else None
 
     def give(self, lane: Lane) -> None:
         self._idle.append(lane)
@@ -55,10 +51,10 @@ class Pool:
 
     def abandon(self, lane: Lane, error: BaseException) -> None:
         """Our own errors leave a lane in order. After any other, such as Ctrl-C, nothing in it can be trusted."""
-        _claim(self._promised, lane)
+        claim(self._promised, lane)
         if isinstance(error, TrtsafeError) or lane.is_exposed:
             return self.give(lane)
-        _claim(self._idle, lane)
+        claim(self._idle, lane)
         lane.close(interrupted=True)
         self._lanes.discard(lane)
 
@@ -92,12 +88,12 @@ class Pool:
             self.release(lane)
 
     def release(self, lane: Lane) -> None:
-        if _claim(self._parked, lane):
-            _claim(self._promised, lane)
+        if claim(self._parked, lane):
+            claim(self._promised, lane)
             self.give(lane)
 
     def has_finished(self, lane: Lane) -> bool:
-        if not _claim(self._parked, lane):
+        if not claim(self._parked, lane):
             return True
         try:
             return lane.is_finished()
@@ -105,25 +101,31 @@ class Pool:
             self.park(lane)
 
     def unpark(self, lane: Lane) -> Lane:
-        if not _claim(self._parked, lane):
+        if not claim(self._parked, lane):
             raise EngineError(CLOSED)
-        _claim(self._promised, lane)
+        claim(self._promised, lane)
         return lane
 
-    def _wait_for_one(self) -> Lane:
+    def _contend(self, stream: int | None) -> Lane:
         with self._changed:
             self._waiting += 1
             try:
                 while self.loaded:
-                    with suppress(IndexError):
-                        return self._idle.pop()
-                    lane = self._grow()
+                    lane = self.take(stream, contend=False) or self._finished_or_new()
                     if lane:
                         return lane
                     self._changed.wait(0.05)  # not for ever: a discarded lane leaves room, and tells no one
             finally:
                 self._waiting -= 1
         raise EngineError(CLOSED)
+
+    def _finished_or_new(self) -> Lane | None:
+        """Failing both, the one that has been idle longest, behind whose work ours then waits."""
+        oldest = next((lane for lane in self._idle[:] if claim(self._idle, lane)), None)
+        new = None if oldest and oldest.is_finished() else self._grow()
+        if new and oldest:
+            self._idle.insert(0, oldest)
+        return new or oldest
 
     def _grow(self) -> Lane | None:
         with self._changed:
@@ -191,11 +193,3 @@ class Pool:
                 loaded.recorded.clear()
                 loaded.lender.close()
                 del loaded
-
-
-def _claim(lanes: list[Lane], lane: Lane) -> bool:
-    try:
-        lanes.remove(lane)
-    except ValueError:  # another thread was quicker
-        return False
-    return True

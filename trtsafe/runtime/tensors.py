@@ -15,7 +15,7 @@ _LARGEST_SPARE = 1 << 20
 _MOST_TOKENS = 1 << 15
 _Tensor = torch.Tensor
 _in_inference_mode = torch.is_inference_mode_enabled
-_NO_SPARE: tuple[Any, Any, Any] = (None, (), ())
+_address_of = torch.Tensor.data_ptr
 
 
 class TensorDesk:
@@ -26,10 +26,10 @@ class TensorDesk:
         self._widens = any(spec.dtype != spec.stored for spec in self._specs)
         self._takes_int32 = [spec.stored == "int32" for spec in lane.loaded.signature.inputs]
         self._device = torch_gpu.device(lane.device.index)
-        self._current = c_void_p()
-        self._current_pointer, self._get_context = byref(self._current), driver.library().cuCtxGetCurrent
+        self._current, self._primary = c_void_p(), lane.device.context
+        self._current_pointer, self._get_context = byref(self._current), driver.library().cuCtxGetCurrentWithGil
         self._checked: dict[tuple[Any, ...], Layout] = {}  # by each tensor's shape, dtype and device
-        self._spare = _NO_SPARE
+        self._spare: tuple[Any, Any, Any] = None, None, ()  # what the next results are meant for, those, and where
 
     def replay(self, tensors: Sequence[Any], out: Any, stream: int) -> Any:
         """The hot path, for tensors just like some that passed `call`. Returns None for any others."""
@@ -44,7 +44,7 @@ class TensorDesk:
         except RuntimeError:  # sparse or nested
             return None
         lane, layout = self._lane, self._checked.get(tuple(key))
-        if self._get_context(self._current_pointer) or self._current.value != lane.device.context:
+        if self._get_context(self._current_pointer) or self._current.value != self._primary:
             return None
         if stream and torch_gpu.is_capturing():
             return None
@@ -57,17 +57,19 @@ class TensorDesk:
                 torch_gpu.note_write(target)
             return pack(self._names, out)
         purpose = (layout, stream, _in_inference_mode())
-        (made_for, outputs, output_addresses), self._spare = self._spare, _NO_SPARE
+        (made_for, outputs, output_addresses), self._spare = self._spare, (purpose, None, ())
         if made_for != purpose or not outputs:
             del outputs
             outputs = self._allocate(layout)
-            output_addresses = [output.data_ptr() for output in outputs]
+            output_addresses = map(_address_of, outputs)
         lane.run_in_place(layout, (*addresses, *output_addresses), stream)
         # The GPU is busy now, so allocating the next call's results costs no time, if that is likely to be the same.
-        self._spare = (purpose, (), ())
         if made_for == purpose and layout.total - layout.split <= _LARGEST_SPARE:
-            spare = self._allocate(layout)
-            self._spare = (purpose, spare, [output.data_ptr() for output in spare])
+            try:
+                spare = [*map(torch_gpu.empty_like, outputs)]
+            except torch.cuda.OutOfMemoryError as error:
+                raise driver.out_of_memory("allocating the results") from error
+            self._spare = purpose, spare, [*map(_address_of, spare)]
         if self._widens:
             outputs = self._widened(outputs)
         return outputs[0] if len(outputs) == 1 else pack(self._names, outputs)
