@@ -18,7 +18,7 @@ from .builder.checking import batches_of
 from .builder.copies import copy_of
 from .builder.settings import patterns
 from .builder.source import is_module
-from .builder.subject import Arguments, Subject
+from .builder.subject import Arguments, Subject, positional_names, signature_of
 from .errors import BuildError
 from .module import EngineModule, Hollow, Interface
 from .optional import torch
@@ -180,9 +180,7 @@ def _interface(module: Any, calls: Sequence[_Call]) -> Interface:
     forms = [(repr(it.tree), repr(trees.flatten(call.result)[0])) for it, call in zip(subjects, calls)]
     if len({re.sub(r" at 0x\w+", "", str(form)) for form in forms}) > 1:
         raise BuildError(f"{subjects[0].label} takes or returns Python values that change from call to call.")
-    parameters = _signature(module).parameters.values()
-    positions = [it.name for it in parameters if it.kind in (it.POSITIONAL_ONLY, it.POSITIONAL_OR_KEYWORD)]
-    positions += [f"input_{index}" for index in range(len(positions), subjects[0].positional)]
+    parameters, positions = signature_of(module).parameters.values(), positional_names(module, subjects[0].positional)
     defaults = {it.name: it.default for it in parameters if it.default is not it.empty}
     # transformers takes what an argument leaves at None from the model's configuration.
     config = getattr(module, "config", None)
@@ -195,15 +193,6 @@ def _interface(module: Any, calls: Sequence[_Call]) -> Interface:
     return Interface(arguments, trees.flatten(calls[0].result)[0], positions, defaults, settings)
 
 
-def _signature(module: Any) -> inspect.Signature:
-    """Without annotations, which may not pickle."""
-    try:
-        parameters = inspect.signature(module.forward).parameters.values()
-    except ValueError:  # TorchScript
-        return inspect.Signature()
-    return inspect.Signature([it.replace(annotation=it.empty) for it in parameters])
-
-
 def _stand_in(subject: Subject, built: dict[str, EngineModule], calls: dict[str, list[_Call]]) -> Any:
     """A part keeps its weights only if the code around it computes with them."""
     needed = [name for name in built if name and _is_reached_into(subject, name, calls[name])]
@@ -211,7 +200,7 @@ def _stand_in(subject: Subject, built: dict[str, EngineModule], calls: dict[str,
         if isinstance(shell, torch.jit.ScriptModule):
             return built[""]
         for name, engine in built.items():
-            part, signature = shell.get_submodule(name), _signature(shell.get_submodule(name))
+            part, signature = shell.get_submodule(name), signature_of(shell.get_submodule(name))
             # Libraries ask a model's first parameter for its device and type.
             first = next(part.parameters(), None)
             if first is not None and first.is_floating_point():

@@ -4,8 +4,9 @@ import pickle
 import sys
 
 import trtsafe
+from trtsafe.builder.evaluate import Evaluator
 from trtsafe.builder.measure import error_of
-from trtsafe.builder.verify import TOLERANCES, onnx_reference
+from trtsafe.builder.verify import TOLERANCES
 from trtsafe.runtime import api
 
 import models
@@ -146,7 +147,7 @@ def test_the_graph_runs_without_onnx_runtime(typed, compiles, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     model, x = nn.Sequential(models.convolutions(), nn.MaxPool2d(3, 2, 1)), torch.randn(1, 32, 9, 12)
     assert half(model, [x]).check.worst < 0.01
-    assert relative_error(onnx_reference(compiles[0])([x.numpy()])[0], model(x)) < 0.01
+    assert relative_error(Evaluator(compiles[0])([x.numpy()])[0], model(x)) < 0.01
 
 
 def test_entropy_calibration_clips_an_outlier_in_silence(typed, compiles, capfd):

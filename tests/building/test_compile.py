@@ -11,7 +11,7 @@ from collections import namedtuple
 
 import trtsafe
 from trtsafe.builder import compile as compiler
-from trtsafe.builder.verify import onnx_reference
+from trtsafe.builder.evaluate import Evaluator
 from trtsafe.runtime.results import pack
 
 import models
@@ -32,7 +32,7 @@ def runnable(monkeypatch):
 
     def remembering(source, *rest):
         plan = real(source, *rest)
-        graphs[plan] = onnx_reference(source)
+        graphs[plan] = Evaluator(source)
         return plan
 
     def call(engine, *tensors):

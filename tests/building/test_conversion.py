@@ -5,7 +5,7 @@ import io
 import pickle
 
 import trtsafe
-from trtsafe.builder.verify import onnx_reference
+from trtsafe.builder.evaluate import Evaluator
 from trtsafe.torch2trt import (
     Flattener,
     FolderDataset,
@@ -58,7 +58,7 @@ def test_tensors_are_numbered_by_sorted_key(compiles):
     model, arguments = models.Nested(), [torch.randn(2, 3), {"b": [torch.randn(2, 3)], "a": torch.randn(2, 3)}, 2.0]
     converted = torch2trt(model, arguments)
     assert converted.input_flattener.schema == [0, {"a": 1, "b": [2]}, None]
-    results = onnx_reference(compiles[0])([it.numpy() for it in converted.input_flattener.flatten(arguments)])
+    results = Evaluator(compiles[0])([it.numpy() for it in converted.input_flattener.flatten(arguments)])
     torch.testing.assert_close(
         converted.output_flattener.unflatten(list(map(torch.tensor, results))), model(*arguments)
     )

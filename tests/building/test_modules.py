@@ -4,7 +4,7 @@ import copy
 import itertools
 
 import trtsafe
-from trtsafe.builder.verify import onnx_reference
+from trtsafe.builder.evaluate import Evaluator
 
 import models
 import numpy as np
@@ -15,7 +15,7 @@ from torch import nn
 
 
 def on_cpu(source, *tensors):
-    return onnx_reference(source)([tensor.numpy() for tensor in tensors])
+    return Evaluator(source)([tensor.numpy() for tensor in tensors])
 
 
 def test_build_save_and_load(tmp_path):

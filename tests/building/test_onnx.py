@@ -69,7 +69,9 @@ def test_an_unsupported_operator_is_named(tmp_path):
     model = onnx_model("g (float[4] x) => (float[4] y) { t = Neg(x) y = Frobnicate(t) }")
     model.graph.node[1].name = "block3"
     onnx.save(model, str(tmp_path / "m.onnx"))
-    with pytest.raises(trtsafe.BuildError, match=r"m\.onnx:\s+node 'block3': operator Frobnicate is not supported"):
+    with pytest.raises(
+        trtsafe.BuildError, match=r"m\.onnx:\s+node 'block3' \(Frobnicate\): operator Frobnicate is not supported"
+    ):
         trtsafe.build(tmp_path / "m.onnx")
 
 

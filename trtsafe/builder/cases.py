@@ -10,10 +10,10 @@ import numpy as np
 from ..errors import BuildError
 from ..runtime import dtypes
 from ..runtime.signature import Profile, Shape, TensorSpec
+from .evaluate import Arrays
 from .shapes import resized
 
 LARGEST = 1 << 26  # items in one case's inputs; beyond that the source may not fit in memory
-Arrays = Sequence[Any]
 
 
 @dataclass

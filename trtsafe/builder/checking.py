@@ -18,8 +18,8 @@ from ..runtime.results import Check, unpack
 from ..runtime.signature import Profile, TensorSpec
 from . import cases
 from .calibration import to_arrays, to_host
-from .cases import Arrays, Case
-from .evaluate import Evaluator
+from .cases import Case
+from .evaluate import Arrays, Evaluator
 from .measure import error_of
 from .source import Source, is_module
 from .verify import TOLERANCES, Fault, Judge, Run
@@ -50,7 +50,7 @@ def run_module(subject: Subject, given: Sequence[Case], check: bool) -> list[str
             raise BuildError(f"{subject.label} returns no tensor.")
         if check:
             _refuse_state(subject.label, reference, given[0], given[0].arrays, TOLERANCES["fp32"])
-        return subject.output_names
+        return [f"output_{name}" if name in subject.input_names else name for name in subject.output_names]
 
 
 def further_module_cases(
@@ -58,9 +58,9 @@ def further_module_cases(
 ) -> list[Case]:
     with subject.running(on_cpu=True) as reference:
         baseline = Case("", given[0].arrays)
-        if not cases.answer([baseline], reference, subject.label):
-            return []
         further = cases.answer([baseline, *cases.propose(specs, profiles, given)], reference, subject.label)[1:]
+        if baseline.expected is None:
+            return []
         _refuse_state(subject.label, reference, baseline, (further or [baseline])[0].arrays, 1e-5)
         return further
 
@@ -169,7 +169,6 @@ def verify(engine: Engine | Path, model: Any, data: Any, *, tolerance: float | N
             label, takes = subject.label, subject.input_names
             given = given_cases([subject.tensors_of(batch) for batch in batches], "on batch 0")
             gives = run_module(subject, given, check=True)
-            gives = [f"output_{name}" if name in takes else name for name in gives]
             specs = _in_order(engine, takes, label)
             profiles = [
                 {name: it[spec.name] for name, spec in zip(takes, specs) if spec.name in it} for it in engine.profiles
@@ -193,8 +192,7 @@ def verify(engine: Engine | Path, model: Any, data: Any, *, tolerance: float | N
     for fault in faults:
         if not fault.case.made_up or judge.precision == "fp32":
             raise BuildError(f"The engine for {label} is wrong {fault.case.where}: {fault.words}")
-    notes = tuple(f"It differs {fault.case.where}: {fault.words}" for fault in faults)
-    engine.check = Check("engine", judge.tolerance, judge.errors, (), notes)
+    engine.check = Check("engine", judge.tolerance, judge.errors, (), tuple(fault.note() for fault in faults))
     return engine.check
 
 

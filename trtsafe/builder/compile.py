@@ -26,6 +26,7 @@ _ADVICE = {
     "NonZero": "this TensorRT has no indexing by a mask, nor nonzero(). Keep the shape with torch.where or topk.",
     "Unique": "TensorRT has no unique(). Do that step outside, as trtsafe.compile would.",
     "TopK": "TensorRT sorts out at most 3,840 values, of a count that is fixed. Take the best few with topk().",
+    "If": "TensorRT cannot build this branch on the input. Do that step outside, as trtsafe.compile would. It says: {}",
     "SequenceAt": "TensorRT has no lists whose length depends on the input. Index a stacked tensor instead.",
 }
 _first_builder: list[Any] = []
@@ -89,16 +90,12 @@ def _describe(error: Any, source: Source) -> str:
     else:
         return error.desc()
     node = next((node for node in nodes if node.name == name), None)
-    where = (
-        f"{source.owner(node)!r} ({source.classes[source.owner(node)]})"
-        if node and source.owner(node) in source.classes
-        else f"node {source.plain_name(name)!r}"
-    )
+    where = source.describe(node) if node else f"node {source.plain_name(name)!r} ({operator})"
     if operator in _ADVICE:
-        return f"{where}, {operator}: {_ADVICE[operator]}"
+        return f"{where}: {_ADVICE[operator].format(error.desc())}"
     if "plugin" in error.desc().lower():
         return f"{where}: operator {operator} is not supported. Rewrite it, or name a library in plugins=."
-    return f"{where}, {operator}: {error.desc()}"
+    return f"{where}: {error.desc()}"
 
 
 def compile_plan(

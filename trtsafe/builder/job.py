@@ -70,7 +70,7 @@ class Job:
 
         given = checking.given_cases([subject.examples, *samples])
         found, takes = checking.run_module(subject, given, self.check), subject.input_names
-        outputs = list(output_names or (f"output_{name}" if name in takes else name for name in found))
+        outputs = list(output_names or found)
         if len(outputs) != len(found) or len({*outputs, *takes}) != len(found) + len(subject.examples):
             raise BuildError(
                 f"{subject.label} has {len(subject.examples)} inputs and {len(found)} outputs, and each needs a "
@@ -169,7 +169,7 @@ class _Build:
         return next(iter(self._repairs(judge.faults(run, [case]))), set()) if run else set()
 
     def _repairs(self, faults: Sequence[Fault]) -> list[set[str]]:
-        if self.settings.precision != "fp16" or self.source.float_types() & {"float16", "bfloat16"}:
+        if not faults or self.settings.precision != "fp16" or self.source.float_types() & {"float16", "bfloat16"}:
             return []
         batches = [fault.case.arrays for fault in sorted(faults, key=lambda fault: fault.case.made_up)[:3]]
         try:
@@ -178,7 +178,7 @@ class _Build:
             return []
 
     def _report(self, judge: Judge, faults: Sequence[Fault], kept: tuple[str, ...]) -> Check:
-        label, notes = self.source.label, [f"It differs {fault.case.where}: {fault.words}" for fault in faults]
+        label, notes = self.source.label, [fault.note() for fault in faults]
         compared = any(case.expected is not None and case.where in judge.errors for case in self.cases)
         if self.job.check and not compared:
             only_nan = ", but for NaN" if judge.errors and self.cases[0].expected is None else ""
@@ -334,4 +334,4 @@ def _has_range_of_values(spec: TensorSpec, profiles: Sequence[Profile]) -> bool:
 
 
 def _device_of(examples: Sequence[Any]) -> object:
-    return next((example.device for example in examples if inputs.is_tensor(example) and example.is_cuda), 0)
+    return next((example.device for example in examples if inputs.is_gpu_tensor(example)), 0)

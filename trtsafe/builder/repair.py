@@ -7,8 +7,7 @@ from typing import Any, Collection, Iterable, Sequence
 import numpy as np
 
 from . import graphs
-from .cases import Arrays
-from .evaluate import Evaluator
+from .evaluate import Arrays, Evaluator
 from .measure import error_of
 from .source import Source
 from .typed import LARGEST_HALF, is_beyond_fp16

@@ -130,8 +130,7 @@ def _best_few(editor: Editor, node: Any, source: Source) -> bool:
         if reader.op_type != "Slice" or len(reader.input) < 4 or not all(name in known for name in reader.input[1:]):
             return False
         start, end, sliced, *step = (source.array(known[name]).ravel().tolist() for name in reader.input[1:])
-        rank = source.rank(node.input[0])
-        same_axis = len(sliced) == 1 and (sliced[0] == axis or (rank and (sliced[0] - axis) % rank == 0))
+        same_axis = len(sliced) == 1 and (sliced[0] == axis or abs(sliced[0] - axis) == source.rank(node.input[0]))
         if not same_axis or start[0] < 0 or not 0 < end[0] <= LONGEST_TOP_K or step not in ([], [[1]]):
             return False
         ends += end

@@ -164,15 +164,24 @@ def named_arguments(module: Any, examples: Any) -> tuple[dict[str, Any], int]:
     if isinstance(examples, (Mapping, Arguments)):
         examples, keywords = examples if isinstance(examples, Arguments) else ([], examples)
     values = list(examples) if isinstance(examples, (list, tuple)) else [examples]
-    try:
-        parameters = list(inspect.signature(module.forward).parameters.values())
-    except ValueError:  # TorchScript
-        parameters = []
-    names = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
-    names += [f"input_{index}" for index in range(len(names), len(values))]
-    order = [each.name for each in parameters]
+    order = signature_of(module).parameters
     by_keyword = {name: keywords[name] for name in (*order, *keywords) if name in keywords}
-    return {**dict(zip(names, values)), **by_keyword}, len(values)
+    return {**dict(zip(positional_names(module, len(values)), values)), **by_keyword}, len(values)
+
+
+def signature_of(module: Any) -> inspect.Signature:
+    """That of its `forward`, without annotations, which may not pickle."""
+    try:
+        parameters = inspect.signature(module.forward).parameters.values()
+    except ValueError:  # TorchScript
+        return inspect.Signature()
+    return inspect.Signature([it.replace(annotation=it.empty) for it in parameters])
+
+
+def positional_names(module: Any, at_least: int) -> list[str]:
+    parameters = signature_of(module).parameters.values()
+    names = [it.name for it in parameters if it.kind in (it.POSITIONAL_ONLY, it.POSITIONAL_OR_KEYWORD)]
+    return names + [f"input_{index}" for index in range(len(names), at_least)]
 
 
 def _own_constant(value: Any) -> Any:

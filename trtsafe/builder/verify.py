@@ -8,8 +8,8 @@ import numpy as np
 
 from ..errors import InputError
 from . import graphs
-from .cases import Arrays, Case
-from .evaluate import Evaluator
+from .cases import Case
+from .evaluate import Arrays, Evaluator
 from .measure import Error, comparable, error_of, typical
 from .source import Source
 
@@ -20,14 +20,13 @@ _DECISIONS = ("ArgMax", "ArgMin", "TopK", "NonMaxSuppression", "Floor", "Ceil", 
 Run = Callable[[Arrays], Sequence[Any]]  # None stands for an output that a hook replaced
 
 
-def onnx_reference(source: Source) -> Run:
-    return Evaluator(source)
-
-
 class Fault(NamedTuple):
     case: Case
     words: str
     refused: bool = False
+
+    def note(self) -> str:
+        return f"It differs {self.case.where}: {self.words}"
 
 
 class Judge:
