@@ -112,6 +112,17 @@ def test_each_dtype_goes_in_and_comes_out(make, name):
         assert y.tolist() == (~x if name == "bool" else x + x).tolist()
 
 
+def test_new_int64_tokens_for_each_call_among_other_inputs():
+    engine, x = zoo.load("tokens"), torch.tensor([1.0, -2, 3], device="cuda")
+    for step in range(40):
+        torch.cuda._sleep(100_000)
+        a, b = (torch.randint(-999, 999, shape, device="cuda") for shape in ((3,), (2, 3)))
+        assert torch.equal(engine(a if step % 3 else a.int(), x, b), (b - a) * x)
+    with pytest.raises(trtsafe.InputError, match="'b' is int64 and holds"):
+        engine(a, x, b + 2**32)
+    assert torch.equal(engine(a, x, b), (b - a) * x)
+
+
 def test_a_slice_at_an_unaligned_address():
     engine, x = zoo.load("static"), torch.randn(65, device="cuda")[1:].view(1, 64)
     assert x.data_ptr() % 16

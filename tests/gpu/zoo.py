@@ -48,6 +48,10 @@ MODELS = {
     ),
     "scalar": ("g (float x, float[3] v) => (float y, float[3] z) { y = Neg(x) z = Mul(v, x) }", {}),
     "int32": ("g (int32[4] x) => (int32[4] y) { y = Add(x, x) }", {}),
+    "tokens": (
+        "g (int32[3] a, float[3] x, int32[2,3] b) => (float[2,3] y) { s = Sub(b, a) f = Cast<to=1>(s) y = Mul(f, x) }",
+        {},
+    ),
     "int64": ("g (int64[4] x) => (int64[4] y) { y = Add(x, x) }", {}),
     "float16": ("g (float16[4] x) => (float16[4] y) { y = Add(x, x) }", {}),
     "bool": ("g (bool[4] x) => (bool[4] y) { y = Not(x) }", {}),

@@ -28,8 +28,8 @@ def expected(x):
     return 2 * np.asarray(x) + 1
 
 
-def floats(address, count):
-    return np.ctypeslib.as_array((ctypes.c_float * count).from_address(address))
+def floats(address, count, kind=ctypes.c_float):
+    return np.ctypeslib.as_array((kind * count).from_address(address))
 
 
 def plan(old=False):
@@ -340,7 +340,7 @@ class Context:
             gpu.faults.append("an aliased output lies apart from its input")
         version, profile, in_graph = state.version, getattr(state, "profile", None), stream in gpu.captures
 
-        def step(target, source, scale, shift):
+        def step(target, source, scale, shift, kind=ctypes.c_float):
             if (
                 not state.alive
                 or state.switching
@@ -349,9 +349,9 @@ class Context:
             ):
                 gpu.faults.append("a context was changed or destroyed under its work")
             if gpu.usable(target, source):
-                floats(target, count)[:] = floats(source, count) * scale + shift
+                floats(target, count)[:] = floats(source, count, kind) * scale + shift
 
-        gpu.queue(stream, lambda: step(workspace, x, 2, 0))
+        gpu.queue(stream, partial(step, workspace, x, 2, 0, ctypes.c_int32 if self.engine.tokens else ctypes.c_float))
         gpu.queue(stream, lambda: step(y, workspace, 1, 1))
         if self.profiler:
             for name, ms in (("double", 0.1), ("add", 0.3)):
@@ -363,9 +363,9 @@ class Engine:
     name, num_io_tensors, num_optimization_profiles = "", 2, 2
     device_memory_size_v2 = 64 * WIDTH * 4
 
-    def __init__(self, gpu, shares, unsized=False, aliased=False, has_loop=False):
+    def __init__(self, gpu, shares, unsized=False, aliased=False, has_loop=False, tokens=False):
         self.gpu, self.shares, self.unsized, self.aliased, self.has_loop = gpu, shares, unsized, aliased, has_loop
-        self.contexts, self.failing = weakref.WeakSet(), False
+        self.contexts, self.failing, self.tokens = weakref.WeakSet(), False, tokens
 
     def get_tensor_name(self, index):
         return "xy"[index]
@@ -377,7 +377,7 @@ class Engine:
         return "Row major linear FP32"
 
     def get_tensor_dtype(self, name):
-        return SimpleNamespace(name="FLOAT")
+        return SimpleNamespace(name="INT32" if self.tokens and name == "x" else "FLOAT")
 
     def get_tensor_location(self, name):
         return "device"

@@ -8,6 +8,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import trtsafe
@@ -164,6 +165,7 @@ def waits_in_the_source():
 
 # Only a real GPU has other libraries' arrays, and the clocks that these wait for.
 NOT_SIMULATED = {"general.view_device_array", "general._download", "timing._measure", "lane.layer_times"}
+FOR_TOKENS = next(place for place, name in waits_in_the_source() if name == "tensors._narrow")
 
 
 @pytest.mark.parametrize(
@@ -171,7 +173,7 @@ NOT_SIMULATED = {"general.view_device_array", "general._download", "timing._meas
     [
         pytest.param(place, id=f"{name}:{place[1]}")
         for place, name in sorted(set(waits_in_the_source()))
-        if name not in NOT_SIMULATED
+        if name not in NOT_SIMULATED and place != FOR_TOKENS
     ],
 )
 def test_every_wait_is_needed_and_missed(simulated, place):
@@ -182,6 +184,23 @@ def test_every_wait_is_needed_and_missed(simulated, place):
             return True
 
     assert any(map(fails, range(300)))
+
+
+@pytest.mark.parametrize("without_wait", [None, FOR_TOKENS])
+def test_int64_tokens_that_their_stream_is_still_writing(simulated, without_wait):
+    with simulated(without_wait=without_wait, tokens=True) as gpu, trtsafe.load(plan()) as engine:
+        gpu.eagerness, first = 0, gpu.empty((3, WIDTH), torch.int32).zero_()
+        engine(first)
+        for step in range(-9, 9):
+            tokens, values = gpu.empty(first.shape, torch.int64), torch.arange(3 * WIDTH).view(3, -1) * step
+            gpu.queue(0, partial(tokens.copy_, values))
+            gpu.expect(engine(tokens), expected(values))
+        gpu.drain()
+        assert bool(gpu.faults) == bool(without_wait)
+        tokens[-1, -1] = 2**31
+        if not without_wait:
+            with pytest.raises(trtsafe.InputError, match="holds 2147483648, which does not fit"):
+                engine(tokens)
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -9,10 +9,11 @@ from ..optional import torch
 from . import driver, dtypes, inputs, torch_gpu
 from .lane import MOST_LAYOUTS, Lane
 from .layout import Layout
+from .memory import Memory, as_bytes
 from .results import pack
 
 _LARGEST_SPARE = 1 << 20
-_MOST_TOKENS = 1 << 15
+_MOST_TOKEN_BYTES = 1 << 17
 _Tensor = torch.Tensor
 _in_inference_mode = torch.is_inference_mode_enabled
 _address_of = torch.Tensor.data_ptr
@@ -24,7 +25,8 @@ class TensorDesk:
         self._names = [spec.name for spec in self._specs]
         self._stored = [dtypes.for_torch(spec.stored) for spec in self._specs]
         self._widens = any(spec.dtype != spec.stored for spec in self._specs)
-        self._takes_int32 = [spec.stored == "int32" for spec in lane.loaded.signature.inputs]
+        self._int32_places = [place for place, it in enumerate(lane.loaded.signature.inputs) if it.stored == "int32"]
+        self._tokens: tuple[int, Any] | None = None  # pinned memory, by its address and as an array
         self._device = torch_gpu.device(lane.device.index)
         self._current, self._primary = c_void_p(), lane.device.context
         self._current_pointer, self._get_context = byref(self._current), driver.library().cuCtxGetCurrentWithGil
@@ -49,8 +51,9 @@ class TensorDesk:
         if stream and torch_gpu.is_capturing():
             return None
         if layout is None:
-            narrowed = self._narrowed(tensors)
-            return narrowed and self.replay(narrowed, out, stream)
+            layout, _narrowed = self._narrow(key, addresses, stream)  # held until the run is queued
+            if layout is None:
+                return None
         if out is not None:
             lane.run_in_place(layout, tuple(addresses), stream)
             for target in out:
@@ -74,18 +77,33 @@ class TensorDesk:
             outputs = self._widened(outputs)
         return outputs[0] if len(outputs) == 1 else pack(self._names, outputs)
 
-    def _narrowed(self, tensors: Sequence[Any]) -> list[Any] | None:
-        """Tokens are int64, and TensorRT 8 takes int32. One look on the host checks them all."""
-        if len(tensors) != len(self._takes_int32):
-            return None
-        wide = [takes and tensor.dtype == torch.int64 for tensor, takes in zip(tensors, self._takes_int32)]
-        flat = [tensor.view(-1) for tensor, is_wide in zip(tensors, wide) if is_wide]
-        if not flat or any(not 0 < len(it) <= _MOST_TOKENS or it.device != self._device for it in flat):
-            return None
-        values = (torch.cat(flat) if flat[1:] else flat[0]).cpu().numpy()
-        if (values.astype("int32") != values).any():
-            return None
-        return [tensor.int() if is_wide else tensor for tensor, is_wide in zip(tensors, wide)]
+    def _narrow(self, key: list[Any], addresses: list[int], stream: int) -> tuple[Layout | None, Any]:
+        """Tokens are int64, and TensorRT 8 takes int32. The host converts a few sooner than torch's kernels start.
+
+        If they fit, `addresses` then point into the tensor that comes with the layout.
+        """
+        wide = [place for place in self._int32_places if place < key[0] and key[3 * place + 2] is torch.int64]
+        for place in wide:
+            key[3 * place + 2] = torch.int32
+        layout = self._checked.get(tuple(key))
+        if layout is None or layout.split > _MOST_TOKEN_BYTES:
+            return None, None
+        if self._tokens is None:
+            pinned = Memory(self._lane.device, pinned=True)
+            self._tokens = pinned.reserve(2 * _MOST_TOKEN_BYTES), as_bytes(pinned).view("int64")
+        start, values = self._tokens[0], self._tokens[1][: layout.split // 4]
+        values.fill(0)
+        for place in wide:
+            driver.copy(start + 2 * layout.offsets[place], addresses[place], 2 * layout.sizes[place], stream)
+        narrowed = torch_gpu.empty(len(values), dtype=torch.int32, device=self._device)
+        driver.synchronize(stream)
+        converted, base = values.astype("int32"), narrowed.data_ptr()
+        if (converted != values).any():
+            return None, None
+        driver.copy(base, converted.ctypes.data, layout.split, stream)
+        for place in wide:
+            addresses[place] = base + layout.offsets[place]
+        return layout, narrowed
 
     def call(self, layout: Layout, tensors: Sequence[Any], out: Sequence[Any] | None, stream: int) -> Any:
         """Takes inputs that are converted already."""
