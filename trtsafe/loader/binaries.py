@@ -15,6 +15,7 @@ from .catalog import WINDOWS
 from .library import Defect, Demand, Exports, Library
 
 _FORMAT = 2  # raise it whenever `pe` or `elf` would read a file differently
+_unsaved: set[str] = set()
 
 
 def read(path: str) -> Library:
@@ -30,11 +31,18 @@ def read(path: str) -> Library:
     library = _parse(path)
     if not library.defect:
         known[path] = (identity, tuple(map(tuple, library.demands)), str(library.exports), *library[2:])
-        body = marshal.dumps({path: entry for path, entry in list(known.items()) if os.path.exists(path)})
+        _unsaved.add(path)
+    return library
+
+
+def save() -> None:
+    """Once after many reads, as the file holds every library's symbols."""
+    if _unsaved:
+        _unsaved.clear()
+        body = marshal.dumps({path: entry for path, entry in list(_known().items()) if os.path.exists(path)})
         with suppress(OSError):  # a read-only cache only costs time
             os.makedirs(cache_folder("libraries"), exist_ok=True)
             write_atomically(_cache_file(), _seal(body), body, durable=False)
-    return library
 
 
 @lru_cache(maxsize=None)

@@ -55,11 +55,15 @@ def system_folders() -> list[str]:
     return list(dict.fromkeys(f"/usr{folder}" if merged and folder[:5] == "/lib/" else folder for folder in folders))
 
 
+@lru_cache(maxsize=None)
+def _path_at_start() -> str:
+    """The loader read the variable when the process started; later changes mean nothing to it."""
+    return dict(item.partition("=")[::2] for item in text_of("/proc/self/environ").split("\0")).get(SEARCH_VARIABLE, "")
+
+
 def search_order(path: str, library: Library) -> list[str]:
     """Where the system's loader looks, unaided, for what this library needs."""
-    # The loader read the variable when the process started; later changes mean nothing to it.
-    started_with = dict(item.partition("=")[::2] for item in text_of("/proc/self/environ").split("\0"))
-    listed = absolute_entries(started_with.get(SEARCH_VARIABLE, ""))
+    listed = absolute_entries(_path_at_start())
     return [*((*library.runpath, *listed) if library.runpath_first else (*listed, *library.runpath)), *system_folders()]
 
 

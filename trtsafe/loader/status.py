@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from .. import FLAVOURS
-from . import checks
+from . import binaries, checks
 from .choose import choose
 from .packages import ONNX_RUNTIME
 from .problems import BUILDER, Problem
@@ -25,6 +25,7 @@ class Status:
         if survey.pins.versions and self._user and not self.blocking(self._user):
             self.drift = list(checks.drift(survey.pins, self.versions()))
             self.problems += self.drift
+        binaries.save()
 
     @property
     def ok(self) -> bool:
