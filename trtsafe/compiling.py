@@ -9,7 +9,7 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import partial
 from itertools import product
-from typing import Any, Iterable, Iterator, NamedTuple, Sequence, TypeVar
+from typing import TYPE_CHECKING, Any, Iterable, Iterator, NamedTuple, Sequence, TypeVar
 
 from . import trees
 from .builder import pipeline, shapes
@@ -20,10 +20,14 @@ from .builder.settings import patterns
 from .builder.source import is_module
 from .builder.subject import Arguments, Subject, positional_names, signature_of
 from .errors import BuildError
+from .kinds import Batch, Module
 from .module import EngineModule, Hollow, Interface
 from .optional import torch
 
-Model = TypeVar("Model")
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+SameModule = TypeVar("SameModule", bound=Module)
 _SMALLEST_SHARE = 0.02  # of the weights; a smaller submodule is not worth an engine
 _LARGEST_KEPT_BUFFER = 1 << 16  # items. Code around a model often reads its small buffers
 _FOR_THE_WHOLE = ("shapes", "samples", "calibration", "input_names", "output_names")
@@ -35,8 +39,12 @@ class _Call(NamedTuple):
 
 
 def compile(
-    model: Model, examples: object = None, *, parts: str | Iterable[str] | None = None, **options: Any
-) -> Model:
+    model: SameModule,
+    examples: Batch | None = None,
+    *,
+    parts: str | Iterable[str] | None = None,
+    **options: Unpack[pipeline.BuildOptions],
+) -> SameModule:
     """A module of the model's own class that takes and returns the same, but runs on checked engines.
 
     Where the whole cannot become an engine, its largest submodules do, and one log line says what runs where. The
@@ -51,6 +59,10 @@ def compile(
     if not is_module(model):
         raise BuildError(f"compile() takes a torch module, not {type(model).__name__}. For ONNX, use build().")
     inspect.signature(pipeline.build).bind(model, examples, **options)
+    return _compile(model, examples, parts, dict(options))
+
+
+def _compile(model: Any, examples: Any, parts: str | Iterable[str] | None, options: dict[str, Any]) -> Any:
     for name in ("samples", "calibration"):  # each is read more than once
         if options.get(name) is not None:
             options[name] = batches_of(options[name], None, f"{name}=")

@@ -6,6 +6,7 @@ from typing import Any, Callable, Mapping, NamedTuple, NoReturn, Sequence
 
 from . import trees
 from .errors import EngineError, InputError
+from .kinds import Module
 from .optional import torch
 from .runtime.engine import Engine, load
 from .runtime.results import Outputs
@@ -119,7 +120,7 @@ class Hollow:
         next(value for value in given if isinstance(value, cls))._refuse()
 
 
-def engines(module: Any) -> dict[str, Engine]:
+def engines(module: Module) -> dict[str, Engine]:
     """The engines within a module, by the name of the submodule that each stands for. The whole's name is "".
 
     Args:

@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any, Iterable, Mapping, Sequence
 import numpy as np
 
 from ..errors import BuildError, EngineError, InputError, TrtsafeError
+from ..kinds import Batch, Model, Path
 from ..runtime import inputs
-from ..runtime.engine import Engine, Path, load
+from ..runtime.engine import Engine, load
 from ..runtime.results import Check, unpack
 from ..runtime.signature import Profile, TensorSpec
 from . import cases
@@ -146,7 +147,9 @@ def graph_runner(graph: Source, trial: Arrays) -> Run | None:
     return run
 
 
-def verify(engine: Engine | Path, model: Any, data: Any, *, tolerance: float | None = None) -> Check:
+def verify(
+    engine: Engine | Path, model: Model, data: Batch | Iterable[Batch], *, tolerance: float | None = None
+) -> Check:
     """Checks an engine against its source, as `build` does, and raises `BuildError` if they disagree. Needs a GPU.
 
     Args:
@@ -203,7 +206,7 @@ def _in_order(engine: Engine, names: Sequence[str], label: str) -> list[TensorSp
     return [specs[name] for name in names] if set(specs) == set(names) else list(specs.values())
 
 
-def batches_of(data: Iterable[Any], input_count: int | None, what: str) -> list[Any]:
+def batches_of(data: Any, input_count: int | None, what: str) -> list[Any]:
     def is_array(value: Any) -> bool:
         return inputs.is_tensor(value) or isinstance(value, np.ndarray)
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterable, Literal, Mapping, Sequence, Union
+from typing import Any, Iterable, Sequence, TypedDict
 
 from ..errors import BuildError, InputError
+from ..kinds import Batch, Device, Model, Path, Precision, Shapes
 from ..runtime import api
-from ..runtime.engine import Engine, Path
+from ..runtime.engine import Engine
 from . import shapes as ranges
 from .calibration import to_arrays
 from .checking import batches_of
@@ -14,21 +15,40 @@ from .job import Job
 from .settings import Hook, Settings, patterns
 from .source import Source, is_module
 
-Precision = Literal["fp32", "fp16", "bf16", "int8"]
-Range = Union[Sequence[int], Sequence[Sequence[int]]]  # one shape, or the lowest, usual and highest
-Profile = Union[Mapping[str, Range], Sequence[Union[Range, None]]]
-Shapes = Union[Profile, Sequence[Profile]]
 _MOST_SAMPLES_CHECKED = 8
 
 
+class BuildOptions(TypedDict, total=False):
+    """`build`'s keywords, for the functions that pass them on."""
+
+    precision: Precision | None
+    shapes: Shapes | None
+    samples: Iterable[Batch] | None
+    calibration: Iterable[Batch] | None
+    keep_fp32: str | Iterable[str]
+    check: bool
+    tolerance: float | None
+    input_names: Sequence[str] | None
+    output_names: Sequence[str] | None
+    opset: int | None
+    plugins: Path | Iterable[Path]
+    workspace: int | None
+    optimization_level: int | None
+    version_compatible: bool
+    hook: Hook | None
+    cache: bool
+    progress: bool | None
+    device: Device | None
+
+
 def build(
-    model: object,
-    examples: object = None,
+    model: Model,
+    examples: Batch | None = None,
     *,
     precision: Precision | None = None,
     shapes: Shapes | None = None,
-    samples: Iterable[object] | None = None,
-    calibration: Iterable[object] | None = None,
+    samples: Iterable[Batch] | None = None,
+    calibration: Iterable[Batch] | None = None,
     keep_fp32: str | Iterable[str] = (),
     check: bool = True,
     tolerance: float | None = None,
@@ -42,7 +62,7 @@ def build(
     hook: Hook | None = None,
     cache: bool = True,
     progress: bool | None = None,
-    device: int | str | None = None,
+    device: Device | None = None,
 ) -> Engine:
     """Builds an engine, and checks it against its source. Every failure is a `BuildError`.
 

@@ -6,11 +6,12 @@ import os
 import re
 import threading
 import weakref
-from typing import Any, Callable, Iterable, Iterator, Sequence, Union
+from typing import Any, Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
 from ..errors import EngineError, InputError
+from ..kinds import Device, Path
 from ..storage import write_atomically
 from . import api, calls, driver, inputs, plans, signature
 from .arrays import ArrayDesk
@@ -19,7 +20,6 @@ from .pool import CLOSED, Pool
 from .results import Check
 from .signature import Profile, Signature, TensorSpec
 
-Path = Union[str, "os.PathLike[str]"]
 LANES = 8
 _LISTS = (list, tuple)
 _open_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
@@ -41,7 +41,7 @@ class Engine:
         self,
         plan: bytes,
         *,
-        device: object = 0,
+        device: Device = 0,
         plugins: Path | Iterable[Path] = (),
         allow_host_code: bool = False,
         graphs: bool = True,
@@ -210,7 +210,7 @@ Engine.__module__ = "trtsafe"  # pickles name the public class, so they outlast 
 
 def load(
     path: Path | bytes,
-    device: object = 0,
+    device: Device = 0,
     *,
     plugins: Path | Iterable[Path] = (),
     allow_host_code: bool = False,

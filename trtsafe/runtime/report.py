@@ -8,8 +8,8 @@ from typing import Any, Sequence
 
 import numpy as np
 
+from ..kinds import Path
 from ..storage import write_atomically
-from .engine import Path
 from .signature import Shape
 
 _PERCENTILES = {"min": 0, "median": 50, "mean": None, "p90": 90, "p95": 95, "p99": 99, "max": 100}

@@ -8,12 +8,13 @@ import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from typing import Any, Callable, Mapping, NamedTuple, Sequence
+from typing import Any, Callable, Mapping, NamedTuple, Sequence, Union
 
 import numpy as np
 
 from .. import __version__
 from ..errors import InputError
+from ..kinds import Module, Path
 from ..loader.checks import driver_cuda_version
 from . import api, driver, dtypes, inputs
 from .engine import Engine, load
@@ -23,6 +24,7 @@ from .signature import Shape, TensorSpec
 
 _QUEUED = 32  # calls queued at once, so that the GPU does not wait for Python between the events
 _PROFILED_RUNS = 20
+Subject = Union[Engine, Path, Module]
 _Step = Callable[[], None]
 
 
@@ -36,7 +38,7 @@ class _Options(NamedTuple):
 
 
 def benchmark(
-    *subjects: Any,
+    *subjects: Subject | Mapping[str, Subject] | Sequence[Subject],
     shapes: Mapping[str, Sequence[int]] | Sequence[Sequence[int]] | None = None,
     seconds: float = 1.0,
     warm_up: float = 0.2,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from contextlib import nullcontext
 from functools import partial
-from typing import Any, Iterator, NoReturn, Sequence
+from typing import Any, Callable, Iterator, NoReturn, Sequence
 
 from .. import trees
 from ..builder import compile as compiler
@@ -77,8 +77,8 @@ def _places_in_given_order(value: Any, schema: Any) -> list[int]:
 
 
 def torch2trt(
-    module: Any,
-    inputs: Any,
+    module: Callable[..., object],
+    inputs: Sequence[object] | Dataset,
     input_names: Sequence[str] | None = None,
     output_names: Sequence[str] | None = None,
     log_level: Any = trt.Logger.ERROR,
@@ -87,22 +87,49 @@ def torch2trt(
     strict_type_constraints: bool = False,
     keep_network: bool = True,
     int8_mode: bool = False,
-    int8_calib_dataset: Any = None,
+    int8_calib_dataset: Dataset | Sequence[Sequence[object]] | None = None,
     int8_calib_algorithm: Any = DEFAULT_CALIBRATION_ALGORITHM,
     use_onnx: bool = False,
     default_device_type: Any = _GPU,
     dla_core: int = 0,
     gpu_fallback: bool = True,
     device_types: dict[Any, Any] = {},  # noqa: B006 (torch2trt's default; never changed)
-    min_shapes: Any = None,
-    max_shapes: Any = None,
-    opt_shapes: Any = None,
+    min_shapes: Sequence[object] | None = None,
+    max_shapes: Sequence[object] | None = None,
+    opt_shapes: Sequence[object] | None = None,
     onnx_opset: int | None = None,
     max_batch_size: int | None = None,
     avg_timing_iterations: int | None = None,
     **kwargs: Any,
 ) -> TRTModule:
-    """Converts a module, with torch2trt's arguments. docs/torch2trt.md says what each one does here."""
+    """Converts a module, with torch2trt's arguments. The engine is cached and checked, as by `trtsafe.build`.
+
+    Args:
+        module: A torch module, or any function of tensors.
+        inputs: A list of one call's arguments, or a `Dataset` of such, which then gives the ranges too.
+        input_names: The engine's names for the tensors. Default: input_0 and so on.
+        output_names: The same for the results.
+        log_level: A `trt.Logger` severity, down to which TensorRT's messages are shown.
+        fp16_mode: Builds in fp16. Layers that would overflow stay in fp32.
+        max_workspace_size: Bytes of scratch memory. From TensorRT 10 on, the default means no limit.
+        strict_type_constraints: Makes TensorRT obey each layer's precision.
+        keep_network: Whether the result can give its `network`.
+        int8_mode: Builds in int8.
+        int8_calib_dataset: Calls to calibrate on. Default: `inputs`.
+        int8_calib_algorithm: A `trt.CalibrationAlgoType`, or its name. Legacy calibration is refused.
+        use_onnx: Makes no difference, as all conversion goes through ONNX.
+        default_device_type: A `trt.DeviceType`.
+        dla_core: The core to use, if that is DLA.
+        gpu_fallback: Lets the GPU run what the DLA cannot.
+        device_types: Must be empty.
+        min_shapes: Each input's lowest shape, nested as the arguments are. Default: from `inputs`.
+        max_shapes: The highest.
+        opt_shapes: The usual.
+        onnx_opset: The ONNX version to export in.
+        max_batch_size: Lets every input's first axis range from 1 to this.
+        avg_timing_iterations: How many runs TensorRT averages as it times a kernel.
+        kwargs: `build`'s check, tolerance, keep_fp32, optimization_level, plugins, cache and progress.
+    """
     if set(kwargs) - _OUR_OPTIONS:
         raise BuildError(f"{min(set(kwargs) - _OUR_OPTIONS)}= cannot be honoured: only torch2trt's converters read it.")
     if device_types:
@@ -113,7 +140,7 @@ def torch2trt(
     if int8_mode and fp16_mode and not api.has_precision_flags():
         raise BuildError(f"int8_mode with fp16_mode cannot be honoured with {api.title()}. Choose one.")
 
-    dataset = inputs if hasattr(inputs, "median_numel_shapes") else ListDataset([inputs])
+    dataset: Any = inputs if hasattr(inputs, "median_numel_shapes") else ListDataset([inputs])
     if not len(dataset):
         raise InputError("The dataset is empty: it needs at least one example.")
     arguments = dataset[0]

@@ -7,6 +7,7 @@ from typing import Any, Callable, Mapping, Sequence
 
 from .. import trees
 from ..errors import EngineError
+from ..kinds import Module
 from ..module import EngineModule, Interface, bind
 from ..runtime import api
 from ..runtime.engine import Engine
@@ -170,7 +171,7 @@ def _tree(schema: Any, places: Sequence[int], constants: Mapping[Any, str] | Non
 TRTModule.__module__ = "trtsafe.torch2trt"  # pickles name the public class
 
 
-def wrap(module: Any) -> TRTModule:
+def wrap(module: Module) -> TRTModule:
     """A `TRTModule` with trtsafe's runner. The original still works.
 
     Args:
@@ -178,8 +179,12 @@ def wrap(module: Any) -> TRTModule:
     """
     if isinstance(module, TRTModule):
         return module
-    if getattr(module, "engine", None) is None or not hasattr(module, "input_names"):
+    engine, names = (
+        getattr(module, "engine", None),
+        [getattr(module, f"{it}_names", None) for it in ("input", "output")],
+    )
+    if engine is None or not hasattr(module, "input_names"):
         raise EngineError(f"wrap() takes a torch2trt TRTModule that has an engine, not this {type(module).__name__}.")
     theirs = [getattr(module, key, None) for key in _FLATTENERS]
     ours = [None if flattener is None else Flattener.from_dict(flattener.dict()) for flattener in theirs]
-    return TRTModule(module.engine, module.input_names, module.output_names, *ours)
+    return TRTModule(engine, names[0], names[1], *ours)

@@ -1,0 +1,45 @@
+"""The types of public arguments.
+
+They describe torch's and onnx's classes without naming them: PyInstaller follows even an import made for type checkers.
+"""
+
+from __future__ import annotations
+
+import os
+from typing import Any, Literal, Mapping, Protocol, Sequence, Union
+
+
+class Module(Protocol):
+    """A `torch.nn.Module`."""
+
+    def named_modules(self) -> Any: ...
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+
+
+class OnnxModel(Protocol):
+    """An `onnx.ModelProto`."""
+
+    def SerializeToString(self) -> bytes: ...
+
+
+class Array(Protocol):
+    """A NumPy array or a torch tensor."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+
+class TorchDevice(Protocol):
+    @property
+    def index(self) -> int | None: ...
+
+
+Path = Union[str, "os.PathLike[str]"]
+Device = Union[int, str, TorchDevice]
+Model = Union[Module, Path, bytes, OnnxModel]
+Batch = Union[Array, Sequence[object], Mapping[str, object]]  # one call's arguments: alone, in order or by name
+Precision = Literal["fp32", "fp16", "bf16", "int8"]
+Range = Union[Sequence[int], Sequence[Sequence[int]]]  # one shape, or the lowest, usual and highest
+Ranges = Union[Mapping[str, Range], Sequence[Union[Range, None]]]  # one profile
+Shapes = Union[Ranges, Sequence[Ranges]]
