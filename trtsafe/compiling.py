@@ -19,6 +19,7 @@ from .builder.copies import copy_of
 from .builder.settings import patterns
 from .builder.source import is_module
 from .builder.subject import Arguments, Subject, positional_names, signature_of
+from .builder.watch import Watch, tensors_in
 from .errors import BuildError
 from .kinds import Batch, Module
 from .module import EngineModule, Hollow, Interface
@@ -36,6 +37,7 @@ _FOR_THE_WHOLE = ("shapes", "samples", "calibration", "input_names", "output_nam
 class _Call(NamedTuple):
     arguments: Arguments
     result: Any
+    follows_a_selection: bool
 
 
 def compile(
@@ -91,6 +93,8 @@ def _compile(model: Any, examples: Any, parts: str | Iterable[str] | None, optio
     for name in calls:  # outermost first
         if not any(name.startswith(f"{outer}.") for outer in built) and (calls[name] or chosen):
             try:
+                if not chosen and any(call.follows_a_selection for call in calls[name]):
+                    raise BuildError("Its inputs are picked by value, so other data may give them other shapes.")
                 built[name] = _build_part(subject, name, calls[name], options)
             except BuildError as error:
                 if chosen:
@@ -134,19 +138,24 @@ def _record(subject: Subject, options: dict[str, Any], names: Sequence[str]) -> 
 
 def _calls(subject: Subject, names: Sequence[str], batches: Sequence[Any], on_cpu: bool) -> dict[str, list[_Call]]:
     calls: dict[str, list[_Call]] = {name: [] for name in names}
+    watch = Watch()
 
     def recorded(name: str, forward: Any, *args: Any, **kwargs: Any) -> Any:
         arguments = Arguments(*_snapshot((args, kwargs)))
         result = forward(*args, **kwargs)
-        calls[name].append(_Call(arguments, _snapshot(result)))
+        calls[name].append(_Call(arguments, _snapshot(result), watch.follows_a_selection(tensors_in((args, kwargs)))))
         return result
+
+    def watched(module: Any, *args: Any, **kwargs: Any) -> Any:
+        with watch.over([tensor for _, tensor in trees.flatten((args, kwargs))[1]]):
+            return module(*args, **kwargs)
 
     with subject.running(on_cpu) as reference:
         for name in filter(None, names):
             part = reference.module.get_submodule(name)
             vars(part)["forward"] = partial(recorded, name, part.forward)
-        if "" in names:  # around its hooks
-            reference.module = partial(recorded, "", reference.module)
+        around_its_hooks: Any = partial(recorded, "") if "" in names else watched
+        reference.module = partial(around_its_hooks, reference.module)
         for batch in batches:
             try:
                 reference(list(map(to_host, batch)))

@@ -89,6 +89,9 @@ def bind(engine: Engine, interface: Interface) -> Callable[[Sequence[Any], Mappi
                 readers[name](effective(name, value), tensors)
                 seen += 1
             elif value is not (default := defaults.get(name)):
+                if name not in defaults and name not in settings:  # it went to **kwargs, whose defaults no one can tell
+                    new = [key for key, it in given.items() if key not in readers and it is not defaults.get(key)]
+                    raise InputError(f"The engine was built without {new}. Give them in the examples too, by name.")
                 trees.reader(trees.Constant(effective(name, default)), str(name))(effective(name, value), tensors)
         for name in (name for name in arguments if name not in given) if seen < required else ():
             if not isinstance(arguments[name], trees.Constant):
@@ -109,7 +112,9 @@ class Hollow:
         return self.shape if axis is None else self.shape[axis]
 
     def _refuse(self, *_: object) -> NoReturn:
-        raise EngineError(f"The weight {self.name!r} is inside an engine now. Use parts= to leave its module in torch.")
+        raise EngineError(
+            f"The weight {self.name!r} is inside an engine now. Do this step before compiling, or choose other parts=."
+        )
 
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __matmul__ = __rmatmul__ = __getitem__ = _refuse
     T = data = property(_refuse)

@@ -90,7 +90,11 @@ def filler(tree: Any, constant: Callable[[Any], Any] | None = None) -> Callable[
         return (lambda _: constant(value)) if constant else (lambda _: value)
     kind: Any = tree.kind
     items = [(key, filler(item, constant)) for key, item in tree.items.items()]
-    attributes = [(name, filler(item, constant)) for name, item in tree.attributes.items()]
+    # An attribute that is an item too, as in transformers' outputs, stays one object.
+    attributes = [
+        (name, None if tree.items.get(name) is item else filler(item, constant))
+        for name, item in tree.attributes.items()
+    ]
     base: Any = next((base for base in (OrderedDict, dict, list, deque, tuple) if issubclass(kind, base)), object)
 
     def fill(tensors: Sequence[Any]) -> Any:
@@ -101,8 +105,8 @@ def filler(tree: Any, constant: Callable[[Any], Any] | None = None) -> Callable[
             value = base.__new__(kind)
             for key, make in items:
                 base.__setitem__(value, key, make(tensors)) if issubclass(base, dict) else value.append(make(tensors))
-        for name, make in attributes:
-            object.__setattr__(value, name, make(tensors))
+        for name, own in attributes:
+            object.__setattr__(value, name, own(tensors) if own else base.__getitem__(value, name))
         return value
 
     return fill

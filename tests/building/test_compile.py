@@ -10,6 +10,7 @@ import weakref
 from collections import namedtuple
 
 import trtsafe
+from trtsafe import trees
 from trtsafe.builder import compile as compiler
 from trtsafe.builder.evaluate import Evaluator
 from trtsafe.runtime.results import pack
@@ -160,6 +161,40 @@ def test_parts_by_hand():
         compiled(Filtering(), [X], precision="half")
 
 
+class Proposing(nn.Module):
+    """As in Faster R-CNN, a head gets the rows that pass a threshold."""
+
+    def __init__(self):
+        super().__init__()
+        self.backbone, self.head = nn.Linear(64, 64), nn.Linear(64, 64)
+
+    def forward(self, x):
+        chosen = self.backbone(x)[x[:, 0] > 0]
+        pooled = x.new_zeros(len(chosen), 64)
+        pooled[:] = chosen
+        return self.head(pooled)
+
+
+def test_a_part_whose_shapes_depend_on_the_data_stays_in_torch(caplog):
+    model, other = Proposing(), X.abs() * torch.tensor([[1], [-1]], device=DEVICE)
+    fast = compiled(model, [X.abs()])
+    assert (list(trtsafe.engines(fast)), "head: Its inputs are picked by value" in caplog.text) == (["backbone"], True)
+    assert relative_error(fast(other), model(other)) < 1e-4
+
+
+class Passing(nn.Linear):
+    def forward(self, x, **options):
+        return super().forward(x) * (2 if options.get("double", True) else 1)
+
+
+def test_keywords_that_forward_does_not_name():
+    model = Passing(64, 4)
+    with pytest.raises(trtsafe.InputError, match=r"built without \['double', 'show'\]. Give them in the examples"):
+        compiled(model, [X])(X, double=False, show=False, nothing=None)
+    fast = compiled(model, {"x": X, "double": False})
+    assert relative_error(fast(X, double=False, nothing=None), model(X, double=False)) < 1e-4
+
+
 def tokens(*shape):
     ids = torch.randint(1, 99, shape, device=DEVICE)
     return {"input_ids": ids, "token_type_ids": ids * 0, "attention_mask": ids * 0 + 1}
@@ -183,6 +218,19 @@ def test_a_small_bert():
     assert relative_error(got.last_hidden_state, expected.last_hidden_state) < 1e-2
     with pytest.raises(trtsafe.InputError, match="output_hidden_states is True"):
         fast(**batch, output_hidden_states=True)
+
+
+def test_hidden_states_and_a_cache_within_a_transformers_output():
+    transformers = pytest.importorskip("transformers")
+    model = transformers.GPT2Model(transformers.GPT2Config(vocab_size=99, n_embd=32, n_layer=1, n_head=2))
+    batch = {"input_ids": tokens(1, 7)["input_ids"], "output_hidden_states": True}
+    got, expected = compiled(model, batch)(**batch), model(**batch)
+    assert (got.hidden_states is got["hidden_states"], list(map(type, got.values()))) == (
+        True,
+        list(map(type, expected.values())),
+    )
+    for (name, ours), (_, theirs) in zip(trees.flatten(got)[1], trees.flatten(expected)[1]):
+        assert relative_error(ours, theirs) < 5e-3, name
 
 
 def test_a_small_whisper_generates_the_same_tokens():

@@ -46,6 +46,7 @@ class Watch:
         self.decisions: list[tuple[str, Any]] = []  # every line that got a Python value from a tensor, sizes too
         self._derived: dict[int, Any] = {}  # a weak reference keeps each storage's address from being reused
         self._unsized: dict[int, tuple[Any, set[int]]] = {}  # tensors with axes whose length depends on values
+        self._selected: dict[int, Any] = {}  # storages that hold anything made from those
         self._read = self._read_derived = False
 
     @contextmanager
@@ -78,10 +79,15 @@ class Watch:
         return self._numbers.setdefault(storage.cdata, (len(self._numbers), storage))[0] if storage else str(value)
 
     def _mark(self, tensors: Sequence[Any]) -> None:
-        self._derived.update({storage.cdata: storage for storage in filter(None, map(_storage, tensors))})
+        self._derived.update(_storages(tensors))
 
     def _any_derived(self, tensors: Sequence[Any]) -> bool:
-        return any(storage and storage.cdata in self._derived for storage in map(_storage, tensors))
+        return any(key in self._derived for key in _storages(tensors))
+
+    def follows_a_selection(self, tensors: Sequence[Any]) -> bool:
+        """Whether any comes from a step that picks items by value, so that other data may give it another shape."""
+        with torch._C.DisableTorchFunction():
+            return any(key in self._selected for key in _storages(tensors))
 
     def _axes(self, tensor: Any) -> set[int]:
         return self._unsized.get(id(tensor), (None, set()))[1]
@@ -96,6 +102,8 @@ class Watch:
             self._mark(made)
         masks = [it for it in given[1:] if it.dtype in (torch.bool, torch.uint8)] if stem == "index" else []
         starts = self._any_derived(masks) or (derived and stem.startswith(_SIZED_BY_VALUES))
+        if starts or (self._selected and self.follows_a_selection(given)):
+            self._selected.update(_storages(made))
         if starts or unsized:
             # An axis is taken to be fixed if it is as long as a fixed one among the operands, and no other.
             varying = {it.shape[axis] for it in given for axis in self._axes(it)}
@@ -135,6 +143,10 @@ def _storage(tensor: Any) -> Any:
     if tensor.layout != torch.strided:
         return None
     return _WeakStorage(tensor.untyped_storage() if hasattr(tensor, "untyped_storage") else tensor.storage())
+
+
+def _storages(tensors: Sequence[Any]) -> dict[int, Any]:
+    return {storage.cdata: storage for storage in filter(None, map(_storage, tensors))}
 
 
 def _line_unless_a_guard(frame: FrameType | None) -> str | None:
