@@ -157,7 +157,7 @@ def measure(name, stream, level):
         engine = trtsafe.build(model, [x], precision="fp16", optimization_level=level)
         builds[attempt] = round(time.perf_counter() - start, 2)
 
-    calls, array = 1000 if x.numel() < 1e6 else 400, x.cpu().numpy()
+    calls, array = 1000 if x.numel() < 1e6 else 250, x.cpu().numpy()
     tensors = {"trtsafe": engine, "bare graph replay": bare_replay(engine, x, stream)}
     arrays = {"trtsafe": engine, "pycuda loop": pycuda_loop(engine)}
     if find_spec("torch2trt"):
@@ -183,7 +183,7 @@ def measure(name, stream, level):
         "NumPy": medians(arrays, [array], model, stream, calls, on_gpu=False),
     }
     figures["ways to call"] = ways_to_call(engine, x, model, stream, calls)
-    count = 8000 if name == "MLP" else 1000 if x.numel() < 1e6 else 144
+    count = 4000 if name == "MLP" else 512 if x.numel() < 1e6 else 96
     on_host, on_gpu = [array.copy() for _ in range(8)] * (count // 8), [x.clone() for _ in range(8)] * (count // 8)
     loops = {
         "GPU tensors, a loop": lambda: map(engine, on_gpu),

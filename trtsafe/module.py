@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any, Callable, Mapping, NamedTuple, NoReturn, Sequence
 
 from . import trees
@@ -64,7 +65,7 @@ def bind(engine: Engine, interface: Interface) -> Callable[[Sequence[Any], Mappi
     """All that can be worked out once is, as a call may cost only microseconds more than the engine's."""
     arguments, result, positions, defaults, settings = interface
     readers = {name: trees.reader(tree, str(name)) for name, tree in arguments.items()}
-    fill, count, required = trees.filler(result), len(engine.inputs), len(arguments)
+    fill, count, required = trees.filler(result, copy.copy), len(engine.inputs), len(arguments)
 
     def effective(name: Any, value: Any) -> Any:
         return settings.get(name) if value is None else value

@@ -77,7 +77,9 @@ def attributes_of(value: Any) -> dict[str, Any]:
     if isinstance(value, Mapping) and not isinstance(value, (dict, UserDict)):
         return {}
     slots = copyreg._slotnames(type(value))  # type: ignore[attr-defined]
-    return {**getattr(value, "__dict__", {}), **{name: getattr(value, name) for name in slots if hasattr(value, name)}}
+    own = {**getattr(value, "__dict__", {}), **{name: getattr(value, name) for name in slots if hasattr(value, name)}}
+    # A tokenizer's batch also holds the text, unless that is None. Without it, a model that needs it fails to build.
+    return {**own, "_encodings": None} if isinstance(value, UserDict) and "_encodings" in own else own
 
 
 def filler(tree: Any, constant: Callable[[Any], Any] | None = None) -> Callable[[Sequence[Any]], Any]:
@@ -87,7 +89,7 @@ def filler(tree: Any, constant: Callable[[Any], Any] | None = None) -> Callable[
         return lambda tensors: tensors[place]
     if isinstance(tree, Constant):
         value = tree.value
-        return (lambda _: constant(value)) if constant else (lambda _: value)
+        return (lambda _: constant(value)) if constant and not isinstance(value, _ATOMS) else (lambda _: value)
     kind: Any = tree.kind
     items = [(key, filler(item, constant)) for key, item in tree.items.items()]
     # An attribute that is an item too, as in transformers' outputs, stays one object.

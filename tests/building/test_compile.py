@@ -8,6 +8,7 @@ import io
 import pickle
 import weakref
 from collections import namedtuple
+from types import SimpleNamespace
 
 import trtsafe
 from trtsafe import trees
@@ -182,6 +183,50 @@ def test_a_part_whose_shapes_depend_on_the_data_stays_in_torch(caplog):
     assert relative_error(fast(other), model(other)) < 1e-4
 
 
+class Sharing(nn.Module):
+    """Its first part clips its input in place, and it returns NumPy."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Sequential(nn.ReLU(inplace=True), nn.Linear(64, 64)), nn.Linear(64, 64)
+
+    def forward(self, x):
+        x = x * 2
+        return (self.first(x) + self.second(x)).detach().cpu().numpy()
+
+
+def test_a_part_with_a_side_effect_stays_in_torch():
+    model = Sharing()
+    fast = compiled(model, [X])
+    assert (list(trtsafe.engines(fast)), relative_error(fast(-X), model(-X)) < 1e-4) == (["first.1", "second"], True)
+    with pytest.raises(trtsafe.BuildError, match=r"'first' cannot be built. The model relies on more than its result"):
+        compiled(model, [X], parts="first")
+
+
+def test_a_python_result_that_changes_at_the_top_of_the_range():
+    model = models.Function(lambda x, layer: (layer(x), x.shape[0] > 4, set()), nn.Linear(64, 4))
+    assert compiled(model, [X], shapes={"*": ((1,), (2,), (8,))})(X.repeat(3, 1))[1] is True
+    fixed = compiled(model, [X])
+    fixed(X)[2].add("the caller's own")
+    assert (list(trtsafe.engines(fixed)), fixed(X)[1:]) == ([""], (False, set()))
+
+
+def test_a_built_in_object_that_the_caller_changes_later():
+    options = SimpleNamespace(scale=2.0)
+    fast = compiled(models.Function(lambda x, options: x * options.scale), [X, options])
+    options.scale = 3.0
+    with pytest.raises(trtsafe.InputError, match=r"scale=3\.0\), but the engine has"):
+        fast(X, options)
+
+
+def test_around_a_part_that_is_compiled_already():
+    model = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64))
+    model[0] = compiled(model[0], [X])
+    assert list(trtsafe.engines(compiled(model, [X]))) == ["0", "1"]
+    with pytest.raises(trtsafe.BuildError, match="holds an engine already"):
+        compiled(model[0], [X])
+
+
 class Passing(nn.Linear):
     def forward(self, x, **options):
         return super().forward(x) * (2 if options.get("double", True) else 1)
@@ -214,10 +259,21 @@ def test_a_small_bert():
         model.device,
         model.dtype,
     )
+    assert next(fast.encoder.parameters()).device == model.device, "as SentenceTransformer asks of its inner model"
     assert got[0] is got.last_hidden_state is got["last_hidden_state"]
     assert relative_error(got.last_hidden_state, expected.last_hidden_state) < 1e-2
     with pytest.raises(trtsafe.InputError, match="output_hidden_states is True"):
         fast(**batch, output_hidden_states=True)
+
+
+def test_a_tokenizers_whole_batch_as_one_argument():
+    transformers = pytest.importorskip("transformers")
+    first, second = (
+        transformers.BatchEncoding(tokens(size, 5), [SimpleNamespace(n_sequences=1, text=it) for it in "abc"[:size]])
+        for size in (1, 3)
+    )
+    model = models.Function(lambda batch, table: table(batch.input_ids), nn.Embedding(99, 4))
+    assert relative_error(compiled(model, [first], shapes={"*": ((1,), (1,), (4,))})(second), model(second)) < 1e-6
 
 
 def test_hidden_states_and_a_cache_within_a_transformers_output():

@@ -65,7 +65,8 @@ def export(
                 _export_with_dynamo(_Flat(subject, module, nullcontext), path, axes, opset, names)
         except Exception as second:
             reason = str(failure).partition("[Caused by")[0].strip()[:1000]
-            tried = f"\ntorch's newer exporter failed too: {(str(second).strip() or '?').splitlines()[0][:300]}"
+            cause = str(second.__cause__ or second).strip() or "?"  # its own text is a coloured list of next steps
+            tried = f"\ntorch's newer exporter failed too: {cause.splitlines()[0][:300]}"
             raise BuildError(f"{subject.label} cannot be exported to ONNX: {reason}{tried}") from failure
     module = None  # before the weights are read in again
     source = Source.read(path, subject.label)

@@ -104,7 +104,8 @@ def build(
     if is_module(model):
         from .subject import Subject
 
-        subject = Subject(model, next(iter(batches), None))
+        # `compile` brings its own, from which it then learns what the module returns.
+        subject = examples if isinstance(examples, Subject) else Subject(model, next(iter(batches), None))
         if input_names is not None:
             subject.input_names = list(input_names)
         tensors = [subject.examples, *map(subject.tensors_of, batches[1:])]

@@ -38,6 +38,7 @@ class Subject:
         self.tree, named = self._flatten(self.arguments, "The examples")
         self.input_names, self.examples = [name for name, _ in named], [tensor for _, tensor in named]
         self.result_tree: Any = None  # of the latest call
+        self.result_trees: list[Any] = []  # of each plain call, which the check makes at many shapes
         self.output_names: list[str] = []  # of the first call
         self._draws_random = False
         if not self.examples:
@@ -55,7 +56,7 @@ class Subject:
         return [found[name] for name in names]
 
     def call(self, module: Any, tensors: Sequence[Any]) -> list[tuple[str, Any]]:
-        arguments = trees.filler(self.tree, _own_constant)(tensors)
+        arguments = trees.filler(self.tree, copy_of)(tensors)
         objects = {name: trees.flatten(it)[1] for name, it in arguments.items() if trees.attributes_of(it)}
         values = list(arguments.items())
         result = module(*(value for _, value in values[: self.positional]), **dict(values[self.positional :]))
@@ -137,6 +138,7 @@ class Reference:
             for mode in (torch.no_grad(), _Unfused(), self._subject.supervised(self._on_cpu)):
                 stack.enter_context(mode)
             outputs = self._subject.call(self.module, tensors)
+        self._subject.result_trees.append(self._subject.result_tree)
         self._subject.output_names = self._subject.output_names or [name for name, _ in outputs]
         return [np.array(to_host(tensor)) for _, tensor in outputs]
 
@@ -182,10 +184,6 @@ def positional_names(module: Any, at_least: int) -> list[str]:
     parameters = signature_of(module).parameters.values()
     names = [it.name for it in parameters if it.kind in (it.POSITIONAL_ONLY, it.POSITIONAL_OR_KEYWORD)]
     return names + [f"input_{index}" for index in range(len(names), at_least)]
-
-
-def _own_constant(value: Any) -> Any:
-    return value if isinstance(value, torch.nn.Module) else copy_of(value)
 
 
 def _each(value: Any, change: Callable[[Any], Any]) -> Any:
