@@ -10,4 +10,5 @@ from typing import Any
 def __getattr__(name: str) -> Any:
     if name not in ("torch", "onnxruntime", "cupy"):
         raise AttributeError(name)
-    return import_module(name)
+    module = globals()[name] = import_module(name)  # asking again would take 20 µs of a call
+    return module

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections import deque
-from typing import Any, Callable, Iterable, Iterator, Mapping, NamedTuple, Sequence
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any, Callable, Iterable, Iterator, NamedTuple, Sequence
 
 import numpy as np
 
@@ -16,6 +18,14 @@ from .pool import Pool
 
 _IN_FLIGHT_BYTES, _FEWEST_IN_FLIGHT = 16 << 20, 3  # one batch being staged, one computing, one being read
 _OVERLAP_BYTES = 4 << 20  # GPU tensors beyond this lose more to the copies than overlap gains
+
+
+@lru_cache(maxsize=None)
+def torch_side() -> tuple[type, Any]:
+    """The desk for tensors, and `torch_gpu`. They import torch, so they wait for the first tensor."""
+    from . import tensors, torch_gpu
+
+    return tensors.TensorDesk, torch_gpu
 
 
 def call(pool: Pool, values: Sequence[Any], named: Mapping[str, Any], out: Any) -> Any:
@@ -38,18 +48,14 @@ def call(pool: Pool, values: Sequence[Any], named: Mapping[str, Any], out: Any) 
 def _converted(pool: Pool, values: Sequence[Any], targets: Sequence[Any]) -> tuple[Any, Sequence[Any], int | None]:
     """The desk that takes these, if one does, the values as it takes them, and the stream to work on."""
     specs, everything = pool.signature.inputs, [*values, *targets]
-    has_shape_tensors = any(spec.on_host for spec in specs)
-    if not any(inputs.is_tensor(value) or general.on_gpu(value) for value in everything):
-        arrays = [inputs.as_array(spec, value) for spec, value in zip(specs, values)]
-        return None if has_shape_tensors else ArrayDesk, arrays, None
-    if has_shape_tensors or not all(map(inputs.is_gpu_tensor, everything)) or pool.device.has_rival_context():
+    if all(map(general.is_for_numpy, everything)):
+        return None if pool.has_shape_tensors else ArrayDesk, list(map(inputs.as_array, specs, values)), None
+    if pool.has_shape_tensors or not all(map(inputs.is_gpu_tensor, everything)) or pool.device.has_rival_context():
         return None, values, None
-    from . import torch_gpu
-    from .tensors import TensorDesk
-
-    index, capturing = pool.device.index, torch_gpu.is_capturing()
+    (kind, torch_gpu), index = torch_side(), pool.device.index
+    capturing = torch_gpu.is_capturing()
     tensors = [inputs.as_tensor(spec, value, index, capturing) for spec, value in zip(specs, values)]
-    return TensorDesk, tensors, torch_gpu.current_stream(index)
+    return kind, tensors, torch_gpu.current_stream(index)
 
 
 def _targets(pool: Pool, out: Any) -> list[Any]:
@@ -136,6 +142,4 @@ def _finish(pool: Pool, started: _Started) -> Any:
     with pool.using(pool.unpark(lane)), pool.device:
         if kind is ArrayDesk:
             return lane.desk(ArrayDesk).finish()
-        from . import torch_gpu
-
-        return lane.desk(kind).finish(layout, torch_gpu.current_stream(pool.device.index))
+        return lane.desk(kind).finish(layout, torch_side()[1].current_stream(pool.device.index))

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import ctypes
 import os
-from contextlib import contextmanager
 from ctypes import byref, c_float, c_int, c_size_t, c_uint, c_void_p
 from functools import lru_cache
 from types import SimpleNamespace
-from typing import Any, Iterator
+from typing import Any
 
 from ..errors import EngineError
 from ..loader.catalog import DRIVER
@@ -232,12 +231,12 @@ def end_capture(stream: int) -> int | None:
     return None if code else executable.value
 
 
-@contextmanager
-def beside_capture() -> Iterator[None]:
+class beside_capture:
     """Lets this thread allocate and wait on other streams while someone captures a graph."""
-    mode = c_uint(_RELAXED)
-    call("cuThreadExchangeStreamCaptureMode", byref(mode))
-    try:
-        yield
-    finally:
-        call("cuThreadExchangeStreamCaptureMode", byref(mode))
+
+    def __enter__(self) -> None:
+        self._mode = byref(c_uint(_RELAXED))
+        call("cuThreadExchangeStreamCaptureMode", self._mode)
+
+    def __exit__(self, *error: object) -> None:
+        call("cuThreadExchangeStreamCaptureMode", self._mode)

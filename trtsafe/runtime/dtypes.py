@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -59,6 +60,7 @@ def kind(name: str) -> str:
     return "float" if "float" in name else "integer" if name.startswith(("int", "uint")) else name
 
 
+@lru_cache(maxsize=None)
 def for_numpy(name: str) -> np.dtype[Any]:
     if not name.startswith(("bfloat", "float8")):
         return np.dtype(carrier(name))
@@ -70,6 +72,7 @@ def for_numpy(name: str) -> np.dtype[Any]:
         raise EngineError(f"NumPy has no {name}. Pass torch tensors, or: pip install -U ml_dtypes") from error
 
 
+@lru_cache(maxsize=None)
 def for_torch(name: str) -> Any:
     from ..optional import torch
 

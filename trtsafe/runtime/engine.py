@@ -98,9 +98,8 @@ class Engine:
         if given and type(given[0]) is np.ndarray:
             self._routes[np.ndarray] = pool, ArrayDesk, None
         elif given and not route and inputs.is_gpu_tensor(given[0]):
-            from . import tensors, torch_gpu
-
-            self._routes[type(given[0])] = pool, tensors.TensorDesk, torch_gpu.current_stream
+            kind, torch_gpu = calls.torch_side()
+            self._routes[type(given[0])] = pool, kind, torch_gpu.current_stream
         return result
 
     def map(self, batches: Iterable[Any]) -> Iterator[Any]:

@@ -32,6 +32,10 @@ def on_gpu(value: Any) -> bool:
     return inputs.is_gpu_tensor(value) if inputs.is_tensor(value) else hasattr(value, "__cuda_array_interface__")
 
 
+def is_for_numpy(value: Any) -> bool:
+    return type(value) is np.ndarray or not (inputs.is_tensor(value) or on_gpu(value))
+
+
 def view_device_array(name: str, value: Any, device: driver.Device) -> DeviceArray:
     """Also waits for whatever is still writing to it."""
     interface = value.__cuda_array_interface__

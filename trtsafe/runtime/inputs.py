@@ -86,17 +86,17 @@ def as_array(spec: TensorSpec, value: Any) -> np.ndarray[Any, Any]:
 
 def as_tensor(spec: TensorSpec, tensor: Any, device: int, capturing: bool = False) -> Any:
     """Contiguous and in the engine's type, where it was. Checking a narrowing on the GPU waits for the GPU."""
-    from ..optional import torch
-
-    where = tensor.device
+    torch, where = sys.modules["torch"], tensor.device
     if where.type != "cpu" and (where.type, where.index) != ("cuda", device):
         raise InputError(f"Input {spec.name!r} is on {where}, and the engine on cuda:{device}.")
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
         raise InputError(f"Input {spec.name!r} is sparse, nested or quantized. The engine takes dense tensors.")
-    tensor = tensor.detach().as_subclass(torch.Tensor).resolve_neg()
-    target, got = dtypes.for_torch(spec.stored), dtypes.name_of(tensor.dtype)
+    if type(tensor) is not torch.Tensor or tensor.requires_grad or tensor.is_neg():
+        tensor = tensor.detach().as_subclass(torch.Tensor).resolve_neg()
+    target = dtypes.for_torch(spec.stored)
     if tensor.dtype == target:
         return tensor.contiguous()
+    got = dtypes.name_of(tensor.dtype)
     _check_kind(spec, got)
     if dtypes.kind(got) == "integer":
         narrows = not np.can_cast(got, spec.stored)

@@ -29,7 +29,7 @@ _Desk = TypeVar("_Desk")
 
 
 class Lane:
-    """Its methods expect the device's context to be current, but for `settle`, `launch`, `begin` and `end`."""
+    """Its methods expect the device's context to be current, but for those that only wait, ask or launch."""
 
     def __init__(self, loaded: Loaded, streams: list[int]) -> None:
         """It takes one of `streams` for its own."""
@@ -48,7 +48,7 @@ class Lane:
         self._capture_streams: list[int] = []
         cuda = driver.library()
         self._launch, self._record, self._copy = cuda.cuGraphLaunch, cuda.cuEventRecord, cuda.cuMemcpyDtoDAsync_v2
-        self._launch_with_gil = cuda.cuGraphLaunchWithGil
+        self._launch_with_gil, self._query = cuda.cuGraphLaunchWithGil, cuda.cuStreamQueryWithGil
         self.stream = self._event = 0
         with self.device, driver.beside_capture():
             self._workspace.reserve(loaded.workspace_size)
@@ -71,6 +71,10 @@ class Lane:
     def is_finished(self) -> bool:
         with self.device, driver.beside_capture():
             return self.last is None or driver.has_happened(self._event)
+
+    def has_idle_stream(self) -> bool:
+        """Quicker, where its last work is on its own stream. An error counts, as the wait that follows reports it."""
+        return self._query(self.stream) != driver.NOT_READY
 
     def settle(self) -> None:
         """Waits on the host."""

@@ -21,6 +21,7 @@ _RESERVE = 0.1  # of the GPU's memory, which further lanes leave free
 class Pool:
     def __init__(self, loaded: Loaded, most: int) -> None:
         self.signature, self.device = loaded.signature, loaded.device
+        self.has_shape_tensors = any(spec.on_host for spec in loaded.signature.inputs)
         self.loaded: Loaded | None = loaded  # None once closed
         self._most = most if loaded.signature.shares_profiles else 1
         self._lanes: WeakSet[Lane] = WeakSet()  # so that one which gets lost leaves room
@@ -70,11 +71,13 @@ class Pool:
     def take_to_park(self) -> Lane | None:
         """For `map`. One lane always stays free, since the body of the caller's loop may call the engine too."""
         with self._changed:
-            for _ in range(2 - (len(self._lanes) - len(self._promised)) if self._most > 1 else 0):
-                self._idle[:0] = filter(None, [self._grow()])
-            with suppress(IndexError):
-                if len(self._lanes) - len(self._promised) >= 2:
-                    self._promised.append(lane := self._idle.pop())
+            free = len(self._lanes) - len(self._promised)
+            while free < 2 and self._most > 1 and (new := self._grow()):
+                self._idle.insert(0, new)
+                free += 1
+            for lane in self._idle[::-1] if free >= 2 else ():
+                if claim(self._idle, lane):
+                    self._promised.append(lane)
                     return lane
         return None
 
@@ -96,7 +99,7 @@ class Pool:
         if not claim(self._parked, lane):
             return True
         try:
-            return lane.is_finished()
+            return lane.has_idle_stream()
         finally:
             self.park(lane)
 
