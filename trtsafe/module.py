@@ -70,12 +70,16 @@ def bind(engine: Engine, interface: Interface) -> Callable[[Sequence[Any], Mappi
     def effective(name: Any, value: Any) -> Any:
         return settings.get(name) if value is None else value
 
-    leading = [arguments.get(name) for name in positions[:count]]
-    is_flat = [isinstance(tree, trees.Slot) and (tree.place,) for tree in leading] == [(it,) for it in range(count)]
-    plain_count = count if is_flat and required == count else None  # of arguments that go straight to the engine
+    # Where the arguments are just the engine's inputs, they go straight to it.
+    places = {name: tree.place for name, tree in arguments.items() if isinstance(tree, trees.Slot)}
+    flat = sorted(places, key=places.__getitem__) if len(places) == required else None
+    by_position, by_name = count if flat == list(positions[:count]) else None, set(places)
 
     def call(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        outputs = engine(*(args if len(args) == plain_count and not kwargs else tensors_of(args, kwargs)))
+        if not args and flat and kwargs.keys() == by_name:
+            outputs = engine(*map(kwargs.__getitem__, flat))
+        else:
+            outputs = engine(*(args if len(args) == by_position and not kwargs else tensors_of(args, kwargs)))
         return fill(tuple(outputs) if type(outputs) is Outputs else (outputs,))
 
     def tensors_of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:

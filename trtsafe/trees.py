@@ -89,29 +89,43 @@ def filler(tree: Any, constant: Callable[[Any], Any] | None = None) -> Callable[
         return lambda tensors: tensors[place]
     if isinstance(tree, Constant):
         value = tree.value
-        return (lambda _: constant(value)) if constant and not isinstance(value, _ATOMS) else (lambda _: value)
+        return (lambda _: constant(value)) if constant and not _is_atom(tree) else (lambda _: value)
     kind: Any = tree.kind
     items = [(key, filler(item, constant)) for key, item in tree.items.items()]
-    # An attribute that is an item too, as in transformers' outputs, stays one object.
+    base: Any = next((base for base in (OrderedDict, dict, list, deque, tuple) if issubclass(kind, base)), object)
+    is_dict, new, assign = issubclass(base, dict), base.__new__, object.__setattr__
+    # Most of a transformers output's attributes are None, or its items again, which stay one object.
+    plain = {name: it.value for name, it in tree.attributes.items() if _is_atom(it) and not _is_managed(kind, name)}
     attributes = [
         (name, None if tree.items.get(name) is item else filler(item, constant))
         for name, item in tree.attributes.items()
+        if name not in plain
     ]
-    base: Any = next((base for base in (OrderedDict, dict, list, deque, tuple) if issubclass(kind, base)), object)
 
     def fill(tensors: Sequence[Any]) -> Any:
         if base is tuple:
             values = [make(tensors) for _, make in items]
-            value = kind(values) if hasattr(kind, "n_fields") else tuple.__new__(kind, values)  # torch.max's, or any
+            value = kind(values) if hasattr(kind, "n_fields") else new(kind, values)  # torch.max's, or any
         else:
-            value = base.__new__(kind)
+            value = new(kind)
             for key, make in items:
-                base.__setitem__(value, key, make(tensors)) if issubclass(base, dict) else value.append(make(tensors))
+                base.__setitem__(value, key, make(tensors)) if is_dict else value.append(make(tensors))
+        if plain:
+            vars(value).update(plain)
         for name, own in attributes:
-            object.__setattr__(value, name, own(tensors) if own else base.__getitem__(value, name))
+            assign(value, name, own(tensors) if own else base.__getitem__(value, name))
         return value
 
     return fill
+
+
+def _is_atom(tree: Any) -> bool:
+    return isinstance(tree, Constant) and isinstance(tree.value, _ATOMS)
+
+
+def _is_managed(kind: type, name: str) -> bool:
+    """As a slot is."""
+    return hasattr(getattr(kind, name, None), "__set__")
 
 
 def reader(tree: Any, path: str) -> Callable[[Any, list[Any]], None]:
