@@ -19,6 +19,7 @@ import torch
 import torchvision
 import transformers
 from PIL import Image, ImageDraw
+from sklearn.datasets import load_sample_images
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TEXTS = [
@@ -72,14 +73,16 @@ def detr():
         transformers.DetrImageProcessor.from_pretrained(name),
     )
 
+    # On drawn shapes some of its queries are so unstable that fp16 moves them by a third, and the check refuses.
+    seen, unseen = (processor(it, return_tensors="pt").to(DEVICE) for it in load_sample_images().images)
+
     def trial(fast):
-        batch = processor(picture(1), return_tensors="pt").to(DEVICE)
         (got,), (expected,) = (
-            processor.post_process_object_detection(it(**batch), 0, [(480, 640)]) for it in (fast, model)
+            processor.post_process_object_detection(it(**unseen), 0, [(427, 640)]) for it in (fast, model)
         )
         return {key: error(got[key], expected[key]) for key in ("boxes", "scores")}
 
-    return model, dict(processor(picture(0), return_tensors="pt").to(DEVICE)), {}, trial
+    return model, dict(seen), {}, trial
 
 
 def whisper():

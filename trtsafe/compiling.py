@@ -13,6 +13,7 @@ from . import submodules, trees
 from .builder import pipeline
 from .builder.checking import batches_of
 from .builder.copies import copy_of
+from .builder.job import TooImprecise
 from .builder.settings import patterns
 from .builder.source import is_module
 from .builder.subject import Subject, positional_names, signature_of
@@ -62,6 +63,8 @@ def _compile(model: Any, examples: Any, chosen: Any, options: dict[str, Any]) ->
         return _in_parts(subject, _checked_names(subject, chosen), options, None)
     try:
         return _stand_in(subject, {"": _build(subject, options)}, ())
+    except TooImprecise:
+        raise
     except BuildError as error:
         refusal = error.with_traceback(None)
     return _in_parts(subject, list(submodules.worthwhile(subject.module)), options, refusal)
@@ -86,7 +89,8 @@ def _in_parts(subject: Subject, names: list[str], options: dict[str, Any], refus
     built: dict[str, EngineModule] = {}
     reasons = {"The whole": refusal}
     for name, calls in recording.calls.items():
-        if any(name.startswith(f"{outer}.") for outer in built) or (refusal and not calls):
+        settled = [*built, *(outer for outer, reason in reasons.items() if isinstance(reason, TooImprecise))]
+        if any(name.startswith(f"{outer}.") for outer in settled) or (refusal and not calls):
             continue
         try:
             if refusal and any(call.follows_a_selection for call in calls):

@@ -4,6 +4,7 @@ import pickle
 import sys
 
 import trtsafe
+from trtsafe import optional
 from trtsafe.builder.evaluate import Evaluator
 from trtsafe.builder.measure import error_of
 from trtsafe.builder.verify import TOLERANCES
@@ -92,6 +93,26 @@ def test_cancellation_and_underflow_are_repaired(typed, layer):
     assert "2" not in check.kept_fp32
 
 
+GUARDED = {
+    "a sum": lambda x: x / (x.sum(-1, keepdim=True) + 1e-9),
+    "DETR's positions": lambda x: (x.cumsum(0) / (x.cumsum(0)[-1:] + 1e-6)).cos(),
+    "normalize": lambda x: nn.functional.normalize(x),
+    "a clamp": lambda x: x / x.sum(-1, keepdim=True).clamp(min=1e-9),
+    "rsqrt": lambda x: x * (x.square().mean(-1, keepdim=True) + 1e-12).rsqrt(),
+    "a logarithm": lambda x: (x + 1e-10).log(),
+}
+
+
+@pytest.mark.parametrize("name", GUARDED)
+def test_an_epsilon_still_guards_against_a_zero_that_no_example_had(compiles, name):
+    model, zeros = Function(GUARDED[name]), torch.zeros(4, 64)
+    # torch's own fp16 fails too, but for 1e-6, which only TensorRT's kernels lose.
+    assert model(zeros.half()).isfinite().all() == (name == "DETR's positions")
+    engine = half(model, [torch.rand(4, 64) + 1])
+    got = engine(zeros.numpy()) if trtsafe.has_gpu() else Evaluator(compiles[-1])([zeros.numpy()])[0]
+    np.testing.assert_allclose(got, model(zeros), rtol=1e-2)
+
+
 def test_an_overflow_is_repaired_once_and_named_as_keep_fp32_takes_it(compiles):
     model, x = models.Overflowing(), torch.randn(512, 1024)
     check = half(model, [x]).check
@@ -145,6 +166,7 @@ def test_an_engine_that_could_not_be_checked_warns():
 
 def test_the_graph_runs_without_onnx_runtime(typed, compiles, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    monkeypatch.delitem(vars(optional), "onnxruntime", raising=False)
     model, x = nn.Sequential(models.convolutions(), nn.MaxPool2d(3, 2, 1)), torch.randn(1, 32, 9, 12)
     assert half(model, [x]).check.worst < 0.01
     assert relative_error(Evaluator(compiles[0])([x.numpy()])[0], model(x)) < 0.01

@@ -153,6 +153,13 @@ def test_where_the_whole_cannot_be_built_its_largest_parts_are(caplog):
     assert "int(scores.abs()" in said
 
 
+def test_an_error_of_precision_is_not_hidden_in_parts():
+    model = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64))
+    with pytest.raises(trtsafe.BuildError, match="The fp16 engine for Sequential is wrong") as refusal:
+        compiled(model, [X], precision="fp16", tolerance=1e-9)
+    assert "raise tolerance=" in str(refusal.value)
+
+
 def test_parts_by_hand():
     fast = compiled(Filtering(), [X], parts=["backbone"], precision="fp16", keep_fp32=["backbone.2"])
     assert list(trtsafe.engines(fast)) == ["backbone"]
@@ -326,6 +333,7 @@ def test_a_small_detr_through_its_post_processing():
         compiled(model, batch, precision="fp16"),
         transformers.DetrImageProcessor().post_process_object_detection,
     )
+    batch["pixel_mask"][..., 40:] = 0
     (got,), (expected,) = (finish(each(**batch), 0, [(64, 64)]) for each in (fast, model))
     assert (list(trtsafe.engines(fast)), relative_error(got["boxes"], expected["boxes"]) < 1e-2) == ([""], True)
 

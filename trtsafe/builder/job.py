@@ -33,6 +33,10 @@ _ADVICE = {
 }
 
 
+class TooImprecise(BuildError):
+    """Building it in pieces would only split the error into some that each pass."""
+
+
 @dataclass
 class Job:
     settings: Settings
@@ -131,6 +135,7 @@ class _Build:
         rewrite.rewrite(source)
         names = [node.name for node in source.model.graph.node]
         wanted = {names[place] for place in source.select(self.settings.keep_fp32)} | source.needs_fp32
+        wanted |= precision.guarded_by_epsilon(source, self.settings)
         judge = Judge([it.name for it in source.outputs], self.precision, self.job.tolerance, lambda: source)
         key = self._cache_key()
         with ExitStack() as stack:
@@ -152,7 +157,8 @@ class _Build:
                 repaired |= larger
             # What fp16 cannot hold of values that we made up says nothing about the user's.
             for fault in (fault for fault in faults if not (fault.case.made_up and ladder)):
-                raise BuildError(self._refusal(fault, attempt, judge, repaired))
+                kind = BuildError if self.precision == "fp32" or fault.refused else TooImprecise
+                raise kind(self._refusal(fault, attempt, judge, repaired))
             engine = attempt.finish()
             if key and self.cases and self.settings.precision == "fp16":
                 cache.write(f"{key}.kept", json.dumps(sorted(repaired)).encode())

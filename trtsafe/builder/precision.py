@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from math import prod
 from typing import Any, Collection
 
 from ..errors import BuildError
 from ..runtime import api, driver
+from . import graphs
 from .settings import Settings
 from .source import Source
 
 _DTYPES = {"fp16": "float16", "bf16": "bfloat16"}
+_SMALLEST_HALF = 2.0**-14  # below it, a GPU's kernel may take a value for zero, and its inverse overflows
+_CARRY_ON = ("Sqrt", "Reciprocal", "Pow", "Expand", "Reshape", "Unsqueeze", "Squeeze", "Transpose", "Identity", "Cast")
 
 
 def check(source: Source, settings: Settings, has_calibration: bool, device: driver.Device | None) -> None:
@@ -56,6 +60,33 @@ def needs_conversion(source: Source, settings: Settings) -> bool:
     if settings.precision == "int8":
         return not source.is_quantized()
     return _DTYPES[str(settings.precision)] not in source.float_types() or "float32" in source.weight_types()
+
+
+def guarded_by_epsilon(source: Source, settings: Settings) -> set[str]:
+    """The nodes from an epsilon that fp16 cannot hold up to what it guards, as in `x / (total + 1e-6)`.
+
+    No check can be relied on to find them: they fail only on a zero, such as padding gives.
+    """
+    if settings.precision != "fp16" or source.float_types() - {"float32"}:
+        return set()
+    known, found = graphs.constants(source.model.graph), set()
+    extreme: set[str] = set()  # values that may be as small as an epsilon, or as large as its inverse
+    for node in source.model.graph.node:
+        follows = not extreme.isdisjoint(node.input)
+        inverts = node.op_type == "Div" and node.input[0] in known
+        if _applies_an_epsilon(node, source, known) or (follows and (inverts or node.op_type in _CARRY_ON)):
+            extreme.update(node.output)
+            found.add(node.name)
+        elif follows and node.op_type in ("Div", "Mul", "Log"):
+            found.add(node.name)
+    return found
+
+
+def _applies_an_epsilon(node: Any, source: Source, known: dict[str, Any]) -> bool:
+    if node.op_type not in ("Add", "Max", "Clip"):
+        return False
+    scalars = [source.array(known[name]).item() for name in node.input if name in known and prod(known[name].dims) == 1]
+    return any(0 < value < _SMALLEST_HALF for value in (*scalars, graphs.attribute(node, "min", 0)))
 
 
 def loosest(source: Source, settings: Settings) -> str:

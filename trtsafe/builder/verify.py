@@ -15,7 +15,7 @@ from .source import Source
 
 # Relative error. fp32's allows for torch, whose own convolutions use TF32.
 TOLERANCES = {"fp32": 5e-3, "fp16": 3e-2, "bf16": 1e-1, "int8": 3e-1}
-_RARE = 0.01
+_RARE = 0.05  # of an output's values. Each of a detector's 100 queries is 0.01
 _DECISIONS = ("ArgMax", "ArgMin", "TopK", "NonMaxSuppression", "Floor", "Ceil", "Round", "Sign", "Greater", "Less")
 Run = Callable[[Arrays], Sequence[Any]]  # None stands for an output that a hook replaced
 
@@ -159,7 +159,11 @@ def _disturbed(value: Any, size: float, level: float, random: np.random.Generato
     """By `size` of each value, and by `level` times as much of the typical one."""
     if not isinstance(value, np.ndarray) or "float" not in value.dtype.name:
         return value
-    wide = comparable(value)
-    scale = np.where(np.isfinite(wide), np.abs(wide) + (level * (typical(wide) or 1e-9) if level else 1e-4), 0)
-    noise = size * scale * (2 * random.random(value.shape, np.float32) - 1)
-    return np.asarray(np.where(np.abs(wide) < 1e30, wide + noise, wide)).astype(value.dtype)
+    wide, noise = comparable(value), random.random(value.shape, np.float32)  # in place, as these can be large
+    scale = np.abs(wide)
+    is_ordinary = scale < 1e30
+    scale += level * (typical(wide) or 1e-9) if level else 1e-4
+    noise -= 0.5
+    noise *= 2 * size
+    scale *= noise
+    return np.add(wide, scale, out=wide, where=is_ordinary).astype(value.dtype, copy=False)
