@@ -104,13 +104,17 @@ GUARDED = {
 
 
 @pytest.mark.parametrize("name", GUARDED)
-def test_an_epsilon_still_guards_against_a_zero_that_no_example_had(compiles, name):
-    model, zeros = Function(GUARDED[name]), torch.zeros(4, 64)
-    # torch's own fp16 fails too, but for 1e-6, which only TensorRT's kernels lose.
-    assert model(zeros.half()).isfinite().all() == (name == "DETR's positions")
-    engine = half(model, [torch.rand(4, 64) + 1])
-    got = engine(zeros.numpy()) if trtsafe.has_gpu() else Evaluator(compiles[-1])([zeros.numpy()])[0]
-    np.testing.assert_allclose(got, model(zeros), rtol=1e-2)
+def test_an_epsilon_still_guards_against_a_zero_that_no_example_had(compiles, monkeypatch, name):
+    model, zeros = Function(GUARDED[name]), np.zeros((4, 64), np.float32)
+
+    def on_zeros():
+        engine = half(model, [torch.rand(4, 64) + 1], cache=False)
+        return engine(zeros) if trtsafe.has_gpu() else Evaluator(compiles[-1])([zeros])[0]
+
+    np.testing.assert_allclose(on_zeros(), model(torch.tensor(zeros)), rtol=1e-2)
+    if not trtsafe.has_gpu() and name != "DETR's positions":  # its 1e-6 is lost only by TensorRT's own kernels
+        monkeypatch.setattr("trtsafe.builder.precision.guarded_by_epsilon", lambda *_: set())
+        assert not np.isfinite(on_zeros()).any()
 
 
 def test_an_overflow_is_repaired_once_and_named_as_keep_fp32_takes_it(compiles):
