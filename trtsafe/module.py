@@ -65,7 +65,7 @@ def bind(engine: Engine, interface: Interface) -> Callable[[Sequence[Any], Mappi
     """All that can be worked out once is, as a call may cost only microseconds more than the engine's."""
     arguments, result, positions, defaults, settings = interface
     readers = {name: trees.reader(tree, str(name)) for name, tree in arguments.items()}
-    fill, count, required = trees.filler(result, copy.copy), len(engine.inputs), len(arguments)
+    fill, count, required = trees.filler(result, _callers_own), len(engine.inputs), len(arguments)
 
     def effective(name: Any, value: Any) -> Any:
         return settings.get(name) if value is None else value
@@ -105,6 +105,13 @@ def bind(engine: Engine, interface: Interface) -> Callable[[Sequence[Any], Mappi
         return tensors
 
     return call
+
+
+def _callers_own(value: Any) -> Any:
+    try:
+        return copy.copy(value)
+    except TypeError:  # a lock, or an open file
+        return value
 
 
 class Hollow:

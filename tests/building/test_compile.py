@@ -6,6 +6,7 @@ import gc
 import inspect
 import io
 import pickle
+import threading
 import weakref
 from collections import namedtuple
 from types import SimpleNamespace
@@ -23,6 +24,7 @@ from support import output_of, python, relative_error
 from torch import nn
 
 DEVICE = "cuda" if trtsafe.has_gpu() else "cpu"
+LOCK = threading.Lock()  # cannot be copied
 X = torch.randn(2, 64, device=DEVICE)
 
 
@@ -211,11 +213,11 @@ def test_a_part_with_a_side_effect_stays_in_torch():
 
 
 def test_a_python_result_that_changes_at_the_top_of_the_range():
-    model = models.Function(lambda x, layer: (layer(x), x.shape[0] > 4, set()), nn.Linear(64, 4))
+    model = models.Function(lambda x, layer: (layer(x), x.shape[0] > 4, set(), LOCK), nn.Linear(64, 4))
     assert compiled(model, [X], shapes={"*": ((1,), (2,), (8,))})(X.repeat(3, 1))[1] is True
     fixed = compiled(model, [X])
     fixed(X)[2].add("the caller's own")
-    assert (list(trtsafe.engines(fixed)), fixed(X)[1:]) == ([""], (False, set()))
+    assert (list(trtsafe.engines(fixed)), fixed(X)[1:]) == ([""], (False, set(), LOCK))
 
 
 def test_a_built_in_object_that_the_caller_changes_later():

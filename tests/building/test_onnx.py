@@ -151,3 +151,11 @@ def test_all_minilm(typed):
     full, half = (trtsafe.build(path, shapes=shapes, precision=precision) for precision in ("fp32", "fp16"))
     assert 0.45 < len(half.plan) / len(full.plan) < 0.6
     assert [spec.dtype for spec in half.inputs + half.outputs] == ["int64", "int64", "int64", "float32"]
+
+
+def test_a_branch_that_cannot_be_built_is_named_with_tensorrts_reason():
+    model = onnx_model("""g (float[4] x, bool c) => (float[4] y) {
+        y = If(c) <then_branch = a () => (float[4] p) { p = Neg(x) },
+                   else_branch = b () => (int32[4] q) { q = Cast<to=6>(x) }> }""")
+    with pytest.raises(trtsafe.BuildError, match=r"\(If\): TensorRT cannot build this branch .* It says: \S"):
+        trtsafe.build(model, check=False)
