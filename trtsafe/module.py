@@ -53,9 +53,11 @@ class EngineModule(torch.nn.Module):
     def _load_from_state_dict(
         self, state: dict[str, Any], prefix: str, metadata: Any, strict: bool, missing: list[str], *problems: Any
     ) -> None:
-        self.set_plan(bytes(state[prefix + "engine"])) if prefix + "engine" in state else missing.append(
-            prefix + "engine"
-        )
+        key = prefix + "engine"
+        if key in state:
+            self.set_plan(bytes(state[key]))
+        else:
+            missing.append(key)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_call": None}

@@ -298,14 +298,16 @@ def test_hidden_states_and_a_cache_within_a_transformers_output():
         assert relative_error(ours, theirs) < 5e-3, name
 
 
+ONE_LAYER_EACH = {
+    f"{side}_{what}": size
+    for side in ("encoder", "decoder")
+    for what, size in (("layers", 1), ("attention_heads", 2), ("ffn_dim", 64))
+}
+
+
 def test_a_small_whisper_generates_the_same_tokens():
     transformers = pytest.importorskip("transformers")
-    sizes = {
-        f"{side}_{what}": size
-        for side in ("encoder", "decoder")
-        for what, size in (("layers", 1), ("attention_heads", 2), ("ffn_dim", 64))
-    }
-    config = transformers.WhisperConfig(d_model=32, max_source_positions=50, **sizes)
+    config = transformers.WhisperConfig(d_model=32, max_source_positions=50, **ONE_LAYER_EACH)
     model, sound = (
         transformers.WhisperForConditionalGeneration(config).eval().to(DEVICE),
         torch.randn(1, 80, 100, device=DEVICE),
@@ -319,13 +321,8 @@ def test_a_small_detr_through_its_post_processing():
     torch.manual_seed(0)
     transformers = pytest.importorskip("transformers")
     backbone = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1], out_features=["stage2"])
-    sizes = {
-        f"{side}_{what}": size
-        for side in ("encoder", "decoder")
-        for what, size in (("layers", 1), ("attention_heads", 2), ("ffn_dim", 64))
-    }
     model = transformers.DetrForObjectDetection(
-        transformers.DetrConfig(backbone_config=backbone, d_model=32, num_queries=5, **sizes)
+        transformers.DetrConfig(backbone_config=backbone, d_model=32, num_queries=5, **ONE_LAYER_EACH)
     )
     batch = {
         "pixel_values": torch.randn(1, 3, 64, 64, device=DEVICE),

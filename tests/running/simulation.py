@@ -49,7 +49,7 @@ class Gpu:
             collections.defaultdict(list),
         )
         self.tensors = []
-        self.faults, self.waits, self.without_wait = [], set(), without_wait
+        self.faults, self.without_wait = [], without_wait
         self.free_memory, self.interrupt_in, self.launches, self.local = 1 << 40, None, 0, threading.local()
         names = [name for name in dir(self) if name.startswith("cu") and name[2].isupper()]
         self.library = SimpleNamespace(
@@ -80,9 +80,7 @@ class Gpu:
         frame = sys._getframe(2)
         while frame.f_code.co_name in _MESSENGERS and frame.f_globals["__name__"].endswith((".driver", ".lane")):
             frame = frame.f_back
-        place = (frame.f_globals["__name__"], frame.f_lineno)
-        self.waits.add(place)
-        return place == self.without_wait
+        return (frame.f_globals["__name__"], frame.f_lineno) == self.without_wait
 
     def _step(self):
         ready = [queue for queue in self.streams.values() if queue and queue[0][0]()]

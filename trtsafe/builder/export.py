@@ -100,7 +100,9 @@ def _watch(subject: Subject, tensors: Sequence[Any], on_cpu: bool, flipped: str 
             flat = _Flat(subject, module, watch.over)
             if _has_scripts(flat):
                 torch.jit.trace(flat, _copies(tensors), check_trace=False)
-            outputs = () if _has_scripts(flat) else torch.jit._get_trace_graph(flat, _copies(tensors))[1]
+                outputs: Sequence[Any] = ()
+            else:
+                outputs = torch.jit._get_trace_graph(flat, _copies(tensors))[1]
             watch.steps += [repr(subject.result_tree), *(hash(np.array(to_host(it)).tobytes()) for it in outputs)]
     except Exception:  # the export says why
         watch.steps.clear()

@@ -6,6 +6,7 @@ import argparse
 import json
 import os
 from collections import Counter
+from typing import Iterable
 
 from . import options as shared
 
@@ -27,13 +28,17 @@ def main(options: argparse.Namespace) -> int:
         print(f"{options.file}: {len(engine.plan) / 1e6:.1f} MB, built by {engine.built_by}", flush=True)
         if engine.metadata:
             print(f"Metadata  {json.dumps(engine.metadata, ensure_ascii=False)}")
-        for title, specs in (("Input", engine.inputs), ("Output", engine.outputs)):
-            for spec in specs:
-                print(f"{title:<9} {spec}")
+        _print_tensors(engine.inputs, engine.outputs)
         for index, profile in enumerate(engine.profiles):
             for name, (low, usual, high) in profile.items():
                 print(f"Profile {index} {name}: {low} to {high}, tuned for {usual}")
     return 0
+
+
+def _print_tensors(inputs: Iterable[object], outputs: Iterable[object]) -> None:
+    for title, specs in (("Input", inputs), ("Output", outputs)):
+        for spec in specs:
+            print(f"{title:<9} {spec}")
 
 
 def _inspect_onnx(file: str) -> int:
@@ -43,9 +48,7 @@ def _inspect_onnx(file: str) -> int:
     size = sum(map(os.path.getsize, [str(source.path), *source.external_files]))
     maker = f"{source.model.producer_name} {source.model.producer_version}".strip() or "an unnamed tool"
     print(f"{file}: {size / 1e6:.1f} MB, ONNX opset {source.opset}, made by {maker}")
-    for title, specs in (("Input", source.inputs), ("Output", source.outputs)):
-        for spec in specs:
-            print(f"{title:<9} {spec}")
+    _print_tensors(source.inputs, source.outputs)
     counts = Counter(node.op_type for node in source.nodes())
     print("Operators " + ", ".join(f"{name} {count}" for name, count in counts.most_common()))
     ranges = [f"--shape {spec.name}=LOWEST,USUAL,HIGHEST" for spec in source.inputs if -1 in spec.shape]

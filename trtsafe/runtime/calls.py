@@ -134,7 +134,8 @@ def _start(pool: Pool, values: list[Any]) -> _Started | None:
     pool.park(lane)
     if not layout.plain:
         pool.release(lane)
-    return _Started(lane, layout, kind) if layout.plain else None
+        return None
+    return _Started(lane, layout, kind)
 
 
 def _finish(pool: Pool, started: _Started) -> Any:

@@ -76,7 +76,7 @@ def benchmark(
         results = [
             _time_engine(name, subject, _random_inputs(subject, shapes), options)
             if isinstance(subject, Engine)
-            else _time_module(name, subject, first, _random_inputs(first, shapes), seconds, warm_up, transfers)
+            else _time_module(name, subject, first, _random_inputs(first, shapes), options)
             for name, subject in named.items()
         ]
         cuda = ".".join(map(str, driver_cuda_version() or ()))
@@ -151,8 +151,7 @@ def _time_engine(name: str, given: Engine, arrays: list[Any], options: _Options)
                 driver.copy(host + layout.split, addresses[0] + layout.split, layout.total - layout.split, stream)
 
             upload()
-            steps = (upload, compute, download) if options.transfers else (None, compute, None)
-            throughput, samples = _measure(steps, stream, options.seconds, options.warm_up)
+            throughput, samples = _measure(upload, compute, download, stream, options)
             times = lane.layer_times(layout, _PROFILED_RUNS) if options.layers and not layout.data_dependent else {}
             replayed = bool(lane.graphs)
         medians = sorted(((float(np.median(each)), layer) for layer, each in times.items()), reverse=True)
@@ -180,9 +179,7 @@ def _time_threads(engine: Engine, arrays: list[Any], options: _Options) -> dict[
     return {"threads": count, "lanes": len(engine.open()), "throughput": throughput, "median_ms": median, "p99_ms": p99}
 
 
-def _time_module(
-    name: str, module: Any, engine: Engine, arrays: list[Any], seconds: float, warm_up: float, transfers: bool
-) -> Timings:
+def _time_module(name: str, module: Any, engine: Engine, arrays: list[Any], options: _Options) -> Timings:
     from .. import trees
     from ..optional import torch
 
@@ -212,18 +209,19 @@ def _time_module(
             for output in outputs:
                 output.to("cpu", non_blocking=True)
 
-        steps = (upload, compute, download) if transfers else (None, compute, None)
-        throughput, samples = _measure(steps, torch.cuda.current_stream(device.index).cuda_stream, seconds, warm_up)
-    return Timings(name, _shapes(specs, arrays), False, transfers, throughput, samples)
+        stream = torch.cuda.current_stream(device.index).cuda_stream
+        throughput, samples = _measure(upload, compute, download, stream, options)
+    return Timings(name, _shapes(specs, arrays), False, options.transfers, throughput, samples)
 
 
 def _measure(
-    steps: tuple[_Step | None, _Step, _Step | None], stream: int, seconds: float, warm_up: float
+    upload: _Step, compute: _Step, download: _Step, stream: int, options: _Options
 ) -> tuple[float, dict[str, list[float]]]:
     """Calls per second, and each call's times in milliseconds."""
+    steps = (upload, compute, download) if options.transfers else (None, compute, None)
     events = [[driver.create_event(timed=True) for _ in range(4)] for _ in range(_QUEUED)]
     try:
-        for duration in (warm_up, seconds):
+        for duration in (options.warm_up, options.seconds):
             samples: dict[str, list[float]] = {key: [] for key in ("latency", "enqueue", "h2d", "compute", "d2h")}
             busy, queued = 0.0, 4  # few at first: one call may take seconds
             while not busy or busy < duration:

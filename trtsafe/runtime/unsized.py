@@ -17,7 +17,6 @@ class UnsizedOutput:
     def __init__(self, name: str, memory: Memory, with_allocator: bool) -> None:
         self.name, self.memory = name, memory
         self._allocator = _allocator_class()(self.memory) if with_allocator else None
-        self._attached = False
 
     @property
     def error(self) -> EngineError | None:
@@ -26,11 +25,11 @@ class UnsizedOutput:
     def prepare(self, context: Any) -> None:
         if self._allocator:
             self._allocator.shape = self._allocator.error = None
-            self._attached = context.set_output_allocator(self.name, self._allocator)
+            attached = context.set_output_allocator(self.name, self._allocator)
         else:
             size = context.get_max_output_size(self.name)
-            self._attached = size >= 0 and context.set_tensor_address(self.name, self.memory.reserve(size))
-        if not self._attached:
+            attached = size >= 0 and context.set_tensor_address(self.name, self.memory.reserve(size))
+        if not attached:
             raise EngineError(f"TensorRT refused memory for output {self.name!r}.")
 
     def result(self, context: Any) -> tuple[Shape, int]:

@@ -179,12 +179,9 @@ def wrap(module: Module) -> TRTModule:
     """
     if isinstance(module, TRTModule):
         return module
-    engine, names = (
-        getattr(module, "engine", None),
-        [getattr(module, f"{it}_names", None) for it in ("input", "output")],
-    )
+    engine = getattr(module, "engine", None)
     if engine is None or not hasattr(module, "input_names"):
         raise EngineError(f"wrap() takes a torch2trt TRTModule that has an engine, not this {type(module).__name__}.")
     theirs = [getattr(module, key, None) for key in _FLATTENERS]
     ours = [None if flattener is None else Flattener.from_dict(flattener.dict()) for flattener in theirs]
-    return TRTModule(engine, names[0], names[1], *ours)
+    return TRTModule(engine, module.input_names, getattr(module, "output_names", None), *ours)
