@@ -151,7 +151,7 @@ def t5():
         engine = trtsafe.engines(fast)[""]
         by_hand = trtsafe.build(model, first, keep_fp32=["*layer_norm"], **BUILD)
         engines = {"repaired": engine, "keep_fp32": by_hand}
-        times = {key: microseconds(lambda it=it: it(second)) for key, it in engines.items()}
+        times = microseconds({key: lambda it=it: it(second) for key, it in engines.items()})
         return {"states": error(fast(**second)[0], model(**second)[0]), "kept": len(engine.check.kept_fp32), **times}
 
     return model, first, {}, trial
@@ -160,14 +160,17 @@ def t5():
 MODELS = {each.__name__: each for each in (minilm, detr, whisper, resnet, ssdlite, t5)}
 
 
-def microseconds(call, seconds=0.7):
-    times = []
-    while len(times) < 30 or sum(times[10:]) < seconds:
-        start = time.perf_counter()
-        call()
-        torch.cuda.synchronize()
-        times.append(time.perf_counter() - start)
-    return round(statistics.median(times[10:]) * 1e6, 1)
+def microseconds(calls, seconds=0.7):
+    """They take short turns, so that drift hits all alike."""
+    times = {name: [] for name in calls}
+    while min(map(len, times.values())) < 40 or sum(map(sum, times.values())) < seconds * len(calls):
+        for name, call in calls.items():
+            for step in range(25):
+                start = time.perf_counter()
+                call()
+                torch.cuda.synchronize()
+                times[name] += [time.perf_counter() - start] if step >= 5 else []
+    return {name: round(statistics.median(values) * 1e6, 1) for name, values in times.items()}
 
 
 def halved(value):
@@ -182,19 +185,17 @@ def measure(name, with_torch_compile):
     half, halves = copy.deepcopy(model.eval().to(DEVICE)).half(), {key: halved(it) for key, it in arguments.items()}
     if with_torch_compile:
         compiled = torch.compile(half, mode="reduce-overhead")
-        return {
-            "eager": microseconds(lambda: half(**halves)),
-            "torch.compile": microseconds(lambda: compiled(**halves)),
-        }
+        compiled(**halves)
+        return microseconds({"torch.compile": lambda: compiled(**halves)})
     start = time.perf_counter()
     fast = trtsafe.compile(model, arguments, **BUILD, **options)
     engines = trtsafe.engines(fast)
     figures = {"build, seconds": round(time.perf_counter() - start), "engines": list(engines), **trial(fast)}
-    figures.update(eager=microseconds(lambda: half(**halves)), trtsafe=microseconds(lambda: fast(**arguments)))
+    calls = {"trtsafe": lambda: fast(**arguments)}
     if "" in engines:
-        tensors = [arguments[spec.name] for spec in engines[""].inputs]
-        figures["its engine alone"] = microseconds(lambda: engines[""](*tensors))
-    return figures
+        engine, tensors = engines[""], [arguments[spec.name] for spec in engines[""].inputs]
+        calls["its engine alone"] = lambda: engine(*tensors)
+    return {**figures, **microseconds({"eager": lambda: half(**halves)}), **microseconds(calls)}
 
 
 if __name__ == "__main__":
