@@ -134,7 +134,7 @@ def _build_part(subject: Subject, name: str, calls: Sequence[submodules.Call], o
         own["calibration"] = [Subject(part, call.arguments).examples for call in seen]
     subjects = [Subject(part, sample) for sample in samples]
     _require_one_form((it.tree for it in subjects), f"{subjects[0].label} takes")
-    return _build(subjects[0], {**own, "samples": samples})
+    return _build(subjects[0], {**own, "samples": samples[1:] or None})
 
 
 def _patterns_within(part: Any, prefix: str, wanted: Sequence[str]) -> Iterator[str]:

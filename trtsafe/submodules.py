@@ -16,7 +16,7 @@ from .builder.copies import copy_of
 from .builder.measure import error_of
 from .builder.subject import Arguments, Subject
 from .builder.verify import TOLERANCES
-from .builder.watch import Watch, tensors_in
+from .builder.watch import Watch
 from .errors import BuildError, InputError
 from .module import Hollow
 from .optional import torch
@@ -95,10 +95,9 @@ def calls_of(subject: Subject, names: Sequence[str], batches: Sequence[Any], on_
     watch = Watch()
 
     def recorded(name: str, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-        arguments, selected = (
-            Arguments(*_snapshot((args, kwargs))),
-            watch.follows_a_selection(tensors_in((args, kwargs))),
-        )
+        arguments, selected = Arguments(*_snapshot((args, kwargs))), False
+        with suppress(InputError):  # then it cannot be built anyway
+            selected = watch.follows_a_selection([tensor for _, tensor in trees.flatten((args, kwargs))[1]])
         result = forward(*args, **kwargs)
         calls[name].append(Call(arguments, _snapshot(result), selected))
         return result

@@ -137,6 +137,20 @@ def test_zeros_as_the_example_hide_no_overflow(typed):
     assert half(model, [torch.zeros(8, 64)]).check.kept_fp32 == ("1",)
 
 
+class Padding(nn.Module):
+    def forward(self, x, mask):
+        return (x + (1 - mask) * 900).square().sqrt().relu()
+
+
+def test_a_fault_on_padding_is_an_error_although_the_example_has_none(typed, monkeypatch):
+    examples = [torch.rand(4, 64), torch.ones(4, 64)]
+    assert "with padding" in half(Padding(), examples).check.errors
+    useless = "trtsafe.builder.repair.attempts", lambda source, _: [{source.model.graph.node[-1].name}]
+    monkeypatch.setattr(*useless)
+    with pytest.raises(trtsafe.BuildError, match="is wrong with padding"):
+        half(Padding(), examples, cache=False)
+
+
 def test_an_onnx_file_without_examples_is_checked_and_repaired(typed):
     text = "g (float[64] x) => (float[64] y) { b = Mul(x, k) s = Mul(b, b) y = Sqrt(s) }"
     check = half(onnx_model(text, k=np.array(900, np.float32)), None).check

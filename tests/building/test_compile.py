@@ -174,19 +174,21 @@ def test_parts_by_hand():
 class Proposing(nn.Module):
     """As in Faster R-CNN, a head gets the rows that pass a threshold."""
 
-    def __init__(self):
+    def __init__(self, in_an_object):
         super().__init__()
-        self.backbone, self.head = nn.Linear(64, 64), nn.Linear(64, 64)
+        self.backbone, self.in_an_object = nn.Linear(64, 64), in_an_object
+        self.head = models.Function(lambda it, inner: inner(it.rows if in_an_object else it), nn.Linear(64, 64))
 
     def forward(self, x):
         chosen = self.backbone(x)[x[:, 0] > 0]
         pooled = x.new_zeros(len(chosen), 64)
         pooled[:] = chosen
-        return self.head(pooled)
+        return self.head(SimpleNamespace(rows=pooled) if self.in_an_object else pooled)
 
 
-def test_a_part_whose_shapes_depend_on_the_data_stays_in_torch(caplog):
-    model, other = Proposing(), X.abs() * torch.tensor([[1], [-1]], device=DEVICE)
+@pytest.mark.parametrize("in_an_object", [False, True])
+def test_a_part_whose_shapes_depend_on_the_data_stays_in_torch(caplog, in_an_object):
+    model, other = Proposing(in_an_object), X.abs() * torch.tensor([[1], [-1]], device=DEVICE)
     fast = compiled(model, [X.abs()])
     assert (list(trtsafe.engines(fast)), "head: Its inputs are picked by value" in caplog.text) == (["backbone"], True)
     assert relative_error(fast(other), model(other)) < 1e-4

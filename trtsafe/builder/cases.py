@@ -31,10 +31,14 @@ def propose(specs: Sequence[TensorSpec], profiles: Sequence[Profile], given: Seq
     random = np.random.default_rng(0)
     first = given[0].arrays if given else [_blank(spec, profiles[0]) for spec in specs]
     others = [_varied(spec, array, len(specs) == 1, random) for spec, array in zip(specs, first)]
-    is_dull = not given or any(_is_dull(array) and "float" in spec.dtype for spec, array in zip(specs, first))
+    masks = ["mask" in spec.name.lower() and _is_full(array) for spec, array in zip(specs, first)]
+    floats = (array for spec, array, is_mask in zip(specs, first, masks) if "float" in spec.dtype and not is_mask)
+    is_dull = not given or any(map(_is_dull, floats))
     shapes = [array.shape for array in first]
     fits = any(within(specs, profile, first) for profile in profiles)
     cases = [Case("on random values", others, made_up=True)] if fits else []
+    if fits and any(masks) and not is_dull:  # real batches have it, so a fault there is not put down to our values
+        cases.append(Case("with padding", [_padded(it) if is_mask else it for it, is_mask in zip(first, masks)]))
     for wanted in dict.fromkeys(tuple(each) for profile in profiles for each in _sizes(specs, profile, shapes, fits)):
         if list(wanted) != shapes and sum(np.prod(shape, dtype=float) for shape in wanted) <= LARGEST:
             arrays = [resized(array, shape) for array, shape in zip(others if is_dull else first, wanted)]
@@ -107,13 +111,21 @@ def _is_dull(array: Any) -> bool:
     return array.size > 1 and not (np.isfinite(array).any() and np.nanmin(array) < np.nanmax(array))
 
 
+def _is_full(mask: Any) -> bool:
+    return bool(mask.size > 1 and (mask == 1).all())
+
+
+def _padded(mask: Any) -> Any:
+    return mask * (np.arange(mask.shape[-1]) < 0.75 * mask.shape[-1]).astype(mask.dtype)
+
+
 def _varied(spec: TensorSpec, array: Any, alone: bool, random: np.random.Generator) -> Any:
     """Other values of the same kind. Integers are often indices, of which only the given ones, 0 and 1 are safe."""
     is_float = dtypes.kind(array.dtype.name) == "float"
     if spec.on_host or (not is_float and array.ndim < 2 and not alone):  # sizes and lengths
         return array
-    if array.size > 1 and (array == 1).all() and not alone:  # a mask
-        return array * (np.arange(array.shape[-1]) < 0.75 * array.shape[-1]).astype(array.dtype)
+    if _is_full(array) and not alone:
+        return _padded(array)
     if _is_dull(array) or not array.any():
         highest = 256 if array.dtype == np.uint8 and "mask" not in spec.name else 2
         values = random.random(array.shape) * 2 - 0.5 if is_float else random.integers(0, highest, array.shape)

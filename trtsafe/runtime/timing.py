@@ -194,7 +194,7 @@ def _time_module(name: str, module: Any, engine: Engine, arrays: list[Any], opti
     ]
     with device, torch.no_grad():
         tensors = [host.to(f"cuda:{device.index}") for host in hosts]
-        outputs: list[Any] = []
+        results: list[Any] = []
         named = {spec.name: tensor for spec, tensor in zip(specs, tensors)}
         by_name = hasattr(module, "forward") and set(named) <= set(inspect.signature(module.forward).parameters)
 
@@ -203,10 +203,10 @@ def _time_module(name: str, module: Any, engine: Engine, arrays: list[Any], opti
                 tensor.copy_(host, non_blocking=True)
 
         def compute() -> None:
-            outputs[:] = [it for _, it in trees.flatten(module(**named) if by_name else module(*tensors))[1]]
+            results[:] = [module(**named) if by_name else module(*tensors)]
 
         def download() -> None:
-            for output in outputs:
+            for _, output in trees.flatten(results)[1]:
                 output.to("cpu", non_blocking=True)
 
         stream = torch.cuda.current_stream(device.index).cuda_stream
