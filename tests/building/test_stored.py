@@ -1,4 +1,4 @@
-"""Files that 0.1.0 wrote with TensorRT-RTX, for `x * 2.0` and `x[:, 0]`. They must open in every later release."""
+"""Files that each release wrote with TensorRT-RTX, for `x * 2.0` and `x[:, 0]`. They must open in all later ones."""
 
 import io
 import pickle
@@ -12,10 +12,10 @@ import torch
 from support import ROOT
 
 
-@pytest.fixture
-def stored(monkeypatch):
+@pytest.fixture(params=["0.1.0", "0.2.0"])
+def stored(monkeypatch, request):
     monkeypatch.setattr("trtsafe.runtime.driver.has_gpu", lambda: False)  # their plans are for other cards
-    with tarfile.open(ROOT / "tests/stored/0.1.0.tar.xz") as archive:
+    with tarfile.open(ROOT / f"tests/stored/{request.param}.tar.xz") as archive:
         return {member.name: archive.extractfile(member).read() for member in archive}
 
 
@@ -45,3 +45,20 @@ def test_a_checkpoint_and_a_pickled_module(stored, monkeypatch):
         )
     with pytest.raises(trtsafe.InputError, match=r"has 2\.0 built in"):
         pickled(torch.ones(1, 4), 3.0)
+
+
+@pytest.mark.parametrize("stored", ["0.2.0"], indirect=True)
+def test_a_compiled_module(stored, monkeypatch):
+    """`torch.nn.LSTM(4, 2)`, which returns `output, (hidden, cell)`."""
+    fast = torch.load(io.BytesIO(stored["compiled.pt"]), weights_only=False)
+    engine = trtsafe.engines(fast)[""]
+    assert (type(fast), fast.weight_ih_l0.shape, str(engine.inputs[0])) == (
+        torch.nn.LSTM,
+        (8, 4),
+        "input: float32 (3, 1, 4)",
+    )
+    assert engine.check.worst < 1e-4
+    monkeypatch.setattr(trtsafe.Engine, "__call__", lambda _, x: trtsafe.runtime.results.pack("abc", [x, 2 * x, 3 * x]))
+    assert fast(input=1) == (1, (2, 3))
+    with pytest.raises(trtsafe.InputError, match="has None built in"):
+        fast(1, hx=())
