@@ -140,7 +140,8 @@ def _start(pool: Pool, values: list[Any]) -> _Started | None:
 
 def _finish(pool: Pool, started: _Started) -> Any:
     lane, layout, kind = started
-    with pool.using(pool.unpark(lane)), pool.device:
+    with pool.using(pool.unpark(lane)):
         if kind is ArrayDesk:
             return lane.desk(ArrayDesk).finish()
-        return lane.desk(kind).finish(layout, torch_side()[1].current_stream(pool.device.index))
+        with pool.device:
+            return lane.desk(kind).finish(layout, torch_side()[1].current_stream(pool.device.index))
