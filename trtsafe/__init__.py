@@ -15,9 +15,9 @@ TYPE_CHECKING = False  # importing `typing` would take most of the start-up budg
 if TYPE_CHECKING:
     from .builder.checking import verify
     from .builder.pipeline import build
-    from .compiling import compile
     from .loader.activation import activate, configure, status
-    from .module import engines
+    from .pytorch.compile import compile
+    from .pytorch.report import engines, report
     from .runtime.driver import has_gpu
     from .runtime.engine import Engine, load
     from .runtime.timing import benchmark
@@ -38,6 +38,7 @@ __all__ = [
     "engines",
     "has_gpu",
     "load",
+    "report",
     "status",
     "verify",
     "wrap",
@@ -52,8 +53,9 @@ _HOMES = {
     "load": "runtime.engine",
     "benchmark": "runtime.timing",
     "build": "builder.pipeline",
-    "compile": "compiling",
-    "engines": "module",
+    "compile": "pytorch.compile",
+    "engines": "pytorch.report",
+    "report": "pytorch.report",
     "verify": "builder.checking",
     "wrap": "torch2trt",
 }

@@ -14,7 +14,7 @@ import numpy as np
 from .errors import InputError
 from .optional import torch
 
-_ATOMS = (type(None), bool, int, float, str, bytes, Enum, type, FunctionType, MethodType, ModuleType, torch.nn.Module)
+_ATOMS = (type(None), bool, int, float, str, bytes, Enum, type, FunctionType, MethodType, ModuleType)
 
 
 class Slot(NamedTuple):
@@ -43,7 +43,9 @@ def flatten(value: Any) -> tuple[Any, list[tuple[str, Any]]]:
             return Slot(len(tensors) - 1)
         if isinstance(value, np.ndarray):
             raise InputError(f"{path!r} is a NumPy ndarray, and a module takes and returns torch tensors.")
-        if isinstance(value, _ATOMS) or id(value) in above:
+        # A module without weights may only hold tensors, as some versions of transformers' cache do.
+        is_layer = isinstance(value, torch.nn.Module) and any(True for _ in value.parameters())
+        if isinstance(value, _ATOMS) or is_layer or id(value) in above:
             return Constant(value)
 
         def child(key: object, item: Any) -> Any:
@@ -65,6 +67,13 @@ def flatten(value: Any) -> tuple[Any, list[tuple[str, Any]]]:
         return Constant(value)
 
     return visit(value, "", ()), tensors
+
+
+def constants(tree: Any) -> list[Any]:
+    """The values in a tree that are no tensors."""
+    if isinstance(tree, Branch):
+        return [value for inner in (*tree.items.values(), *tree.attributes.values()) for value in constants(inner)]
+    return [tree.value] if isinstance(tree, Constant) else []
 
 
 def items_of(value: Any) -> dict[Any, Any]:
@@ -120,7 +129,7 @@ def filler(tree: Any, constant: Callable[[Any], Any] | None = None) -> Callable[
 
 
 def _is_atom(tree: Any) -> bool:
-    return isinstance(tree, Constant) and isinstance(tree.value, _ATOMS)
+    return isinstance(tree, Constant) and isinstance(tree.value, (*_ATOMS, torch.nn.Module))
 
 
 def _is_managed(kind: type, name: str) -> bool:
@@ -166,7 +175,7 @@ def same(built_in: Any, given: Any) -> bool:
     is_plain = (
         type(built_in) is type(given)
         and not any("__eq__" in vars(it) for it in type(given).__mro__[:-1])
-        and not isinstance(given, _ATOMS)
+        and not isinstance(given, (*_ATOMS, torch.nn.Module))
     )
     ours, theirs = (attributes_of(built_in), attributes_of(given)) if is_plain else ({}, {})
     return is_plain and ours.keys() == theirs.keys() and all(same(ours[name], theirs[name]) for name in ours)

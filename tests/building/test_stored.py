@@ -62,3 +62,9 @@ def test_a_compiled_module(stored, monkeypatch):
     assert fast(input=1) == (1, (2, 3))
     with pytest.raises(trtsafe.InputError, match="has None built in"):
         fast(1, hx=())
+    with pytest.raises(trtsafe.EngineError, match="It has no state_dict"):
+        fast.state_dict()
+    changed = torch.load(io.BytesIO(stored["compiled.pt"]), weights_only=False)
+    changed.batch_first = True
+    with pytest.raises(trtsafe.EngineError, match="has changed since it was compiled, in 'batch_first'"):
+        changed(1)

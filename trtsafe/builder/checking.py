@@ -59,7 +59,8 @@ def further_module_cases(
 ) -> list[Case]:
     with subject.running(on_cpu=True) as reference:
         baseline = Case("", given[0].arrays)
-        further = cases.answer([baseline, *cases.propose(specs, profiles, given)], reference, subject.label)[1:]
+        proposed = [case for case in cases.propose(specs, profiles, given) if subject.checks_sizes or not case.resized]
+        further = cases.answer([baseline, *proposed], reference, subject.label)[1:]
         if baseline.expected is None:
             return []
         _refuse_state(subject.label, reference, baseline, (further or [baseline])[0].arrays, 1e-5)
@@ -68,13 +69,15 @@ def further_module_cases(
 
 def _refuse_state(label: str, reference: Reference, case: Case, between: Arrays, tolerance: float) -> None:
     """After other calls, the same input must give the same result."""
-    before, results = reference.state(), reference(case.arrays)
+    from ..pytorch.snapshot import Snapshot
+
+    before, results = Snapshot(reference.module), reference(case.arrays)
     wanted = case.expected or ()
     if len(results) == len(wanted) and all(error_of(*pair).size <= tolerance for pair in zip(results, wanted)):
         return
     with suppress(Exception):
         reference(between)
-    changed = [repr(name) for name, mark in reference.state().items() if before.get(name) != mark]
+    changed = [repr(change.path) for change in before.changes()]
     cause = "It draws random numbers, or keeps state outside itself. Pass such values as inputs."
     if changed:
         cause = (

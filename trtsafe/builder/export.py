@@ -28,10 +28,25 @@ class _Flat(torch.nn.Module):
         super().__init__()
         setattr(self, WRAPPED, module)
         self.subject, self.mode, self.training = subject, mode, False
+        self._has_run = False
+
+    def train(self, mode: bool = True) -> _Flat:
+        """Does nothing: the exporter calls it, and each submodule is to keep the mode that it has."""
+        return self
+
+    def state_dict(self, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> dict[str, Any]:
+        """What the exporter takes for the weights. It folds them after the trace, and is to do that on the CPU."""
+        named = {prefix + name: tensor for name, tensor in (*self.named_parameters(), *self.named_buffers())}
+        if self._has_run:
+            named = {name: tensor.detach().cpu() for name, tensor in named.items()}
+        if destination is not None:
+            destination.update(named)
+        return named
 
     def forward(self, *tensors: Any) -> tuple[Any, ...]:
         with self.mode(tensors):
             outputs = self.subject.call(getattr(self, WRAPPED), tensors)
+        self._has_run = torch.onnx.is_in_onnx_export() and torch.jit.is_tracing()
         # To the tracer a returned size is a tensor too. And ONNX needs each output to be a value of its own.
         return tuple(tensor.clone() for name, tensor in outputs if name in self.subject.output_names)
 
@@ -71,6 +86,7 @@ def export(
     module = None  # before the weights are read in again
     source = Source.read(path, subject.label)
     source.classes = {name: type(part).__name__ for name, part in subject.module.named_modules() if name}
+    source.has_optional_layers = subject.has_optional_layers
     _restore_unused_inputs(source, subject, axes)
     return source
 

@@ -17,7 +17,7 @@ from ..runtime.signature import Profile, TensorSpec
 from . import cache, calibration, cases, checking, graphs, precision, repair, rewrite, typed
 from . import compile as compiler
 from .cases import Case
-from .settings import Settings
+from .settings import Settings, require_tolerance
 from .source import Source
 from .verify import Fault, Judge, Run
 
@@ -49,8 +49,7 @@ class Job:
     source: Source = field(init=False)
 
     def __post_init__(self) -> None:
-        if self.tolerance is not None and not self.tolerance >= 0:
-            raise BuildError(f"tolerance={self.tolerance!r} must be 0 or more.")
+        require_tolerance(self.tolerance)
         compiler.require_builder()
         if not api.is_rtx() and not driver.has_gpu():
             raise BuildError(

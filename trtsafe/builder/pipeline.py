@@ -110,7 +110,7 @@ def build(
             subject.input_names = list(input_names)
         tensors = [subject.examples, *map(subject.tensors_of, batches[1:])]
         profiles = profiles_for(shapes, subject.input_names, tensors, samples is not None, subject.label)
-        return job.from_module(subject, profiles, output_names, opset, _spread(tensors[1:]))
+        return job.from_module(subject, profiles, output_names, opset, spread(tensors[1:]))
     if (input_names, output_names, opset) != (None, None, None):
         raise BuildError("input_names=, output_names= and opset= are for torch modules. An ONNX model has its own.")
     source = Source.of(model)
@@ -120,7 +120,7 @@ def build(
         raise BuildError(f"The examples do not fit {source.label}. {error}") from error
     names = [spec.name for spec in source.inputs]
     profiles = profiles_for(shapes, names, arrays or [source.inputs], samples is not None, source.label)
-    return job.from_onnx(source, profiles, batches[:1] + _spread(arrays[1:]))
+    return job.from_onnx(source, profiles, batches[:1] + spread(arrays[1:]))
 
 
 def profiles_for(shapes: Any, names: Sequence[str], batches: Sequence[Any], sampled: bool, label: str) -> list[Any]:
@@ -131,7 +131,7 @@ def profiles_for(shapes: Any, names: Sequence[str], batches: Sequence[Any], samp
     return [{**measured, **each} for each in ranges.parse(shapes, {name: it[0] for name, it in seen.items()}, label)]
 
 
-def _spread(batches: Sequence[Any]) -> list[Any]:
+def spread(batches: Sequence[Any]) -> list[Any]:
     """A few, from the smallest to the largest."""
     ordered = sorted(batches, key=lambda batch: [tuple(value.shape) for value in batch])
     steps = min(len(ordered), _MOST_SAMPLES_CHECKED)

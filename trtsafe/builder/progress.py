@@ -29,7 +29,8 @@ def monitored(config: Any, label: str, show: bool | None) -> Iterator[None]:
         if on_main_thread and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
             stack.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, on_interrupt))
         is_terminal = bool(sys.stderr and sys.stderr.isatty())
-        bar = stack.enter_context(_ticking_bar(label)) if (is_terminal if show is None else show) else None
+        shows = is_terminal if show is None else show and sys.stderr
+        bar = stack.enter_context(_ticking_bar(label, 0.2 if is_terminal else 15)) if shows else None
         if can_stop and config.progress_monitor is None:
             config.progress_monitor = _monitor(trt, bar, interrupted)
         yield
@@ -38,7 +39,7 @@ def monitored(config: Any, label: str, show: bool | None) -> Iterator[None]:
 
 
 @contextmanager
-def _ticking_bar(label: str) -> Iterator[Any]:
+def _ticking_bar(label: str, seconds: float) -> Iterator[Any]:
     """The clock runs even through phases in which TensorRT reports nothing."""
     from tqdm import tqdm
 
@@ -46,7 +47,7 @@ def _ticking_bar(label: str) -> Iterator[Any]:
     with tqdm(desc=f"Building {label}", bar_format="{desc} [{elapsed}{postfix}]", leave=False) as bar:
 
         def tick() -> None:
-            while not done.wait(0.2):
+            while not done.wait(seconds):
                 bar.refresh()
 
         ticker = threading.Thread(target=tick, daemon=True)

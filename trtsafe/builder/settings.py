@@ -38,3 +38,8 @@ class Settings:
 
 def patterns(keep_fp32: str | Iterable[str]) -> tuple[str, ...]:
     return (keep_fp32,) if isinstance(keep_fp32, str) else tuple(keep_fp32)
+
+
+def require_tolerance(tolerance: float | None) -> None:
+    if tolerance is not None and not tolerance >= 0:
+        raise BuildError(f"tolerance={tolerance!r} must be 0 or more.")

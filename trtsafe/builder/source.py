@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import re
 import sys
+from difflib import get_close_matches
 from fnmatch import fnmatchcase
-from typing import Any, Iterator, Sequence
+from typing import Any, Collection, Iterator, Sequence
 
 import numpy as np
 
@@ -25,6 +26,21 @@ ONNX_TYPES = {name: number for number, name in _DTYPES.items()}
 __all__ = ["ONNX_TYPES", "WRAPPED", "Source", "import_onnx", "is_module"]
 
 
+class UnknownLayer(BuildError):
+    """`keep_fp32` names something that the model does not have."""
+
+    @classmethod
+    def among(cls, names: Collection[str], pattern: str, label: str) -> UnknownLayer:
+        close = get_close_matches(pattern, names)
+        hint = f" Did you mean {', '.join(map(repr, close))}?" if close else ""
+        return cls(f"keep_fp32: {label} has no submodule, node or operator {pattern!r}.{hint}")
+
+
+def names_a_node(pattern: str) -> bool:
+    """Whether it is spelled as torch's exporters name their nodes."""
+    return "/" in pattern or pattern.startswith("node_")
+
+
 class Source:
     """`model` has no external data loaded; that lies beside `path`. Its nodes are in order, each with its own name."""
 
@@ -32,6 +48,7 @@ class Source:
         """`data` is a serialized model, or one that is ours to keep."""
         self.label, self.path = label, path
         self.classes: dict[str, str] = {}  # a module's submodules
+        self.has_optional_layers = False  # `keep_fp32` may name what only other parts or calls of its model have
         self.needs_fp32: set[str] = set()  # nodes that a rewrite added
         self.model = _parse(data, label) if isinstance(data, bytes) else data
         graph, taken = self.model.graph, {""}
@@ -46,6 +63,7 @@ class Source:
     def with_model(self, model: Any, path: str | None) -> Source:
         other = Source(model, self.label, path)
         other.classes, other.needs_fp32 = self.classes, self.needs_fp32
+        other.has_optional_layers = self.has_optional_layers
         return other
 
     @property
@@ -184,12 +202,8 @@ class Source:
         chosen: set[int] = set()
         for pattern in patterns:
             found = {i for i, own in enumerate(names) if any(it == pattern or fnmatchcase(it, pattern) for it in own)}
-            if not found:
-                from difflib import get_close_matches
-
-                close = get_close_matches(pattern, set().union(*names))
-                hint = f" Did you mean {', '.join(map(repr, close))}?" if close else ""
-                raise BuildError(f"keep_fp32: {self.label} has no submodule, node or operator {pattern!r}.{hint}")
+            if not found and (names_a_node(pattern) or not self.has_optional_layers):
+                raise UnknownLayer.among(set().union(*names), pattern, self.label)
             chosen |= found
         return sorted(chosen)
 

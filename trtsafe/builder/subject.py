@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import threading
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence
 
 import numpy as np
@@ -12,10 +12,10 @@ import numpy as np
 from .. import trees
 from ..errors import BuildError, InputError
 from ..optional import torch
+from ..pytorch import copies
 from ..quiet import no_warnings
 from .calibration import to_host
-from .copies import copy_module, copy_of
-from .watch import DispatchMode, tensors_in
+from .watch import DispatchMode, draws_random
 
 _one_at_a_time = threading.RLock()  # torch's exporters keep their state in globals
 _PRODUCTS = ("convolution", "mm", "addmm", "bmm", "baddbmm")
@@ -31,6 +31,9 @@ class Arguments(NamedTuple):
 class Subject:
     """Arguments that are no tensors keep the values that they have in the examples."""
 
+    checks_sizes = True  # whether the check tries sizes from all over each range
+    has_optional_layers = False  # as for a `Source`
+
     def __init__(self, module: Any, examples: Any) -> None:
         self.module = getattr(module, "_orig_mod", module)  # from under `torch.compile`
         self.label = type(self.module).__name__
@@ -40,7 +43,7 @@ class Subject:
         self.result_tree: Any = None  # of the latest call
         self.result_trees: list[Any] = []  # of each plain call, which the check makes at many shapes
         self.output_names: list[str] = []  # of the first call
-        self._draws_random = False
+        self.draws_random = False
         if not self.examples:
             raise BuildError(f"{self.label} needs example tensors: trtsafe.build(model, [x]).")
         lazy = [name for name, it in self.module.named_parameters() if torch.nn.parameter.is_lazy(it)]
@@ -55,11 +58,16 @@ class Subject:
             raise BuildError(f"A batch holds the tensors {list(found)}, and {self.label} takes {names}.")
         return [found[name] for name in names]
 
+    def arguments_with(self, tensors: Sequence[Any]) -> Arguments:
+        """A copy of the examples, with other tensors."""
+        values = list(trees.filler(self.tree, copies.copy_of)(tensors).items())
+        return Arguments([value for _, value in values[: self.positional]], dict(values[self.positional :]))
+
     def call(self, module: Any, tensors: Sequence[Any]) -> list[tuple[str, Any]]:
-        arguments = trees.filler(self.tree, copy_of)(tensors)
+        args, kwargs = self.arguments_with(tensors)
+        arguments = dict(zip(self.arguments, (*args, *kwargs.values())))
         objects = {name: trees.flatten(it)[1] for name, it in arguments.items() if trees.attributes_of(it)}
-        values = list(arguments.items())
-        result = module(*(value for _, value in values[: self.positional]), **dict(values[self.positional :]))
+        result = self.entry(module)(*args, **kwargs)
         outputs = self.name_outputs(result)
         for name, before in objects.items():
             known = {id(tensor) for _, tensor in (*before, *outputs)}
@@ -68,6 +76,13 @@ class Subject:
                     f"{self.label} stores new tensors in its argument {name!r}, which an engine cannot do. Return them."
                 )
         return outputs
+
+    def entry(self, module: Any) -> Callable[..., Any]:
+        """What the engine is to stand in for."""
+        return module
+
+    def copy(self, to_cpu: bool) -> Any:
+        return in_eval_mode(copies.copy_of(self.module, copies.on_cpu if to_cpu else copies.clone))
 
     def name_outputs(self, result: Any) -> list[tuple[str, Any]]:
         self.result_tree, named = self._flatten(result, "The results")
@@ -82,16 +97,27 @@ class Subject:
     @contextmanager
     def copied(self, to_cpu: bool = False) -> Iterator[Any]:
         """Random state is put back only if the module drew on it, since other threads may have too."""
-        gpus = sorted({tensor.device.index for tensor in self.examples if tensor.is_cuda})
         with _one_at_a_time, no_warnings(), torch.inference_mode(False):
-            states = torch.get_rng_state(), [torch.cuda.get_rng_state(gpu) for gpu in gpus]
+            restore = self.random_state_restorer()
             try:
-                yield copy_module(self.module, to_cpu)
+                module = self.copy(to_cpu)
+                with copies.private_hooks(module):
+                    yield module
             finally:
-                if self._draws_random:
-                    torch.set_rng_state(states[0])
-                    for gpu, state in zip(gpus, states[1]):
-                        torch.cuda.set_rng_state(state, gpu)
+                if self.draws_random:
+                    restore()
+
+    def random_state_restorer(self) -> Callable[[], None]:
+        """A function that puts torch's random state back to what it is now."""
+        gpus = {tensor.device.index for tensor in self.examples if tensor.is_cuda}
+        on_cpu, on_gpus = torch.get_rng_state(), {gpu: torch.cuda.get_rng_state(gpu) for gpu in gpus}
+
+        def restore() -> None:
+            torch.set_rng_state(on_cpu)
+            for gpu, state in on_gpus.items():
+                torch.cuda.set_rng_state(state, gpu)
+
+        return restore
 
     @contextmanager
     def running(self, on_cpu: bool) -> Iterator[Reference]:
@@ -112,8 +138,7 @@ class Subject:
         class Supervisor(DispatchMode):
             def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
                 name, kwargs = operator.__name__.partition(".")[0], kwargs or {}
-                if torch.Tag.nondeterministic_seeded in operator.tags and "attention" not in name:
-                    subject._draws_random = True
+                subject.draws_random |= draws_random(operator)
                 if not on_cpu:
                     return operator(*args, **kwargs)
                 args, kwargs = _each(args, lambda it: it.cpu() if it.is_cuda else it), dict(kwargs)
@@ -142,22 +167,18 @@ class Reference:
         self._subject.output_names = self._subject.output_names or [name for name, _ in outputs]
         return [np.array(to_host(tensor)) for _, tensor in outputs]
 
-    def state(self) -> dict[str, Any]:
-        """A mark of each attribute, which differs once that has changed."""
-        marks = {}
-        for path, part in self.module.named_modules():
-            own = {name: value for name, value in vars(part).items() if name not in vars(torch.nn.Module())}
-            for name, value in {**own, **part._buffers, **part._parameters}.items():
-                held = [(it.shape, repr(it.detach().sum())) for it in tensors_in(value)]
-                marks[f"{path}.{name}".lstrip(".")] = held or (value if isinstance(value, (int, float)) else None)
-        return marks
-
 
 class _Unfused(torch.overrides.TorchFunctionMode):
     """Under any such mode, torch's transformer layers leave their fused path, as they do when traced."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return function(*args, **(kwargs or {}))
+
+
+def in_eval_mode(module: Any) -> Any:
+    with suppress(NotImplementedError):  # torch.export's modules have only the mode that they were exported in
+        module.eval()
+    return module
 
 
 def named_arguments(module: Any, examples: Any) -> tuple[dict[str, Any], int]:

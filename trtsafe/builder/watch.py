@@ -34,6 +34,10 @@ def tensors_in(value: Any) -> list[Any]:
     return [value] if isinstance(value, torch.Tensor) else []
 
 
+def draws_random(operator: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in operator.tags and "attention" not in operator.__name__
+
+
 class Watch:
     """Values are followed by storage, beneath all of Python, so no view, alias or spelling hides them."""
 
@@ -81,7 +85,8 @@ class Watch:
     def _mark(self, tensors: Sequence[Any]) -> None:
         self._derived.update(_storages(tensors))
 
-    def _any_derived(self, tensors: Sequence[Any]) -> bool:
+    def any_derived(self, tensors: Sequence[Any]) -> bool:
+        """Whether the values of any depend on those of the inputs."""
         return any(key in self._derived for key in _storages(tensors))
 
     def follows_a_selection(self, tensors: Sequence[Any]) -> bool:
@@ -94,14 +99,14 @@ class Watch:
 
     def _after_operator(self, name: str, given: list[Any], result: Any) -> None:
         made, stem = tensors_in(result), name.partition(".")[0]
-        derived = self._any_derived(given)
+        derived = self.any_derived(given)
         if result is not None and not made and not stem.startswith(("sym_", "is_same", "_fused_sdp", "_has_")):
             self._read, self._read_derived = True, self._read_derived or derived
         unsized = any(map(self._axes, given))
         if derived and (unsized or not (stem.endswith("_like") or stem.startswith("new_"))):
             self._mark(made)
         masks = [it for it in given[1:] if it.dtype in (torch.bool, torch.uint8)] if stem == "index" else []
-        starts = self._any_derived(masks) or (derived and stem.startswith(_SIZED_BY_VALUES))
+        starts = self.any_derived(masks) or (derived and stem.startswith(_SIZED_BY_VALUES))
         if starts or (self._selected and self.follows_a_selection(given)):
             self._selected.update(_storages(made))
         if starts or unsized:
@@ -132,8 +137,8 @@ class Watch:
             line = _line_unless_a_guard(sys._getframe())
             if line:
                 self.decisions.append((line, result if isinstance(result, (int, float)) else len(made)))
-                reads_values = self._read_derived if name not in _READ_MEMORY else self._any_derived(given)
-                if axis in axes if counted else self._any_derived(listed) if listed else reads_values:
+                reads_values = self._read_derived if name not in _READ_MEMORY else self.any_derived(given)
+                if axis in axes if counted else self.any_derived(listed) if listed else reads_values:
                     self.frozen[line] = self.frozen.get(line, True) and isinstance(result, bool)
             return line
         return None

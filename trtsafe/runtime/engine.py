@@ -80,7 +80,7 @@ class Engine:
             fits = len(first) + len(by_name) == len(self._names)
             given = [*first, *map(by_name.get, self._names[len(first) :])] if fits else ()
         route = self._routes.get(type(given[0])) if given else None
-        if route:  # the hot path: a lane's desk knows the inputs that passed all checks there before
+        if route and route[0] is self._pool:  # the hot path: a desk knows the inputs that passed all checks there
             pool, kind, current_stream = route
             stream = current_stream and current_stream(self.device)
             lane = pool.take(stream)
@@ -97,7 +97,7 @@ class Engine:
         result = calls.call(pool, values, named, out)
         if given and type(given[0]) is np.ndarray:
             self._routes[np.ndarray] = pool, ArrayDesk, None
-        elif given and not route and inputs.is_gpu_tensor(given[0]):
+        elif given and not (route and route[0] is pool) and inputs.is_gpu_tensor(given[0]):
             kind, torch_gpu = calls.torch_side()
             self._routes[type(given[0])] = pool, kind, torch_gpu.current_stream
         return result
@@ -169,13 +169,20 @@ class Engine:
         except OSError as error:
             raise EngineError(f"{os.fspath(path)} cannot be written: {error.strerror}.") from error
 
+    def unload(self) -> None:
+        """Frees its memory on the GPU. The next call loads the plan again."""
+        with self._opening:
+            self._routes.clear()
+            if self._pool is not None:
+                self._pool.close()
+            if not self._closed:
+                self._pool = None
+
     def close(self) -> None:
         """Frees all memory now, not when the engine is collected."""
         with self._opening:
             self._closed = True
-            self._routes.clear()
-            if self._pool is not None:
-                self._pool.close()
+            self.unload()
             self._plan = b""
 
     def __enter__(self) -> Engine:

@@ -8,9 +8,10 @@ from typing import Any, Callable, Mapping, Sequence
 from .. import trees
 from ..errors import EngineError
 from ..kinds import Module
-from ..module import EngineModule, Interface, bind
+from ..optional import torch
+from ..pytorch.interface import Bound, Interface, bind
 from ..runtime import api
-from ..runtime.engine import Engine
+from ..runtime.engine import Engine, load
 from .flattener import Flattener
 
 _FLATTENERS = ("input_flattener", "output_flattener")
@@ -30,7 +31,7 @@ class _Shown:
         return self.text or "another value"
 
 
-class TRTModule(EngineModule):
+class TRTModule(torch.nn.Module):
     """An engine as a torch module. Its `state_dict` is the one that torch2trt reads and writes.
 
     Args:
@@ -50,6 +51,8 @@ class TRTModule(EngineModule):
         output_flattener: Flattener | None = None,
     ) -> None:
         super().__init__()
+        self.runner: Engine | None = None
+        self._call: Bound | None = None
         self.constants: dict[tuple[Any, ...], str] = {}  # the `repr` of each built-in argument, by its keys
         self.parse_network: Callable[[], Any] | None = None
         self._network: Any = None
@@ -68,10 +71,10 @@ class TRTModule(EngineModule):
     def engine(self, engine: Any) -> None:
         if engine is None or isinstance(engine, Engine):
             self.runner = engine
-        elif isinstance(engine, (str, os.PathLike)):
-            self.set_plan(engine)
         else:
-            self.set_plan(bytes(engine.serialize() if hasattr(engine, "serialize") else engine))
+            plan = engine.serialize() if hasattr(engine, "serialize") else engine
+            device = torch.cuda.current_device() if torch.cuda.is_available() else 0
+            self.runner = load(plan if isinstance(plan, (str, os.PathLike)) else bytes(plan), device)
         self._context = self._network = self.parse_network = self._call = None
         self.constants = {}
 
@@ -91,6 +94,11 @@ class TRTModule(EngineModule):
             raise AttributeError("network")
         return self._network
 
+    def required_runner(self) -> Engine:
+        if self.runner is None:
+            raise EngineError("This TRTModule has no engine yet. Load one with load_state_dict().")
+        return self.runner
+
     def enable_profiling(self) -> None:
         self.required_runner()
         if not self.context.profiler:
@@ -101,7 +109,8 @@ class TRTModule(EngineModule):
             self.required_runner().open().stop_using_graphs()  # a replay reports no layers
         state = (self.input_names, self.output_names, self.input_flattener, self.output_flattener)
         if self._call is None or state != self._bound_for:  # programs set these at any time
-            self._call = bind(self.required_runner(), self._interface(self.required_runner()))
+            runner = self.required_runner()
+            self._call = bind(self._interface(runner), len(runner.inputs), runner)
             self._bound_for = (*(names and names[:] for names in state[:2]), *state[2:])
         return self._call(inputs, {})
 
@@ -124,9 +133,9 @@ class TRTModule(EngineModule):
         return Interface(arguments, result, list(arguments), dict.fromkeys(arguments, _LEFT_OUT), {})
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
         if self.runner is None:
             return
+        destination[prefix + "engine"] = bytearray(self.runner.plan)
         destination[prefix + "input_names"], destination[prefix + "output_names"] = self._names(self.runner)
         for key in _FLATTENERS:
             if getattr(self, key) is not None:
@@ -149,7 +158,7 @@ class TRTModule(EngineModule):
         self.constants = dict((state.get(prefix + "input_flattener") or {}).get("constants", ()))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_context": None, "_network": None, "parse_network": None}
+        return {**vars(self), "_call": None, "_context": None, "_network": None, "parse_network": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({**state, "_call": None})

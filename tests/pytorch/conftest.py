@@ -1,0 +1,45 @@
+import trtsafe
+from trtsafe.builder import compile as compiler
+from trtsafe.builder.evaluate import Evaluator
+from trtsafe.pytorch import building, calls
+from trtsafe.runtime.results import pack
+
+import pytest
+import torch
+
+_graphs = {}  # by plan
+
+
+@pytest.fixture(autouse=True)
+def builds(monkeypatch, tmp_path):
+    """The graphs that go to TensorRT. Without a GPU, each then runs on the CPU in its engine's place."""
+    monkeypatch.setenv("TRTSAFE_CACHE", str(tmp_path / "cache"))
+    sources, real = [], compiler.compile_plan
+
+    def remembering(source, *rest):
+        plan = real(source, *rest)
+        sources.append(source)
+        _graphs[plan] = None if trtsafe.has_gpu() else Evaluator(source)
+        return plan
+
+    def call(engine, *tensors):
+        engine.signature.choose_profile([tuple(tensor.shape) for tensor in tensors], {})
+        try:
+            results = _graphs[engine.plan]([tensor.detach().numpy() for tensor in tensors])
+        except Exception as error:
+            raise trtsafe.InputError(f"The inputs' shapes do not fit each other or the model. {error}") from error
+        return pack([spec.name for spec in engine.outputs], [torch.tensor(result) for result in results])
+
+    monkeypatch.setattr(compiler, "compile_plan", remembering)
+    if not trtsafe.has_gpu():
+        monkeypatch.setattr(trtsafe.Engine, "__call__", call)
+        monkeypatch.setattr(calls, "is_on_gpu", lambda *_: True)
+        monkeypatch.setattr(building, "pays", lambda *_: True)
+    yield sources
+    _graphs.clear()
+
+
+@pytest.fixture
+def any_engine_pays(monkeypatch):
+    """For models so small that torch may well be faster."""
+    monkeypatch.setattr(building, "pays", lambda *_: True)

@@ -1,0 +1,245 @@
+"""A module that is compiled without examples learns from its calls."""
+
+import copy
+import gc
+import logging
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import trtsafe
+from trtsafe.builder import compile as compiler
+from trtsafe.pytorch import building, demand
+
+import pytest
+import torch
+import torch.nn.functional as F
+from models import Function
+from torch import nn
+from twins import DEVICE, Scaled, assert_agree, compiled, mlp, reloaded, rows, served, settle
+
+pytestmark = pytest.mark.usefixtures("any_engine_pays")
+
+
+def test_a_shape_that_repeats_gets_a_fixed_engine_at_its_third_call(builds, capfd):
+    model, x = mlp(), rows()
+    fast = compiled(model, progress=None)
+    for _ in range(2):
+        fast(x)
+    assert builds == []
+    settle(fast, model, x, calls=1)
+    assert [str(spec) for spec in trtsafe.engines(fast)[""].inputs] == ["input: float32 (4, 64)"]
+    assert "Building Sequential" in capfd.readouterr().err
+    report = trtsafe.report(fast)
+    assert (report.engine_calls, report.torch_calls) == (1, 3)
+    assert "An engine for input float32 (4, 64) served 1 calls." in str(report)
+
+
+def test_shapes_that_vary_get_a_generous_range_and_each_is_compared_once(builds):
+    model = mlp()
+    fast = compiled(model)
+    for length in range(20, 28):
+        fast(rows(4, length, 64))
+    assert trtsafe.engines(fast)[""].profiles == ({"input": ((1, 1, 64), (4, 32, 64), (4, 64, 64))},)
+    x = rows(1, 50, 64)
+    with served(fast, 0):
+        fast(x)
+    settle(fast, model, x, calls=0)
+    assert len(builds) == 1
+
+
+def test_a_range_that_the_model_cannot_take_is_narrowed():
+    model = Function(lambda x, layer: layer(x) + layer.weight[: x.size(0)], nn.Linear(64, 64))
+    fast = compiled(model)
+    for length in range(40, 48):
+        fast(rows(length, 64))
+    settle(fast, model, rows(44, 64), calls=1)
+
+
+def test_a_stray_shape_gets_no_engine_until_it_has_cost_a_build(builds, monkeypatch):
+    model, usual, stray = mlp(), rows(), rows(3, 64)
+    fast = compiled(model)
+    settle(fast, model, usual)
+    for x in [usual, stray, stray] * 30:
+        fast(x)
+    assert len(builds) == 1
+    monkeypatch.setattr(demand, "BUILD_SECONDS", 0)
+    settle(fast, model, stray, calls=1)
+
+
+def test_work_that_moves_to_other_shapes_is_followed(builds):
+    model = mlp()
+    fast = compiled(model)
+    for size, calls in ((4, 3), (6, 12), (9, 48), (7, 1)):
+        settle(fast, model, rows(size, 64), calls=calls)
+    assert len(builds) == 3
+
+
+def test_weights_that_keep_changing_cause_ever_fewer_builds(builds):
+    model, x = Scaled(), rows()
+    fast = compiled(model)
+    for step in range(30):
+        fast.scale = model.scale = step + 1.0
+        for _ in range(5):
+            assert_agree(fast(x), model(x))
+    assert len(builds) == 4
+
+
+def test_each_form_of_call_gets_its_engine():
+    model, x = Function(lambda x, step, layer: layer(x) * step, nn.Linear(64, 64)), rows()
+    fast, steps = compiled(model), [torch.tensor(step, device=DEVICE) for step in (3, 2.5)]
+    for step in steps:
+        settle(fast, model, x, step)
+    settle(fast, model, x, steps[0], calls=0)
+    assert list(trtsafe.engines(fast)) == ["", "#2"]
+
+
+def test_a_second_run_of_the_program_builds_nothing(builds):
+    model = mlp()
+    for _ in range(2):
+        fast = compiled(model, precision="fp16")
+        for length in range(20, 30):
+            fast(rows(length, 64))
+        settle(fast, model, rows(25, 64), calls=1, tolerance=1e-2)
+        assert len(builds) == 1
+
+
+@pytest.mark.parametrize("failure", [trtsafe.BuildError("No kernel."), MemoryError("No kernel.")])
+def test_a_build_that_fails_does_not_fail_the_call(monkeypatch, caplog, failure):
+    def fail(*_):
+        raise failure
+
+    monkeypatch.setattr(compiler, "compile_plan", fail)
+    model, x = mlp(), rows()
+    fast = compiled(model)
+    with caplog.at_level(logging.WARNING, "trtsafe"), served(fast, 0):
+        for _ in range(20):
+            assert_agree(fast(x), model(x), 0)
+    assert caplog.messages == ["trtsafe: torch runs Sequential. No kernel."]
+
+
+def test_an_engine_that_is_no_faster_is_dropped(monkeypatch, builds):
+    monkeypatch.setattr(building, "pays", lambda *_: False)
+    fast = compiled(Scaled())
+    with served(fast, 0):
+        for _ in range(60):
+            fast(rows())
+    assert (trtsafe.engines(fast), len(builds), "no faster" in str(trtsafe.report(fast))) == ({}, 1, True)
+
+
+def test_a_size_that_the_export_froze_cannot_bite():
+    model = Function(lambda x, layer: (layer(x) / len(x), len(x) > 4), nn.Linear(64, 64))
+    fast = compiled(model, [rows()], shapes={"*": ((1,), (4,), (8,))})
+    for size in (2, 8, 4) * 3:
+        x = rows(size, 64)
+        assert_agree(fast(x), model(x))
+    assert "At the shapes (2, 64): The result '0' has a relative error" in str(trtsafe.report(fast))
+
+
+def test_a_python_result_is_that_of_each_shape_and_the_callers_own():
+    lock = threading.Lock()
+    model = Function(lambda x, layer: (layer(x), x.shape[0] > 4, set(), lock), nn.Linear(64, 4))
+    fast = compiled(model, [rows()], shapes={"*": ((1,), (4,), (8,))})
+    for size in (6, 4):
+        for _ in range(2):
+            fast(rows(size, 64))[2].add("the caller's own")
+        settle(fast, model, rows(size, 64), calls=0)
+
+
+def test_a_unet_is_one_engine_for_the_sizes_that_it_agrees_on():
+    class UNet(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.down, self.up = nn.Conv2d(3, 8, 3, 2, 1), nn.Conv2d(8, 3, 3, padding=1)
+
+        def forward(self, x):
+            size = {"size": x.shape[2:]} if x.shape[-1] % 2 else {"scale_factor": 2.0}
+            return x + self.up(F.interpolate(self.down(x), **size))
+
+    model = UNet()
+    fast = compiled(model, [rows(1, 3, 16, 16)], shapes=[((1, 3, 8, 8), (1, 3, 16, 16), (1, 3, 32, 32))])
+    assert list(trtsafe.engines(fast)) == [""]
+    for x in [rows(1, 3, 9, 9)] * 3:
+        assert_agree(fast(x), model(x))
+    settle(fast, model, rows(1, 3, 24, 24), calls=1)
+
+
+def test_saving_and_copying_keep_what_was_learnt(monkeypatch):
+    model, x = Scaled(), rows()
+    fast = compiled(model)
+    for scale in (1.0, 2.0):
+        fast.scale = model.scale = scale
+        settle(fast, model, x)
+    monkeypatch.setattr(building, "build", None)
+    for twin in (reloaded(fast), copy.deepcopy(fast)):
+        for scale in (2.0, 1.0):
+            twin.scale = model.scale = scale
+            settle(twin, model, x, calls=0)
+        twin.net[0].weight.data.zero_()
+        assert not torch.allclose(twin(x), fast(x) / 2)
+
+
+def test_other_threads_are_served_during_a_build(monkeypatch, builds):
+    model, is_building, may_finish = mlp(), threading.Event(), threading.Event()
+    fast, real = compiled(model), compiler.compile_plan
+
+    def slowly(*arguments):
+        is_building.set()
+        assert may_finish.wait(60)
+        return real(*arguments)
+
+    def work(count):
+        for x in (rows() for _ in range(count)):
+            assert_agree(fast(x), model(x))
+
+    monkeypatch.setattr(compiler, "compile_plan", slowly)
+    with ThreadPoolExecutor(5) as threads:
+        builder = threads.submit(work, 3)
+        assert is_building.wait(60)
+        list(threads.map(work, [10] * 4))
+        may_finish.set()
+        list(threads.map(work, [50] * 4))
+        builder.result()
+        with served(fast):
+            list(threads.map(work, [20] * 5))
+    assert len(builds) == 1
+
+
+def test_weights_that_change_during_a_build_do_not_get_its_engine(monkeypatch):
+    model, x, real = mlp(), rows(), building.build
+    fast, first = compiled(model), copy.deepcopy(model.state_dict())
+
+    def disturbed(*arguments):
+        monkeypatch.setattr(building, "build", real)
+        fast[0].weight.mul_(1.002)
+        return real(*arguments)
+
+    monkeypatch.setattr(building, "build", disturbed)
+    for _ in range(3):
+        fast(x)
+    fast.load_state_dict(first)
+    settle(fast, model, x, tolerance=1e-5)
+
+
+def test_it_is_freed_with_its_engines():
+    fast = compiled(mlp(), [rows()])
+    fast(rows())
+    watched = weakref.ref(fast[0].weight), weakref.ref(trtsafe.engines(fast)[""])
+    del fast
+    gc.collect()
+    assert [reference() for reference in watched] == [None, None]
+
+
+@pytest.mark.parametrize("examples", [None, [rows()]])
+def test_a_mistake_in_the_options_shows_at_once(examples, builds):
+    for options, message in [
+        ({"precision": "fp16", "keep_fp32": "nte.0"}, "no submodule, node or operator 'nte.0'. Did you mean 'net.0'"),
+        ({"precision": "half"}, "not one of"),
+        ({"tolerance": -1}, "must be 0 or more"),
+        ({"parts": ["neck"]}, "parts= names 'neck'"),
+    ]:
+        with pytest.raises(trtsafe.BuildError, match=message):
+            compiled(Scaled(), examples, **options)
+    with pytest.raises(trtsafe.BuildError, match="needs examples"):
+        compiled(Scaled(), fallback=False)
+    assert builds == []

@@ -1,0 +1,222 @@
+"""Learns from a module's calls in torch: what they change, which engine agrees with them, and when to build one."""
+
+from __future__ import annotations
+
+import threading
+import time
+from contextlib import nullcontext
+from typing import Any, Callable, NamedTuple
+
+from .. import trees
+from ..builder.subject import Arguments, named_arguments
+from ..errors import BuildError, TrtsafeError
+from . import building, copies
+from .calls import Call
+from .demand import Demand, NamedShapes, Refusal, remember
+from .effects import Observer, carries_state
+from .recipe import Recipe
+from .routes import Route, Substitute
+from .snapshot import Change, Snapshot
+from .states import History, State
+
+COMPARING = "It is compared with its engine, as at each first call of a kind."
+WAITING = "It is waiting until an engine would pay."
+FAILED = "Its engine has failed on some calls."
+_MOST_ENGINES = 8  # for one set of weights
+Run = Callable[[bool], Any]  # makes a call in torch. The argument tells whether an engine will be held to its result
+
+
+class Lesson(NamedTuple):
+    """What came of a call in torch."""
+
+    result: Any
+    reason: str  # why torch served it
+    detail: str = ""
+    route: Route | None = None  # for the next such call
+
+
+class _Outcome(NamedTuple):
+    result: Any
+    seconds: float
+    changes: list[Change]
+    after: State
+
+
+class Learner:
+    """Knows a module's states, and the engines for each.
+
+    Attributes:
+        carriers: The types of arguments that carry state from call to call. torch serves all calls with one.
+        first_calls: How many calls were the first of their form in a family of states.
+        error: Why the builder has failed on the examples, if it has.
+    """
+
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe, self.history = recipe, History()
+        self.carriers: set[type] = set()
+        self.error: Exception | None = None
+        self.first_calls = 0
+        self._builds, self._changes_itself = 0, False
+        self._building = threading.Lock()
+
+    def refusal(self, state: State, call: Call) -> Refusal | None:
+        """Why no engine can serve such a call in this state, as far as is known."""
+        obstacle = call.obstacle or (state.snapshot and state.snapshot.obstacle)
+        if self.recipe.is_split:
+            obstacle = "parts= names its parts."
+        return Refusal(obstacle) if obstacle else state.family.demand_for(call).refusal
+
+    def observe(self, module: Any, state: State, call: Call, run: Run) -> Lesson:
+        """Has `run` serve the call in torch, and learns what there is to learn from it."""
+        is_possible = not self.refusal(state, call)
+        substitute = state.untried(call) if is_possible else None
+        wants_build = is_possible and not substitute and self._is_due(state, state.family.demand_for(call), call)
+        if wants_build and self._building.acquire(blocking=False):  # other threads go on in torch meanwhile
+            try:
+                return self._build_after(module, state, call, run)
+            finally:
+                self._building.release()
+        outcome = self._run(module, state, call, run, is_compared=bool(substitute))
+        if not substitute or self.refusal(state, call):
+            return self._count(module, state, call, outcome)
+        if outcome.after is not state and call.key not in state.followed:  # the next such call will be followed
+            return Lesson(outcome.result, COMPARING)
+        return self._compare(module, state, call, outcome, substitute)
+
+    def _is_due(self, state: State, demand: Demand, call: Call) -> bool:
+        if self.recipe.obstacle(call, state.family.substitutes) or len(state.family.substitutes) >= _MOST_ENGINES:
+            return False
+        if self.recipe.is_rehearsing:
+            return demand.is_ripe or not self.recipe.name
+        return demand.is_due(call.key, self._builds)
+
+    def _run(
+        self, module: Any, state: State, call: Call, run: Run, is_compared: bool, builds: bool = False
+    ) -> _Outcome:
+        """Makes the call, and looks for its effects: closely if an engine is to serve such calls from now on."""
+        demand, before = state.family.demand_for(call), state.snapshot or Snapshot(module)
+        follows_values = builds or (self._changes_itself and call.key not in state.followed)
+        observer = Observer(before, call, follows_values) if is_compared or follows_values or demand.is_new else None
+        self.first_calls += demand.is_new
+        demand.is_new, start = False, time.perf_counter()
+        with observer.watching() if observer else nullcontext():
+            result = run(is_compared)
+        seconds = time.perf_counter() - start
+        changes = before.changes() if observer or not before.holds() else []
+        obstacle = None
+        if observer:
+            changed = observer.changed_arguments()
+            self.carriers = self.carriers | {type(argument) for argument in changed if carries_state(argument)}
+            obstacle = "It changes an argument in place." if changed else observer.obstacle(module, changes)
+        if obstacle:
+            demand.refusal = Refusal(obstacle)
+        elif follows_values:
+            remember(state.followed, call.key, None)
+        after = state
+        if changes:
+            family = state.family if call.key in state.followed else None
+            after = self.history.find(module, family, is_known_to_differ=True)
+            self._changes_itself |= after is not state
+        return _Outcome(result, seconds, changes, after)
+
+    def _count(self, module: Any, state: State, call: Call, outcome: _Outcome) -> Lesson:
+        """Adds a call that no engine could take to the demand for one."""
+        refusal, demand, substitutes = (
+            self.refusal(state, call),
+            state.family.demand_for(call),
+            state.family.substitutes,
+        )
+        if refusal:
+            return Lesson(outcome.result, refusal.reason)
+        unwanted = self.recipe.obstacle(call, state.family.substitutes)
+        if not unwanted:
+            if call.key not in demand.shapes and demand.has_room():
+                demand.shapes[call.key] = _named_shapes(module, call)
+            demand.sample = demand.sample or (call.key, copies.copy_of(Arguments(call.args, call.kwargs)))
+            demand.add(call.key, outcome.seconds, sum(substitute.calls for substitute in substitutes))
+        failures = (state.failures.get((call.key, substitute.token)) for substitute in reversed(substitutes))
+        failure = next(filter(None, failures), None)
+        if failure:
+            return Lesson(outcome.result, FAILED, failure)
+        return Lesson(outcome.result, unwanted or WAITING)
+
+    def _compare(self, module: Any, state: State, call: Call, outcome: _Outcome, substitute: Substitute) -> Lesson:
+        """Gives the call's key a route, if the engine agrees with torch."""
+        try:
+            route = Route(substitute, outcome.result)
+            route.require_agreement(call, outcome.result, substitute.tolerance)
+        except TrtsafeError as error:
+            remember(state.failures, (call.key, substitute.token), f"At the shapes {call}: {error}")
+            return self._count(module, state, call, outcome)
+        if outcome.after is not state:
+            route.writes, route.after = outcome.changes, outcome.after
+        return Lesson(outcome.result, COMPARING, route=remember(state.routes, call.key, route))
+
+    def _build_after(self, module: Any, state: State, call: Call, run: Run) -> Lesson:
+        """A failure to build never reaches the caller. It becomes the reason why torch serves this form of call."""
+        demand, borrowed = state.family.demand_for(call), state.snapshot or Snapshot(module)
+        try:
+            frozen = copies.frozen(module)
+        except BuildError as error:
+            demand.refusal = Refusal(str(error))
+        outcome = self._run(module, state, call, run, is_compared=True, builds=True)
+        if demand.refusal:
+            return self._count(module, state, call, outcome)
+        self.history.release(keeping=(state.family,))
+        try:
+            substitute = self._first_that_builds(frozen, demand, call, has_changed=outcome.after is not state)
+        except Exception as error:
+            demand.refusal = Refusal(str(error), allows_parts=not isinstance(error, building.FINAL))
+            if self.recipe.is_rehearsing and not isinstance(error, building.HasEffects):
+                self.error = error.with_traceback(None)
+            return self._count(module, state, call, outcome)
+        self._builds += 1
+        demand.note_build()
+        if not borrowed.weights_hold():  # another thread has written to them meanwhile
+            return Lesson(outcome.result, WAITING)
+        if self.recipe.is_rehearsing and self.recipe.templates is not None:
+            self.recipe.templates.append(substitute)
+        lesson = self._compare(module, state, call, outcome, substitute)
+        if lesson.route and self.recipe.templates is None and not building.pays(lesson.route, borrowed, frozen, call):
+            state.routes.pop(call.key, None)
+            demand.refusal = Refusal("Its engine was no faster than torch.", allows_parts=False)
+            return Lesson(outcome.result, demand.refusal.reason)
+        state.family.substitutes.append(substitute)
+        return lesson
+
+    def _first_that_builds(self, frozen: Any, demand: Demand, call: Call, has_changed: bool) -> Substitute:
+        latest, shapes = Arguments(call.args, call.kwargs), _named_shapes(frozen, call)
+        demand.shapes.setdefault(call.key, shapes)
+        building.Forward(frozen, latest, checks_sizes=False).require_no_effects()
+        failure = BuildError()
+        for options in self.recipe.attempts(frozen, call, demand, shapes):
+            examples = latest
+            if self.recipe.templates is None and options["shapes"] and demand.sample and demand.sample[0] != call.key:
+                # A module that caches something for its last shape only computes it, in a trace, for another.
+                examples, other = (latest, demand.sample[1]) if has_changed else (demand.sample[1], latest)
+                options = {**options, "samples": [other]}
+            try:
+                return building.build(building.Forward(frozen, examples, not self.recipe.fallback), options)
+            except building.FINAL:
+                raise
+            except BuildError as error:
+                failure = error.with_traceback(None)
+        raise failure
+
+    def sufficient_engines(self, module: Any) -> list[Substitute]:
+        """The engines for the module's present state, if all of its calls so far can do with those."""
+        families = [family for family in self.history.families() if family.substitutes]
+        if len(families) != 1 or self.history.find(module).family is not families[0]:
+            return []
+        return [] if any(demand.refusal for demand in families[0].demands.values()) else families[0].substitutes
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_building": None, "carriers": set(), "error": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _building=threading.Lock())
+
+
+def _named_shapes(module: Any, call: Call) -> NamedShapes:
+    arguments = named_arguments(module, Arguments(call.args, call.kwargs))[0]
+    return {name: tuple(tensor.shape) for name, tensor in trees.flatten(arguments)[1]}

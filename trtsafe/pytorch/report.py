@@ -1,0 +1,84 @@
+"""`report` and `engines`: what runs where in a compiled module, and why."""
+
+from __future__ import annotations
+
+from typing import Mapping, NamedTuple
+
+from ..kinds import Module
+from ..runtime.engine import Engine
+from ..runtime.signature import Signature
+from .dispatcher import Dispatcher
+from .objects import wrappers
+from .sealed import Sealed
+
+
+class Report(NamedTuple):
+    """The calls of a compiled module so far. Print it to see what runs where.
+
+    Attributes:
+        engine_calls: The calls that engines served, wholly or in parts.
+        torch_calls: Those that torch served alone.
+        lines: For the whole, whose name is "", and for each part: its engines, and each reason why torch ran.
+    """
+
+    engine_calls: int
+    torch_calls: int
+    lines: Mapping[str, list[str]]
+
+    def __repr__(self) -> str:
+        text = [f"Engines served {self.engine_calls} calls, and torch {self.torch_calls}."]
+        for name, lines in self.lines.items():
+            text += [f"{name or 'The whole'}:", *("  " + line.replace("\n", "\n    ") for line in lines)]
+        return "\n".join(text)
+
+
+def report(module: Module) -> Report:
+    """Tells how many calls engines and torch have served, what runs where, and why.
+
+    Args:
+        module: What `compile` returned, or any module that holds such.
+    """
+    dispatchers, sealed = wrappers(module, Dispatcher), wrappers(module, Sealed)
+    lines: dict[str, list[str]] = {}
+    for name, dispatcher in dispatchers.items():
+        substitutes = [each for family in dispatcher.learner.history.families() for each in family.substitutes]
+        lines[name] = [f"An engine for {_takes(each.signature)} served {each.calls} calls." for each in substitutes]
+        for reason, (detail, count) in list(dispatcher.reasons.items()):
+            lines[name].append(f"torch ran {count} calls: {reason} {detail}".rstrip())
+    for name, wrapper in sealed.items():
+        takes = " or ".join(_takes(engine.signature) for engine, _ in wrapper.forms)
+        lines[name] = [f"An engine for {takes} served {wrapper.engine_calls} calls, without a fallback."]
+    return Report(
+        sum(each.engine_calls for each in dispatchers.values())
+        + max((each.engine_calls for each in sealed.values()), default=0),
+        sum(each.torch_calls for each in dispatchers.values()),
+        {name: each for name, each in lines.items() if each},
+    )
+
+
+def _takes(signature: Signature) -> str:
+    def shapes(name: str, fixed: object) -> str:
+        ranges = [f"{profile[name][0]} to {profile[name][2]}" for profile in signature.profiles if name in profile]
+        return " or ".join(ranges) or str(fixed)
+
+    return ", ".join(f"{spec.name} {spec.dtype} {shapes(spec.name, spec.shape)}" for spec in signature.inputs)
+
+
+def engines(module: Module) -> dict[str, Engine]:
+    """The engines within a module, by the name of the submodule that each stands for. The whole's name is "".
+
+    Where a submodule has several, this is the first for the weights that it was last called with, and the others have
+    names such as "#2" and "decoder#2".
+
+    Args:
+        module: What `compile` returned, or any module that holds such or a `TRTModule`.
+    """
+    dispatchers, sealed, found = wrappers(module, Dispatcher), wrappers(module, Sealed), {}
+    for name, part in module.named_modules():
+        own = [engine for engine, _ in sealed[name].forms] if name in sealed else [vars(part).get("runner")]
+        if name in dispatchers:
+            families = reversed(dispatchers[name].learner.history.families())
+            own = [substitute.engine for family in families for substitute in family.substitutes]
+        for number, engine in enumerate((each for each in own if isinstance(each, Engine)), 1):
+            found[f"{name}#{number}" if number > 1 else name] = engine
+    return found
