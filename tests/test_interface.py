@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import trtsafe
-from trtsafe.builder.pipeline import BuildOptions
+from trtsafe.builder.settings import BuildOptions
 from trtsafe.torch2trt import TRTModule, torch2trt
 
 import pytest

@@ -13,8 +13,7 @@ __version__ = "0.2.0"
 
 TYPE_CHECKING = False  # importing `typing` would take most of the start-up budget
 if TYPE_CHECKING:
-    from .builder.checking import verify
-    from .builder.pipeline import build
+    from .building import build
     from .loader.activation import activate, configure, status
     from .pytorch.compile import compile
     from .pytorch.report import engines, report
@@ -22,6 +21,7 @@ if TYPE_CHECKING:
     from .runtime.engine import Engine, load
     from .runtime.timing import benchmark
     from .torch2trt import wrap
+    from .verifying import verify
 
 __all__ = [
     "BuildError",
@@ -52,11 +52,11 @@ _HOMES = {
     "Engine": "runtime.engine",
     "load": "runtime.engine",
     "benchmark": "runtime.timing",
-    "build": "builder.pipeline",
+    "build": "building",
     "compile": "pytorch.compile",
     "engines": "pytorch.report",
     "report": "pytorch.report",
-    "verify": "builder.checking",
+    "verify": "verifying",
     "wrap": "torch2trt",
 }
 FLAVOURS = ("tensorrt", "tensorrt_rtx", "tensorrt_lean", "tensorrt_dispatch")

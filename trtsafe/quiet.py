@@ -13,18 +13,23 @@ class _OnThread:
 
     def __init__(self) -> None:
         self.thread: int | None = threading.get_ident()
+        self.heard: list[str] = []
 
     def match(self, message: str) -> bool:
+        if self.thread == threading.get_ident():
+            self.heard.append(message)
         return self.thread == threading.get_ident()
 
 
 @contextmanager
-def no_warnings(category: type[Warning] = Warning) -> Iterator[None]:
+def no_warnings(category: type[Warning] = Warning) -> Iterator[list[str]]:
+    """Yields a list, which collects the messages."""
     condition = _OnThread()
     entry = ("ignore", condition, category, None, 0)
     warnings.filters.insert(0, entry)  # type: ignore[attr-defined]
+    warnings._filters_mutated()  # type: ignore[attr-defined]  # or one that was shown before would not come again
     try:
-        yield
+        yield condition.heard
     finally:
         condition.thread = None  # another thread may have copied the filters meanwhile
         with suppress(ValueError):

@@ -3,13 +3,14 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import trtsafe
+from trtsafe.builder import cache, job
 
 import models
 import numpy as np
 import onnx
 import pytest
 import torch
-from support import onnx_model, output_of, python
+from support import onnx_model, output_of, python, script
 
 X = torch.ones(1, 256)
 
@@ -27,6 +28,51 @@ def test_a_second_build_comes_from_the_cache_until_a_weight_changes(compiles):
     model[1] = torch.nn.Tanh()
     trtsafe.build(model, [X])
     assert len(compiles) == 3
+
+
+PROGRAM = """
+    import trtsafe, torch
+    from trtsafe.builder import job
+    from trtsafe.pytorch import module_build
+
+    class Model(torch.nn.Linear):
+        def forward(self, x):
+            return self.finish(super().forward(x)) * (FACTOR if x.shape[0] > 4 else 1)
+
+    torch.manual_seed(0)
+    model, work = Model(8, 8), set()
+    model.finish = torch.nn.functional.gelu
+    for home, name in ((job, "check"), (module_build, "vet")):
+        setattr(home, name, lambda *args, name=name, real=getattr(home, name): work.add(name) or real(*args))
+    check = trtsafe.build(model, [torch.rand(2, 8)], shapes=[((1, 8), (2, 8), (8, 8))], precision="fp16").check
+    print(sorted(work), check)
+"""
+
+
+def test_a_second_start_checks_nothing_again_unless_the_code_has_changed(compiles, tmp_path):
+    first, second = (output_of(script(tmp_path, PROGRAM.replace("FACTOR", "1"))) for _ in range(2))
+    assert first.startswith("['check', 'vet']")
+    assert second == first.replace("['check', 'vet']", "[]")
+    assert "frozen a size" in script(tmp_path, PROGRAM.replace("FACTOR", "2")).stderr  # though the graph is the same
+
+
+def test_other_data_or_another_tolerance_is_checked_anew_and_under_no_lock(compiles, monkeypatch):
+    checks, real = [], job.check
+    trtsafe.build(models.mlp(), [X], precision="fp16")
+    monkeypatch.setattr(cache, "building", None)
+    monkeypatch.setattr(job, "check", lambda *arguments: checks.append(None) or real(*arguments))
+    for examples, options, count in (([X], {}, 0), ([X * 2], {}, 1), ([X], {"tolerance": 0.02}, 2), ([X * 2], {}, 2)):
+        assert trtsafe.build(models.mlp(), examples, precision="fp16", **options).check
+        assert (len(checks), len(compiles)) == (count, 1)
+
+
+def test_an_engine_that_is_refused_is_not_built_again(compiles):
+    counts = []
+    for _ in range(2):
+        with pytest.raises(trtsafe.BuildError, match="is wrong"):
+            trtsafe.build(models.mlp(), [X], precision="fp16", tolerance=1e-9)
+        counts.append(len(compiles))
+    assert counts[0] == counts[1]
 
 
 def test_every_option_is_in_the_key(compiles):

@@ -5,9 +5,9 @@ import sys
 
 import trtsafe
 from trtsafe import optional
-from trtsafe.builder.evaluate import Evaluator
-from trtsafe.builder.measure import error_of
-from trtsafe.builder.verify import TOLERANCES
+from trtsafe.builder.check.rule import Rule
+from trtsafe.builder.onnx.evaluate import Evaluator
+from trtsafe.pytorch.subject import Reference
 from trtsafe.runtime import api
 
 import models
@@ -46,9 +46,14 @@ WRONG = {
 @pytest.mark.parametrize("name", WRONG)
 def test_a_wrong_part_shows_beside_large_ones(name):
     got, expected = WRONG[name]
-    assert error_of(got, expected).size > TOLERANCES["fp16"]
-    rounded = expected * (1 + 1e-3 * random.standard_normal(expected.shape)) if expected.dtype == float else expected
-    assert error_of(rounded, expected).size < TOLERANCES["fp16"]
+    rounded, noisy = (with_noise(expected, size) for size in (1e-3, 4e-3))
+    for rule in (Rule("fp16"), Rule("fp16", 0.03)):
+        assert rule.judge(got, expected, lambda _: noisy).fault
+        assert not rule.judge(rounded, expected, lambda _: noisy).fault
+
+
+def with_noise(values, size):
+    return values * (1 + size * random.standard_normal(values.shape)) if values.dtype == float else values
 
 
 def wide():
@@ -57,7 +62,6 @@ def wide():
 
 GOOD = {
     "topk": lambda: Function(lambda x, layer: layer(x).topk(100), wide()),
-    "topk of ties": lambda: Function(lambda x, layer: layer(x).relu().neg().topk(5)[1], wide()),
     "rows by topk": lambda: Function(lambda x, layer: layer(x).T[layer(x)[0].topk(200)[1]], wide()),
     "argmax": lambda: Function(lambda x, layer: (layer(x) + 30).argmax(-1), wide()),
     "a threshold": lambda: Function(lambda x, layer: layer(x) > 1.9, wide()),
@@ -70,9 +74,23 @@ GOOD = {
 def test_ties_and_outputs_near_zero_are_no_faults(name):
     torch.manual_seed(0)
     model = GOOD[name]()
-    for _ in range(6):  # the engine is cached, and the check runs anew
+    for _ in range(6):  # the engine is cached, and other data is checked anew
         check = half(model, [torch.randn(32, 64)]).check
         assert (check.kept_fp32, check.notes) == ((), ())
+
+
+def test_exact_ties_may_be_broken_either_way_and_the_check_says_so():
+    model = Function(lambda x, layer: layer(x).relu().neg().topk(5)[1], wide())
+    with pytest.warns(RuntimeWarning, match="turns on exact ties .* values were not compared"):
+        assert half(model, [torch.randn(32, 64)]).check.kept_fp32 == ()
+
+
+def test_a_channel_near_zero_costs_one_more_run_of_the_source(monkeypatch):
+    model, runs, real = nn.Sequential(models.mlp(), nn.Linear(10, 64)), [], Reference.__call__
+    model[1].weight.data[0], model[1].bias.data[0] = 1e-7, 0
+    monkeypatch.setattr(Reference, "__call__", lambda *arguments: runs.append(arguments[2:]) or real(*arguments))
+    check = half(model, [torch.randn(32, 256)], cache=False).check
+    assert (check.kept_fp32, sum(map(any, runs)) <= len(check.errors) + 1) == ((), True)
 
 
 class Cancelling(nn.Module):
@@ -145,7 +163,7 @@ class Padding(nn.Module):
 def test_a_fault_on_padding_is_an_error_although_the_example_has_none(typed, monkeypatch):
     examples = [torch.rand(4, 64), torch.ones(4, 64)]
     assert "with padding" in half(Padding(), examples).check.errors
-    useless = "trtsafe.builder.repair.attempts", lambda source, _: [{source.model.graph.node[-1].name}]
+    useless = "trtsafe.builder.onnx.repair.attempts", lambda source, _: [{source.model.graph.node[-1].name}]
     monkeypatch.setattr(*useless)
     with pytest.raises(trtsafe.BuildError, match="is wrong with padding"):
         half(Padding(), examples, cache=False)
@@ -168,7 +186,7 @@ def test_where_nothing_helps_the_first_wrong_layer_is_named():
 
 def test_the_check_tells_what_it_did():
     engine = half(models.mlp(), [torch.randn(2, 256)], shapes=[((1, 256), (2, 256), (8, 256))])
-    sizes = [f"at the shapes [({size}, 256)]" for size in (1, 3, 8)]
+    sizes = [f"at the shapes [({size}, 256)]" for size in (1, 8, 3)]
     assert list(engine.check.errors) == ["on the examples", "on random values", *sizes]
     assert (engine.check.ran, engine.check.tolerance) == ("engine" if trtsafe.has_gpu() else "graph", 0.03)
     assert 0 < engine.check.worst < 0.03
@@ -177,9 +195,9 @@ def test_the_check_tells_what_it_did():
 
 
 def test_an_engine_that_could_not_be_checked_warns():
-    text = "g (int32[4] x) => (float[4] y) { i = Add(x, k) y = Gather(t, i) }"  # only TensorRT lets this index pass
+    text = "g (int32[4] x) => (int32[4] y) { i = Add(x, k) y = Gather(t, i) }"  # only TensorRT lets this index pass
     with pytest.warns(RuntimeWarning, match="is not checked"):
-        assert not trtsafe.build(onnx_model(text, k=np.array(9, np.int32), t=np.ones(2, np.float32))).check
+        assert not trtsafe.build(onnx_model(text, k=np.array(9, np.int32), t=np.ones(2, np.int32))).check
 
 
 def test_the_graph_runs_without_onnx_runtime(typed, compiles, monkeypatch):

@@ -5,7 +5,7 @@ import io
 import pickle
 
 import trtsafe
-from trtsafe.builder.evaluate import Evaluator
+from trtsafe.builder.onnx.evaluate import Evaluator
 from trtsafe.torch2trt import (
     Flattener,
     FolderDataset,

@@ -4,7 +4,7 @@ import copy
 import itertools
 
 import trtsafe
-from trtsafe.builder.evaluate import Evaluator
+from trtsafe.builder.onnx.evaluate import Evaluator
 
 import models
 import numpy as np

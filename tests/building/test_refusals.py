@@ -3,7 +3,7 @@
 import dataclasses
 import warnings
 from collections import OrderedDict
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 
 import trtsafe
 from trtsafe.runtime import api
@@ -41,7 +41,34 @@ def a_branch_that_begins_with_an_assert(x):
     return x + 1
 
 
+def two_flags(x):
+    is_negative = bool(x.min() < 0)
+    is_large = bool(x.max() > 10)
+    return x / 255 if is_negative and is_large else x
+
+
+def caught(x):
+    try:
+        assert x.max() < 10
+    except AssertionError:
+        return x / 255
+    return x
+
+
+def caught_further_out(x):
+    def require_small():
+        assert x.max().item() < 11
+
+    with suppress(AssertionError):
+        require_small()
+        return x
+    return x / 255
+
+
 FROZEN = {
+    "is_negative": two_flags,
+    "< 10": caught,
+    "< 11": caught_further_out,
     "any": lambda x: x * 0 if (x > 5).any() else x + 1,
     "numel": lambda x: x * 0 if x[x > 5].numel() else x + 1,
     "len": lambda x: x * 0 if len(torch.nonzero(x > 5)) else x + 1,
@@ -240,6 +267,26 @@ def test_a_star_gives_the_leading_axes_and_samples_give_ranges():
 def test_attributes_that_tensorrt_ignores(text, message):
     with pytest.raises(trtsafe.BuildError, match=message):
         build(onnx_model(text), check=False)
+
+
+def test_messages_name_the_cause():
+    with pytest.raises(trtsafe.BuildError, match=r"'x' of the ONNX model holds strings"):
+        build(onnx_model("g (string[2] x) => (string[2] y) { y = Identity(x) }"))
+
+    def final_state(x, lengths, lstm):
+        return lstm(nn.utils.rnn.pack_padded_sequence(x, lengths, batch_first=True))[1][0]
+
+    with pytest.raises(trtsafe.BuildError, match=r"a packed sequence .* For the final state"):
+        build(Function(final_state, nn.LSTM(4, 4, batch_first=True)), [torch.rand(3, 5, 4), torch.tensor([5, 3, 2])])
+    if not api.is_before(10):
+        with pytest.raises(trtsafe.BuildError, match="int8 is calibrated from an fp32 model"):
+            build(nn.Linear(2, 2).half(), [X.half()], precision="int8", calibration=[X.half()])
+
+
+def test_the_callers_autocast_stays_out_of_the_engine():
+    with torch.autocast("cpu"):
+        engine = build(nn.Linear(2, 2), [X])
+    assert (engine.outputs[0].dtype, engine.check.worst < 1e-5) == ("float32", True)
 
 
 def test_every_failure_is_a_build_error():

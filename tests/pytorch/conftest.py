@@ -1,6 +1,6 @@
 import trtsafe
 from trtsafe.builder import compile as compiler
-from trtsafe.builder.evaluate import Evaluator
+from trtsafe.builder.onnx.evaluate import Evaluator
 from trtsafe.pytorch import building, calls
 from trtsafe.runtime.results import pack
 

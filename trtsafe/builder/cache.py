@@ -91,7 +91,7 @@ def write(name: str, content: bytes) -> None:
     with suppress(OSError):
         entries = []
         for entry in os.scandir(_folder()):
-            if entry.name != name and re.fullmatch(r"[0-9a-f]{64}\.(plan|timing|kept)", entry.name):
+            if entry.name != name and re.fullmatch(r"[0-9a-f]{64}\.(plan|timing|kept|verdict)", entry.name):
                 with suppress(OSError):  # another process may be evicting too
                     entries.append((entry.stat().st_mtime, entry.stat().st_size, entry.name))
         for _, size, other in sorted(entries, reverse=True):

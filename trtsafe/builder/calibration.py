@@ -1,7 +1,8 @@
-"""The data from which int8 ranges are measured."""
+"""The user's batches as arrays, and the data from which int8 ranges are measured."""
 
 from __future__ import annotations
 
+from itertools import islice
 from typing import Any, Iterable, Mapping, Sequence
 
 import numpy as np
@@ -14,7 +15,23 @@ from .shapes import resized
 
 MOST_BATCHES = 100_000
 MOST_BYTES = 8 << 30
+_MOST_SAMPLES = 1000
 Batch = Sequence[Any]
+
+
+def batches_of(data: Any, input_count: int | None, what: str) -> list[Any]:
+    """One batch or an iterable of them, as a list."""
+
+    def is_array(value: Any) -> bool:
+        return inputs.is_tensor(value) or isinstance(value, np.ndarray)
+
+    is_arguments = isinstance(data, (list, tuple)) and len(data) == input_count and all(map(is_array, data))
+    if is_array(data) or isinstance(data, Mapping) or is_arguments:
+        return [data]
+    batches = list(islice(data, _MOST_SAMPLES + 1)) if isinstance(data, Iterable) and not isinstance(data, str) else []
+    if not 0 < len(batches) <= _MOST_SAMPLES:
+        raise BuildError(f"{what} takes from 1 to {_MOST_SAMPLES:,} batches, in a list or any other iterable.")
+    return batches
 
 
 def to_arrays(specs: Sequence[TensorSpec], batch: Any) -> list[Any]:

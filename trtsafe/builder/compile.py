@@ -13,9 +13,10 @@ from ..quiet import no_warnings
 from ..runtime import api, driver, dtypes, inputs
 from ..runtime.memory import Memory
 from ..runtime.signature import LONGEST_NAME, Profile, Signature, TensorSpec
-from . import cache, calibration, precision, progress, rewrite
+from . import cache, calibration, precision, progress
+from .onnx import rewrite
+from .onnx.source import Source
 from .settings import Settings
-from .source import Source
 
 # NVIDIA's plugins that take a library's handle from TensorRT.
 _HANDLE_USERS = {
@@ -136,7 +137,10 @@ def compile_plan(
             settings.hook(network, config)
             if not config.num_optimization_profiles:
                 _ranges(network, source, profiles, examples, lenient=False)
-        _name_network(network, config, source, ranges, request.precision)
+        try:
+            _name_network(network, config, source, ranges, request.precision)
+        except RuntimeError as error:  # how the bindings report an output whose shape TensorRT cannot work out
+            raise BuildError(f"{api.title()} cannot build {source.label}: {error}") from error
 
         with progress.monitored(config, source.label, show_progress), api.Listening() as heard:
             plan = builder.build_serialized_network(network, config)

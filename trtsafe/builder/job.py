@@ -1,28 +1,27 @@
-"""One build: export, rewrite, convert, compile, check and repair, through the cache."""
+"""One build: rewrite, convert, compile, check and repair, through the cache."""
 
 from __future__ import annotations
 
 import json
-import tempfile
 import warnings
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Callable, ContextManager, NamedTuple, Sequence
 
 from ..errors import BuildError, EngineError, InputError
 from ..runtime import api, driver, inputs
 from ..runtime.engine import Engine, device_index
-from ..runtime.results import Check
+from ..runtime.results import Check, unpack
 from ..runtime.signature import Profile, TensorSpec
-from . import cache, calibration, cases, checking, graphs, precision, repair, rewrite, typed
+from . import cache, calibration, precision
 from . import compile as compiler
-from .cases import Case
-from .settings import Settings, require_tolerance
-from .source import Source
-from .verify import Fault, Judge, Run
-
-if TYPE_CHECKING:
-    from .subject import Subject
+from .check.driver import Fault, Reference, Run, Verdict, check
+from .check.inputs import Case, is_within, propose
+from .check.rule import Rule
+from .onnx import graphs, repair, rewrite, typed
+from .onnx.evaluate import Evaluator
+from .onnx.source import Source
+from .settings import Settings, patterns, require_tolerance
 
 _MOST_WATCHED = 400  # values that a build to find the wrong layer returns
 _ADVICE = {
@@ -37,8 +36,28 @@ class TooImprecise(BuildError):
     """Building it in pieces would only split the error into some that each pass."""
 
 
+class Original(NamedTuple):
+    """What an engine has to agree with.
+
+    Attributes:
+        batches: The user's inputs for it, as arrays.
+        running: Opens it for the check.
+        identity: All that it has beyond the exported graph, for the key of a cached verdict.
+        blame: Raises if a fault is the export's. It gets the graph, run on the CPU.
+        checks_sizes: Whether to try sizes from all over each range.
+    """
+
+    batches: Sequence[Sequence[Any]]
+    running: Callable[[], ContextManager[Reference]]
+    identity: bytes = b""
+    blame: Callable[[Sequence[Fault], Run, Reference, Rule], None] | None = None
+    checks_sizes: bool = True
+
+
 @dataclass
 class Job:
+    """How to build, whatever the model."""
+
     settings: Settings
     calibration: Any = None
     check: bool = True
@@ -46,7 +65,13 @@ class Job:
     cache: bool = True
     progress: bool | None = None
     device: object = None
-    source: Source = field(init=False)
+
+    @classmethod
+    def of(cls, *, keep_fp32: Any = (), plugins: Any = (), version_compatible: bool = False, **options: Any) -> Job:
+        """From `build`'s options, but for those that describe the model's inputs and outputs."""
+        own = {name: options.pop(name, None) for name in ("precision", "workspace", "optimization_level", "hook")}
+        own.update(keep_fp32=patterns(keep_fp32), plugins=api.plugin_paths(plugins))
+        return cls(Settings(version_compatible=bool(version_compatible), **own), **options)
 
     def __post_init__(self) -> None:
         require_tolerance(self.tolerance)
@@ -61,152 +86,121 @@ class Job:
         except (EngineError, InputError) as error:
             raise BuildError(str(error)) from error
 
-    def from_module(
-        self,
-        subject: Subject,
-        profiles: Sequence[Profile],
-        output_names: Sequence[str] | None,
-        opset: int | None,
-        samples: Sequence[Sequence[Any]] = (),
-    ) -> Engine:
-        from .export import export
+    def use_device_of(self, examples: Sequence[Any]) -> None:
+        if self.device is None:
+            self.device = next((example.device for example in examples if inputs.is_gpu_tensor(example)), None)
 
-        given = checking.given_cases([subject.examples, *samples])
-        found, takes = checking.run_module(subject, given, self.check), subject.input_names
-        outputs = list(output_names or found)
-        if len(outputs) != len(found) or len({*outputs, *takes}) != len(found) + len(subject.examples):
-            raise BuildError(
-                f"{subject.label} has {len(subject.examples)} inputs and {len(found)} outputs, and each needs a "
-                f"name of its own. The names are {takes} and {outputs}."
-            )
-        with tempfile.TemporaryDirectory(prefix="trtsafe-") as folder:
-            self.source = export(subject, profiles, outputs, folder, opset, self.check)
-            if len(self.source.outputs) != len(outputs):
-                raise BuildError(f"{subject.label} returns other tensors when it is traced than its {outputs}.")
-            rewrite.mend_export(self.source)
-            build = _Build(self, profiles, subject.examples, folder, subject)
-            if self.check:
-                build.check_on(given + checking.further_module_cases(subject, build.specs, profiles, given))
-            return build.run()
-
-    def from_onnx(self, source: Source, profiles: Sequence[Profile], batches: Sequence[Any]) -> Engine:
-        self.source = source
-        given = checking.given_cases([calibration.to_arrays(source.inputs, batch) for batch in batches])
-        if self.device is None and batches:
-            self.device = _device_of(batches[0] if isinstance(batches[0], (list, tuple)) else batches[:1])
-        with tempfile.TemporaryDirectory(prefix="trtsafe-") as folder:
-            build = _Build(self, profiles, given[0].arrays if given else [], folder, None)
-            if self.check:
-                given = given or checking.given_cases(build.batches[:1], "on the calibration data")
-                build.check_on(checking.onnx_cases(source, build.specs, profiles, given))
-            return build.run()
+    def run(self, source: Source, profiles: Sequence[Profile], original: Original, folder: str) -> Engine:
+        """`folder` is for temporary files."""
+        return _Build(self, source, profiles, original, folder).run()
 
 
 class _Build:
-    def __init__(
-        self, job: Job, profiles: Sequence[Profile], examples: Sequence[Any], folder: str, subject: Subject | None
-    ) -> None:
-        self.job, self.source, self.settings = job, job.source, job.settings
-        self.profiles, self.folder, self.subject = profiles, folder, subject
-        self.index = device_index(_device_of(examples) if job.device is None else job.device)
+    def __init__(self, job: Job, source: Source, profiles: Sequence[Profile], original: Original, folder: str) -> None:
+        self.job, self.source, self.settings = job, source, job.settings
+        self.profiles, self.original, self.folder = profiles, original, folder
+        self.index = device_index(job.device or 0)
         try:
             self.gpu = driver.device(self.index) if driver.has_gpu() else None
         except EngineError as error:
             raise BuildError(str(error)) from error
-        precision.check(self.source, self.settings, job.calibration is not None, self.gpu)
-        self.specs = [spec._replace(on_host=_has_range_of_values(spec, profiles)) for spec in self.source.inputs]
-        self.examples = {spec.name: example for spec, example in zip(self.specs, examples)}
+        precision.check(source, self.settings, job.calibration is not None, self.gpu)
+        self.specs = [spec._replace(on_host=_has_range_of_values(spec, profiles)) for spec in source.inputs]
+        self.examples = {spec.name: array for spec, array in zip(self.specs, next(iter(original.batches), ()))}
         self.batches = self._calibration_batches()
-        self.precision = precision.loosest(self.source, self.settings)
-        self.cases: list[Case] = []
-        self.first: Case | None = None
-        self.obstacle: str | None = None  # why the engine cannot run here
-
-    def check_on(self, proposed: Sequence[Case]) -> None:
-        self.first = next(iter(proposed), None)
-        fitting = [case for case in proposed if any(cases.within(self.specs, it, case.arrays) for it in self.profiles)]
-        # int8 knows only the range that it was calibrated on.
-        real = [case for case in fitting if not case.made_up]
-        self.cases = real if self.precision == "int8" else fitting
+        self.rule = Rule(precision.loosest(source, self.settings), job.tolerance)
+        rewrite.rewrite(source)
+        nodes = source.model.graph.node
+        self.wanted = {nodes[place].name for place in source.select(self.settings.keep_fp32)} | source.needs_fp32
+        self.wanted |= precision.guarded_by_epsilon(source, self.settings)
+        self.key = self._cache_key()
 
     def run(self) -> Engine:
-        source = self.source
-        rewrite.rewrite(source)
-        names = [node.name for node in source.model.graph.node]
-        wanted = {names[place] for place in source.select(self.settings.keep_fp32)} | source.needs_fp32
-        wanted |= precision.guarded_by_epsilon(source, self.settings)
-        judge = Judge([it.name for it in source.outputs], self.precision, self.job.tolerance, lambda: source)
-        key = self._cache_key()
-        with ExitStack() as stack:
-            if key:
-                stack.enter_context(cache.building(key))
-            remembered = cache.read(f"{key}.kept") if key and self.cases else None
-            repaired = set(json.loads(remembered)) if remembered else self._foreseen(wanted)
-            ladder: list[set[str]] | None = None
-            while True:
-                attempt = _Attempt(self, frozenset(wanted | repaired), key)
-                faults = attempt.faults(judge)
-                if faults and ladder is None:
-                    if self.subject and self.first:
-                        checking.blame_export(self.subject, source, judge, faults, self.first)
-                    ladder = self._repairs(faults)
-                larger = next((nodes for nodes in ladder or () if not nodes <= repaired | wanted), None)
-                if not faults or not larger:
-                    break
-                repaired |= larger
-            # What fp16 cannot hold of values that we made up says nothing about the user's.
-            for fault in (fault for fault in faults if not (fault.case.made_up and ladder)):
-                kind = BuildError if self.precision == "fp32" or fault.refused else TooImprecise
-                raise kind(self._refusal(fault, attempt, judge, repaired))
-            engine = attempt.finish()
-            if key and self.cases and self.settings.precision == "fp16":
-                cache.write(f"{key}.kept", json.dumps(sorted(repaired)).encode())
-        engine.check = self._report(judge, faults, repair.in_users_words(source, repaired))
+        if not self.job.check:
+            return _Attempt(self, set()).engine()
+        given = (array.tobytes() + repr(array.shape).encode() for batch in self.original.batches for array in batch)
+        terms = repr((self.key, self.rule, self.original.checks_sizes)).encode()
+        name = self.key and cache.key(None, [terms, self.original.identity, *given]) + ".verdict"
+        remembered = cache.read(name) if name else None
+        if remembered:
+            repaired, found = json.loads(remembered)
+            attempt, report = _Attempt(self, set(repaired)), Check(*found[:3], *map(tuple, found[3:]))
+        if not (remembered and attempt.is_cached()):
+            attempt, report = self._checked()
+            if name and report:
+                cache.write(name, json.dumps([sorted(attempt.repaired), report]).encode())
+        for note in report.notes:
+            warnings.warn(f"trtsafe: {self.source.label}: {note}", RuntimeWarning, stacklevel=5)
+        engine = attempt.engine()
+        engine.check = report
         return engine
 
-    def _foreseen(self, wanted: set[str]) -> set[str]:
+    def _checked(self) -> tuple[_Attempt, Check]:
+        """Builds and checks, with ever more layers in fp32 for as long as that may help."""
+        first = "on the examples" if self.original.batches else "on the calibration data"
+        batches = self.original.batches or self.batches[:1]
+        cases = propose(self.specs, self.profiles, batches, first, self.original.checks_sizes)
+        cases = [case for case in cases if case.shapes or is_within(self.specs, self.profiles, case.values)]
+        if self.rule.precision == "int8":  # it knows only the range that it was calibrated on
+            cases = [case for case in cases if not case.is_made_up]
+        remembered = cache.read(f"{self.key}.kept") if self.key else None
+        with self.original.running() as reference:
+            attempt = _Attempt(self, set(json.loads(remembered)) if remembered else self._foreseen(reference, cases))
+            verdict = attempt.verdict(reference, cases)
+            if verdict.faults and self.original.blame:
+                self.original.blame(verdict.faults, _graph_runner(self.source), reference, self.rule)
+            ladder = self._repairs(verdict.faults)
+            for nodes in ladder:
+                if verdict.faults and not nodes <= attempt.kept:
+                    attempt = _Attempt(self, attempt.repaired | nodes)
+                    verdict = attempt.verdict(reference, cases)
+        if self.key and self.settings.precision == "fp16":
+            cache.write(f"{self.key}.kept", json.dumps(sorted(attempt.repaired)).encode())
+        # What fp16 cannot hold of values that we made up says nothing about the user's.
+        for fault in (fault for fault in verdict.faults if not (fault.case.is_made_up and ladder)):
+            kind = BuildError if self.rule.precision == "fp32" or fault.is_refusal else TooImprecise
+            raise kind(self._refusal(fault, attempt))
+        kept = repair.in_users_words(self.source, attempt.repaired)
+        return attempt, report_of(verdict, self.rule, "engine" if self.gpu else "graph", kept)
+
+    def _foreseen(self, reference: Reference, cases: Sequence[Case]) -> set[str]:
         """With flags, TensorRT may hide an overflow by running all in fp32, slowly. So we try fp16 on the CPU first."""
         source = self.source
-        if not self.cases or self.settings.precision != "fp16" or precision.is_strongly_typed(source):
+        if (
+            self.settings.precision != "fp16"
+            or precision.is_strongly_typed(source)
+            or source.float_types() - {"float32"}
+        ):
             return set()
-        judge, case = Judge([it.name for it in source.outputs], "fp16", None, lambda: source), replace(self.cases[0])
-        run = checking.graph_runner(typed.narrowed(source, "fp16", wanted, self.folder), case.arrays)
-        return next(iter(self._repairs(judge.faults(run, [case]))), set()) if run else set()
+        run = _graph_runner(typed.narrowed(source, "fp16", self.wanted, self.folder))
+        with suppress(CannotRun):
+            faults = check(run, reference, cases[:1], [spec.name for spec in source.outputs], self.rule).faults
+            return next(iter(self._repairs(faults)), set())
+        return set()
 
     def _repairs(self, faults: Sequence[Fault]) -> list[set[str]]:
         if not faults or self.settings.precision != "fp16" or self.source.float_types() & {"float16", "bfloat16"}:
             return []
-        batches = [fault.case.arrays for fault in sorted(faults, key=lambda fault: fault.case.made_up)[:3]]
+        batches = (fault.case.arrays() for fault in sorted(faults, key=lambda fault: fault.case.is_made_up)[:3])
         try:
             return repair.attempts(self.source, batches)
         except Exception:  # it cannot run outside TensorRT
             return []
 
-    def _report(self, judge: Judge, faults: Sequence[Fault], kept: tuple[str, ...]) -> Check:
-        label, notes = self.source.label, [fault.note() for fault in faults]
-        compared = any(case.expected is not None and case.where in judge.errors for case in self.cases)
-        if self.job.check and not compared:
-            only_nan = ", but for NaN" if judge.errors and self.cases[0].expected is None else ""
-            why = "its graph cannot run outside TensorRT" if self.cases or not self.first else "that takes examples"
-            notes.append(f"The engine for {label} is not checked{only_nan}: {self.obstacle or why + '.'}")
-        elif self.job.check and self.precision != "int8" and not any(it.made_up or it.resized for it in self.cases):
-            notes.append(f"{label} was checked on your data alone, as it takes no other on the CPU.")
-        for note in notes:
-            warnings.warn(f"trtsafe: {note}", RuntimeWarning, stacklevel=5)
-        ran = None if not compared else "engine" if self.gpu else "graph"
-        return Check(ran, judge.tolerance if ran else None, judge.errors if ran else {}, kept, tuple(notes))
-
-    def _refusal(self, fault: Fault, attempt: _Attempt, judge: Judge, repaired: set[str]) -> str:
-        lines = [f"The {self.precision} engine for {self.source.label} is wrong {fault.case.where}: {fault.words}"]
-        if repaired:
-            lines.append(f"Keeping {', '.join(repair.in_users_words(self.source, repaired)[:6])} in fp32 did not help.")
+    def _refusal(self, fault: Fault, attempt: _Attempt) -> str:
+        source, precision = self.source, self.rule.precision
+        lines = [f"The {precision} engine for {source.label} is wrong {fault.case.where}: {fault.words}"]
+        if attempt.repaired:
+            lines.append(
+                f"Keeping {', '.join(repair.in_users_words(source, attempt.repaired)[:6])} in fp32 did not help."
+            )
         node = None
         with suppress(Exception):  # the fault stands, with or without its place
-            node = self._first_wrong_node(fault.case, attempt.kept, judge.tolerance)
-        lines += [f"The first layer that goes wrong is {self.source.describe(node)}."] if node else []
-        return "\n".join([*lines, f"{_ADVICE[self.precision]} If the error is acceptable, raise tolerance=."])
+            node = None if fault.is_refusal else self._first_wrong_node(fault.case.arrays(), attempt.repaired)
+        lines += [f"The first layer that goes wrong is {source.describe(node)}."] if node else []
+        return "\n".join([*lines, f"{_ADVICE[precision]} If the error is acceptable, raise tolerance=."])
 
-    def _first_wrong_node(self, case: Case, kept: frozenset[str], tolerance: float) -> Any:
+    def _first_wrong_node(self, arrays: Sequence[Any], repaired: set[str]) -> Any:
         """Builds once more, with the values inside as further outputs."""
         graph, types = self.source.model.graph, graphs.types(self.source.model)
         own, derived = {value.name for value in graph.output}, graphs.derived(graph, (it.name for it in self.specs))
@@ -216,11 +210,11 @@ class _Build:
         graph.output.extend(helper.make_tensor_value_info(name, types[name], None) for name in inner)
         try:
             with ExitStack() as stack:
-                run = _Attempt(self, kept, None, quickly=True).runner(stack, case)
-                seen = dict(zip((value.name for value in graph.output), run(case.arrays) if run else ()))
+                run = _Attempt(self, repaired, is_a_probe=True).runner(stack)
+                seen = dict(zip((value.name for value in graph.output), run(arrays)))
         finally:
             del graph.output[len(own) :]
-        return repair.first_wrong_node(self.source, case.arrays, seen, tolerance)
+        return repair.first_wrong_node(self.source, arrays, seen, self.rule.tolerance)
 
     def _calibration_batches(self) -> list[calibration.Batch]:
         if self.job.calibration is None:
@@ -256,16 +250,17 @@ class _Build:
 
 
 class _Attempt:
-    """The graph and the plan for one set of nodes in fp32. Each is made only if it is asked for."""
+    """The graph and the plan for one set of nodes that a repair keeps in fp32. Each is made only if it is asked for."""
 
-    def __init__(self, build: _Build, kept: frozenset[str], key: str | None, quickly: bool = False) -> None:
-        self.build, self.kept = build, kept
+    def __init__(self, build: _Build, repaired: set[str], is_a_probe: bool = False) -> None:
+        self.build, self.repaired, self.kept = build, repaired, frozenset(build.wanted | repaired)
         self._settings = build.settings
-        if quickly and hasattr(api.tensorrt().IBuilderConfig, "builder_optimization_level"):
+        if is_a_probe and hasattr(api.tensorrt().IBuilderConfig, "builder_optimization_level"):
             self._settings = replace(self._settings, optimization_level=0)
-        self._name = key and cache.key(None, [key.encode(), repr(sorted(kept)).encode()]) + ".plan"
+        self._name = (
+            build.key and cache.key(None, [repr((build.key, sorted(self.kept), is_a_probe)).encode()]) + ".plan"
+        )
         self._plan = cache.read(self._name) if self._name else None
-        self._is_cached = bool(self._plan)
         self._graph: Source | None = None
 
     def graph(self) -> Source:
@@ -279,64 +274,102 @@ class _Attempt:
             self._graph = typed.narrowed(build.source, wanted, self.kept, build.folder)
         return self._graph
 
-    def engine(self, graphs: bool = True) -> Engine:
-        build, settings = self.build, self._settings
-        if self._plan is None:
-            graph = self.graph()
-            batches = build.batches if graph is build.source else ()
-            request = compiler.Request(settings, build.profiles, build.examples, batches, self.kept, build.precision)
-            self._plan = compiler.compile_plan(graph, request, build.gpu, build.job.cache, build.job.progress)
-        embeds_code = settings.version_compatible or (settings.hook is not None and not settings.hook_key)
-        name = f"The engine for {build.source.label}"
-        options: dict[str, Any] = {"plugins": settings.plugins, "allow_host_code": embeds_code, "graphs": graphs}
-        return Engine(self._plan, device=build.index, name=name, **options)
+    def is_cached(self) -> bool:
+        return self._plan is not None
 
-    def runner(self, stack: ExitStack, trial: Case) -> Run | None:
+    def engine(self, graphs: bool = True) -> Engine:
+        if self._plan is None:
+            with cache.building(self._name) if self._name else ExitStack():  # another process may be at it
+                self._plan = (cache.read(self._name) if self._name else None) or self._compile()
+        settings = self._settings
+        embeds_code = settings.version_compatible or (settings.hook is not None and not settings.hook_key)
+        options: dict[str, Any] = {"plugins": settings.plugins, "allow_host_code": embeds_code, "graphs": graphs}
+        return Engine(self._plan, device=self.build.index, name=f"The engine for {self.build.source.label}", **options)
+
+    def _compile(self) -> bytes:
+        build, graph = self.build, self.graph()
+        batches = build.batches if graph is build.source else ()
+        request = compiler.Request(
+            self._settings, build.profiles, build.examples, batches, self.kept, build.rule.precision
+        )
+        plan = compiler.compile_plan(graph, request, build.gpu, build.job.cache, build.job.progress)
+        if self._name:
+            cache.write(self._name, plan)
+        return plan
+
+    def runner(self, stack: ExitStack) -> Run:
         """The engine, or without a GPU the graph that TensorRT gets."""
-        source = self.build.source
+        source, was_cached = self.build.source, self.is_cached()
         if not self.build.gpu:
-            return checking.graph_runner(self.graph(), trial.arrays)
+            return _graph_runner(self.graph())
         engine = stack.enter_context(self.engine(graphs=False))
         try:
             engine.open()
-        except EngineError as error:
-            if not self._is_cached and not self.build.examples:  # it may be meant for another runtime
-                self.build.obstacle = str(error)
-                return None
-            if not self._is_cached:
-                raise BuildError(f"{error}\nTo build for another GPU than this one, pass check=False.") from error
-            self._plan, self._is_cached = None, False  # whole, yet it no longer loads
-            return self.runner(stack, trial)
-        return checking.engine_runner(engine, [it.name for it in source.inputs], [it.name for it in source.outputs])
+        except EngineError:
+            if not was_cached:
+                raise
+            self._plan = self._compile()  # it is whole, yet no longer loads
+            engine = stack.enter_context(self.engine(graphs=False))
+        return engine_runner(engine, [spec.name for spec in source.inputs], [spec.name for spec in source.outputs])
 
-    def faults(self, judge: Judge) -> list[Fault]:
+    def verdict(self, reference: Reference, cases: Sequence[Case]) -> Verdict:
         build = self.build
-        if not build.cases:
-            return []
         with ExitStack() as stack:
-            run = self.runner(stack, build.first or build.cases[0])
             try:
-                faults = judge.faults(run, build.cases) if run else []
+                run = self.runner(stack)
+            except EngineError as error:
+                if not build.examples:  # it may be meant for another runtime
+                    return Verdict({}, [], [str(error)])
+                raise BuildError(f"{error}\nTo build for another GPU than this one, pass check=False.") from error
+            try:
+                return check(run, reference, cases, [spec.name for spec in build.source.outputs], build.rule)
             except EngineError as error:
                 raise BuildError(f"The engine for {build.source.label} does not run. {error}") from error
-        # Of inputs that we chose, a refusal is a fault only where it shows a size that tracing froze.
-        return [
-            it
-            for it in faults
-            if not it.refused or (build.subject and it.case.resized) or not (it.case.made_up or it.case.resized)
-        ]
+            except CannotRun as error:
+                return Verdict({}, [], [f"Its graph cannot run outside TensorRT: {error}"])
 
-    def finish(self) -> Engine:
-        engine = self.engine()
-        if self._name and not self._is_cached:
-            cache.write(self._name, engine.plan)
-        return engine
+
+class CannotRun(Exception):
+    """A graph does not run on the CPU at all, as with a plugin's operator."""
+
+
+def _graph_runner(graph: Source) -> Run:
+    evaluator, has_run = Evaluator(graph), False
+
+    def run(arrays: Sequence[Any]) -> Sequence[Any]:
+        nonlocal has_run
+        try:
+            results = evaluator(arrays)
+        except Exception as error:
+            kind = InputError if has_run else CannotRun
+            raise kind(str(error).rpartition("Status Message:")[2].strip()[:300]) from error
+        has_run = True
+        return results
+
+    return run
+
+
+def engine_runner(engine: Engine, input_names: Sequence[str], output_names: Sequence[str]) -> Run:
+    """Calls an engine with a source's arrays, and orders its results as the source's: by name, where names agree."""
+    takes, gives = [spec.name for spec in engine.inputs], [spec.name for spec in engine.outputs]
+
+    def run(arrays: Sequence[Any]) -> list[Any]:
+        results = unpack(engine(dict(zip(input_names, arrays))) if set(takes) == set(input_names) else engine(*arrays))
+        if len(gives) == len(output_names) and set(gives) != set(output_names):
+            return results
+        return list(map(dict(zip(gives, results)).get, output_names))
+
+    return run
+
+
+def report_of(verdict: Verdict, rule: Rule, ran: str, kept: tuple[str, ...] = ()) -> Check:
+    """What `engine.check` tells."""
+    notes = [*verdict.notes, *(f"It differs {fault.case.where}: {fault.words}" for fault in verdict.faults)]
+    if not verdict.errors:
+        return Check(notes=(" ".join(["The engine is not checked.", *(notes or ["That takes examples."])]),))
+    return Check(ran, rule.tolerance, verdict.errors, kept, tuple(notes))
 
 
 def _has_range_of_values(spec: TensorSpec, profiles: Sequence[Profile]) -> bool:
     is_small = spec.dtype in ("int32", "int64") and len(spec.shape) < 2 and -1 not in spec.shape
     return is_small and any(bound != spec.shape for profile in profiles for bound in profile.get(spec.name, ()))
-
-
-def _device_of(examples: Sequence[Any]) -> object:
-    return next((example.device for example in examples if inputs.is_gpu_tensor(example)), 0)

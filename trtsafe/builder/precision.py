@@ -7,9 +7,9 @@ from typing import Any, Collection
 
 from ..errors import BuildError
 from ..runtime import api, driver
-from . import graphs
+from .onnx import graphs
+from .onnx.source import Source
 from .settings import Settings
-from .source import Source
 
 _DTYPES = {"fp16": "float16", "bf16": "bfloat16"}
 _SMALLEST_HALF = 2.0**-14  # below it, a GPU's kernel may take a value for zero, and its inverse overflows
@@ -28,6 +28,10 @@ def check(source: Source, settings: Settings, has_calibration: bool, device: dri
             else 'calibration= is used only with precision="int8".'
         )
     narrow = source.float_types() & set(_DTYPES.values())
+    if calibrates and narrow and is_strongly_typed(source):
+        raise BuildError(
+            f"int8 is calibrated from an fp32 model with {api.title()}, and {source.label} has {min(narrow)}."
+        )
     clashing = narrow - {_DTYPES.get(str(precision))} if precision in ("fp32", "fp16", "bf16") else set()
     if clashing or (quantized and precision == "fp32"):
         raise BuildError(

@@ -3,12 +3,36 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any, Callable, Iterable
+from typing import Any, Callable, Iterable, Sequence, TypedDict
 
 from ..errors import BuildError
+from ..kinds import Batch, Device, Path, Precision, Shapes
 
 PRECISIONS = ("fp32", "fp16", "bf16", "int8")
 Hook = Callable[[Any, Any], object]
+
+
+class BuildOptions(TypedDict, total=False):
+    """`build`'s keywords, for the functions that pass them on."""
+
+    precision: Precision | None
+    shapes: Shapes | None
+    samples: Iterable[Batch] | None
+    calibration: Iterable[Batch] | None
+    keep_fp32: str | Iterable[str]
+    check: bool
+    tolerance: float | None
+    input_names: Sequence[str] | None
+    output_names: Sequence[str] | None
+    opset: int | None
+    plugins: Path | Iterable[Path]
+    workspace: int | None
+    optimization_level: int | None
+    version_compatible: bool
+    hook: Hook | None
+    cache: bool
+    progress: bool | None
+    device: Device | None
 
 
 @dataclass(frozen=True)

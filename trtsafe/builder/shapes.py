@@ -11,6 +11,24 @@ from ..errors import BuildError
 from ..runtime.inputs import is_tensor
 from ..runtime.signature import Profile, Shape
 
+_MOST_SAMPLES_CHECKED = 8
+
+
+def profiles_for(shapes: Any, names: Sequence[str], batches: Sequence[Any], sampled: bool, label: str) -> list[Any]:
+    """The profiles that `shapes=` names, and with `sampled` the ranges that the batches span."""
+    if len(names) != len(batches[0]):
+        raise BuildError(f"{label} has {len(batches[0])} inputs, and input_names= has {len(names)}.")
+    seen = {name: [tuple(batch[index].shape) for batch in batches] for index, name in enumerate(names)}
+    measured = from_samples(seen) if sampled else {}
+    return [{**measured, **each} for each in parse(shapes, {name: it[0] for name, it in seen.items()}, label)]
+
+
+def spread(batches: Sequence[Any]) -> list[Any]:
+    """A few, from the smallest to the largest."""
+    ordered = sorted(batches, key=lambda batch: [tuple(value.shape) for value in batch])
+    steps = min(len(ordered), _MOST_SAMPLES_CHECKED)
+    return [ordered[step * (len(ordered) - 1) // max(steps - 1, 1)] for step in range(steps)]
+
 
 def parse(shapes: Any, inputs: Mapping[str, Shape], label: str) -> list[Profile]:
     """One profile is a dict by input name, or a list in input order. Several are a list of those.

@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(options: argparse.Namespace) -> int:
     from .. import build
-    from ..builder.source import Source
+    from ..builder.onnx.source import Source
 
     output = os.path.expanduser(options.output or os.path.splitext(options.model)[0] + ".engine")
     read = [options.model, *Source.read(options.model).external_files, options.examples, options.calibration]

@@ -42,7 +42,7 @@ def _print_tensors(inputs: Iterable[object], outputs: Iterable[object]) -> None:
 
 
 def _inspect_onnx(file: str) -> int:
-    from ..builder.source import Source
+    from ..builder.onnx.source import Source
 
     source = Source.read(file)
     size = sum(map(os.path.getsize, [str(source.path), *source.external_files]))

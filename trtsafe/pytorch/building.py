@@ -7,27 +7,30 @@ import random
 import re
 import time
 from fnmatch import fnmatchcase
-from typing import Any, Callable, Iterator, Mapping, Sequence, cast
+from typing import Any, Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from .. import trees
-from ..builder import pipeline
-from ..builder.job import TooImprecise
-from ..builder.source import UnknownLayer, import_onnx, names_a_node
-from ..builder.subject import Arguments, Subject, positional_names, signature_of
-from ..builder.verify import TOLERANCES
+from ..builder.calibration import to_host
+from ..builder.check.rule import Rule
+from ..builder.job import Job, TooImprecise
+from ..builder.onnx.source import UnknownLayer, import_onnx, names_a_node
 from ..errors import BuildError
-from ..kinds import Batch
 from ..optional import torch
 from . import copies
 from .calls import Call
 from .interface import Interface
+from .module_build import build_subject
+from .objects import wrapper_of
 from .routes import Route, Substitute
 from .snapshot import Snapshot
+from .subject import Arguments, Subject, positional_names, signature_of
+from .supervisor import Supervisor
 
 # transformers takes these from the model's configuration, even where `forward` does not name them.
 _CONFIGURED = ("return_dict", "use_cache", "output_attentions", "output_hidden_states")
+_OF_THE_MODEL = {"shapes", "samples", "input_names", "output_names", "opset"}
 
 
 class HasEffects(BuildError):
@@ -38,10 +41,10 @@ FINAL = (TooImprecise, UnknownLayer)  # other shapes would not mend these, and p
 
 
 class Borrowing(Subject):
-    """A module of our own, in the mode that it is in. Its copies on the GPU share its weights."""
+    """A module of our own, in the mode that it is in. Its copies share its weights."""
 
-    def copy(self, to_cpu: bool) -> Any:
-        return copies.copy_of(self.module, copies.on_cpu if to_cpu else copies.borrow)
+    def copy(self) -> Any:
+        return copies.copy_of(self.module, borrows=True)
 
 
 class Forward(Borrowing):
@@ -63,7 +66,7 @@ class Forward(Borrowing):
             for _ in range(2):
                 before = Snapshot(module)
                 dice.append(_other_random_states())
-                with self.supervised(on_cpu=False):
+                with self.supervised():
                     self.call(module, tensors)
                 dice.append(_other_random_states())
                 fingerprints.append(Snapshot(module).fingerprint())
@@ -80,6 +83,12 @@ class Forward(Borrowing):
         if fingerprints[0] != fingerprints[1]:
             raise HasEffects(f"It keeps state in {', '.join(repr(change.path) for change in before.changes()[:3])}.")
 
+    def note_result(self, outputs: Sequence[tuple[str, Any]]) -> None:
+        super().note_result(outputs)
+        forms = {re.sub(r" at 0x\w+", "", repr(tree)) for tree in (self.first_result_tree, self.result_tree)}
+        if self.checks_sizes and len(forms) > 1:
+            raise BuildError(f"{self.label} returns Python values that change from call to call.")
+
     def name_outputs(self, result: Any) -> list[tuple[str, Any]]:
         self.returned = self.returned or [name for name, _ in self._flatten(result, "The results")[1]]
         return super().name_outputs(result)
@@ -92,19 +101,20 @@ def _other_random_states() -> tuple[Any, bytes]:
 
 def build(subject: Forward, options: Mapping[str, Any]) -> Substitute:
     """`options` are those of `trtsafe.build`."""
-    engine = pipeline.build(subject.module, cast(Batch, subject), **options)
-    if subject.checks_sizes and len({_without_addresses(tree) for tree in subject.result_trees}) > 1:
-        raise BuildError(f"{subject.label} returns Python values that change from call to call.")
-    tolerance = options.get("tolerance")
-    if tolerance is None:
-        tolerance = TOLERANCES[engine.signature.precision or "fp16"]
-    checks = options.get("check", True)
-    return Substitute(engine, _interface(subject), subject.examples, subject.returned, tolerance if checks else None)
+    of_model = {name: options[name] for name in options.keys() & _OF_THE_MODEL}
+    job = Job.of(**{name: value for name, value in options.items() if name not in of_model})
+    engine = build_subject(job, subject, **of_model)
+    rule = Rule(engine.signature.precision or "fp16", job.tolerance) if job.check else None
+    return Substitute(engine, _interface(subject), subject.examples, subject.returned, rule)
 
 
-def _without_addresses(tree: Any) -> str:
-    """Devices go too, since some calls of the check run on the CPU."""
-    return re.sub(r" at 0x\w+|device\(type=.*?\)", "", repr(tree))
+def disturbed(module: Any, call: Call, noise: tuple[int, float]) -> list[Any]:
+    """Repeats a call that has no effects, with the rounding errors of a lower precision."""
+    with torch.inference_mode(False), torch.no_grad():
+        args, kwargs = copies.copy_of((call.args, call.kwargs))
+        with Supervisor(Call(args, kwargs).tensors, noise):
+            result = wrapper_of(module).in_torch(args, kwargs)
+    return [to_host(tensor) for _, tensor in trees.flatten(result)[1]]
 
 
 def _interface(subject: Subject) -> Interface:
@@ -118,7 +128,7 @@ def _interface(subject: Subject) -> Interface:
         name: trees.Constant(settings.get(name)) if isinstance(tree, trees.Constant) and tree.value is None else tree
         for name, tree in own.items.items()
     }
-    return Interface(arguments, subject.result_trees[0], positions, defaults, settings)
+    return Interface(arguments, subject.first_result_tree, positions, defaults, settings)
 
 
 def patterns_within(part: Any, prefix: str, wanted: Sequence[str]) -> Iterator[str]:

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import gc
-import inspect
 import logging
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any, Iterable, Mapping, TypeVar
 
-from ..builder import pipeline
-from ..builder.checking import batches_of
-from ..builder.settings import Settings, patterns, require_tolerance
-from ..builder.source import UnknownLayer, is_module, names_a_node
-from ..builder.subject import in_eval_mode
+from ..builder.calibration import batches_of
+from ..builder.onnx.source import UnknownLayer, is_module, names_a_node
+from ..builder.settings import BuildOptions, Settings, patterns, require_tolerance
 from ..errors import BuildError
 from ..kinds import Batch, Module
 from ..optional import torch
@@ -25,6 +22,7 @@ from .recipe import Recipe
 from .report import engines
 from .sealed import Sealed
 from .snapshot import Snapshot
+from .subject import in_eval_mode
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -38,7 +36,7 @@ def compile(
     *,
     parts: str | Iterable[str] | None = None,
     fallback: bool = True,
-    **options: Unpack[pipeline.BuildOptions],
+    **options: Unpack[BuildOptions],
 ) -> SameModule:
     """A copy of the model that gives what the model would give, only faster.
 
@@ -55,7 +53,8 @@ def compile(
     """
     if not is_module(model):
         raise BuildError(f"compile() takes a torch module, not {type(model).__name__}. For ONNX, use build().")
-    inspect.signature(pipeline.build).bind(model, examples, **options)
+    for name in options.keys() - BuildOptions.__annotations__.keys():
+        raise TypeError(f"compile() got an unexpected keyword argument {name!r}")
     original = getattr(model, "_orig_mod", model)  # from under `torch.compile`
     checked = _checked_options(original, options)
     if examples is None and checked.get("samples"):

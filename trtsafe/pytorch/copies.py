@@ -14,28 +14,16 @@ from . import objects
 from .snapshot import is_library_hook
 from .weights import ORDINARY_TENSORS
 
-CopyTensor = Callable[[Any], Any]
-
-
-def clone(tensor: Any) -> Any:
-    return tensor.clone()
-
-
-def on_cpu(tensor: Any) -> Any:
-    return tensor.to("cpu", copy=True)
-
-
-def borrow(tensor: Any) -> Any:
-    """Shares the memory, for a copy that is known to leave its tensors alone."""
-    return tensor
+_LARGEST_COPIED_BUFFER = 1 << 20  # items
 
 
 @torch.no_grad()  # or the copies of TorchScript's weights would have a history
-def copy_of(value: Any, copy_tensor: CopyTensor = clone, memo: dict[int, Any] | None = None) -> Any:
+def copy_of(value: Any, borrows: bool = False, memo: dict[int, Any] | None = None) -> Any:
     """A deep copy. Only what cannot be copied at all, such as a lock or an open file, is shared.
 
     Hooks and closures keep what they hold from outside, so a hook still reports to its owner. Where they hold a part of
-    the original, they get the copy's. `memo` is as for `copy.deepcopy`.
+    the original, they get the copy's.
+    With `borrows`, it shares the memory of the weights. `memo` is as for `copy.deepcopy`.
     """
     twins = {} if memo is None else memo
     own = {id(each): each for _, each, _ in objects.reachable(value, twins, enter_functions=False)}
@@ -50,7 +38,7 @@ def copy_of(value: Any, copy_tensor: CopyTensor = clone, memo: dict[int, Any] | 
     try:
         for key, each in own.items():
             if key not in twins and isinstance(each, torch.Tensor):
-                twins[key] = _tensor_copy(each, copy_tensor)
+                twins[key] = _tensor_copy(each, borrows)
             elif key not in twins and not _can_be_copied(each):
                 twins[key] = each
         for wrapper in filter(None, map(objects.wrapper_of, modules)):
@@ -71,8 +59,8 @@ def frozen(module: Any) -> Any:
     """A copy that borrows the weights. Its `forward` is the one that our wrapper stands in for."""
     wrapper = objects.wrapper_of(module)
     if vars(module).get("forward") is wrapper:
-        return copy_of(module, borrow)
-    twin, forward = copy_of((module, wrapper), borrow)
+        return copy_of(module, borrows=True)
+    twin, forward = copy_of((module, wrapper), borrows=True)
     vars(twin)["forward"] = forward
     return twin
 
@@ -113,11 +101,13 @@ def _own_attributes(module: Any) -> dict[str, Any]:
     return attributes
 
 
-def _tensor_copy(tensor: Any, copy_tensor: CopyTensor) -> Any:
+def _tensor_copy(tensor: Any, borrows: bool) -> Any:
     if type(tensor) not in ORDINARY_TENSORS:
         return copy.deepcopy(tensor)
-    values = copy_tensor(torch.Tensor.detach(tensor))
-    twin = torch.nn.Parameter(values, tensor.requires_grad) if isinstance(tensor, torch.nn.Parameter) else values
+    values, is_weight = torch.Tensor.detach(tensor), isinstance(tensor, torch.nn.Parameter)
+    if not (borrows and (is_weight or tensor.numel() > _LARGEST_COPIED_BUFFER)):
+        values = values.clone()
+    twin = torch.nn.Parameter(values, tensor.requires_grad) if is_weight else values
     vars(twin).update(vars(tensor))
     return twin
 

@@ -84,7 +84,7 @@ class Dispatcher(ForwardWrapper):
             reason = "It keeps state in an argument, as a model that generates does."
         if reason:
             self._note(reason, outer)
-            return self._run(args, kwargs, _ALL_IN_TORCH)
+            return self.in_torch(args, kwargs)
         if shadows:
             with shadows.paused():
                 return self._attend(Call(args, kwargs), outer)
@@ -120,20 +120,20 @@ class Dispatcher(ForwardWrapper):
         reason = call.needs_torch() or self._lasting_obstacle(call)
         if reason:
             self.learner.history.current = None  # or its engine would be launched in vain
-            return self._in_torch(call, outer, reason)
+            return self._decline(call, outer, reason)
         state = self.learner.history.state_for(self.module, call)
         if not state:
             return self._in_parts(call, outer, "It changes at every call.", self._approvals)
         route, refusal = state.routes.get(call.key), self.learner.refusal(state, call)
         if _is_grad_enabled() and state.snapshot and state.snapshot.wants_gradient():
-            return self._in_torch(call, outer, calls.GRADIENT)
+            return self._decline(call, outer, calls.GRADIENT)
         if route and (outer is None or outer.allows(route)):
             result = self._launch(route, state, call, outer)
-            return self._in_torch(call, outer, FAILED) if result is _MISSED else result
+            return self._decline(call, outer, FAILED) if result is _MISSED else result
         if route and outer:
             return self._follow(route, call, self._run_beside(call, outer, is_compared=True), outer)
         if refusal and not refusal.allows_parts:
-            return self._in_torch(call, outer, refusal.reason)
+            return self._decline(call, outer, refusal.reason)
         if refusal and not state.family.demand_for(call).is_new:
             return self._in_parts(call, outer, refusal.reason, state.family.approvals)
         lesson = self.learner.observe(self.module, state, call, partial(self._run_beside, call, outer))
@@ -156,14 +156,14 @@ class Dispatcher(ForwardWrapper):
             whole.is_complete = False
         return result
 
-    def _in_torch(self, call: Call, outer: Whole | None, reason: str, detail: str = "") -> Any:
+    def _decline(self, call: Call, outer: Whole | None, reason: str, detail: str = "") -> Any:
         self._note(reason, outer, detail)
         return self._run_beside(call, outer, is_compared=False)
 
     def _run_beside(self, call: Call, outer: Whole | None, is_compared: bool) -> Any:
         """Runs it all in torch. Shadows go through it too, unless an engine is to give those of its result."""
         with outer.shadows if outer and outer.shadows and not is_compared else nullcontext():
-            return self._run(call.args, call.kwargs, _ALL_IN_TORCH)
+            return self.in_torch(call.args, call.kwargs)
 
     def _in_parts(self, call: Call, outer: Whole | None, reason: str, approvals: Approvals) -> Any:
         def run(whole: Whole) -> Any:
@@ -175,13 +175,17 @@ class Dispatcher(ForwardWrapper):
             return run(outer)
         fault = approvals.fault_at(call.key[1])
         if fault:
-            return self._in_torch(call, None, TOO_FAR_OFF, f"At the shapes {call}, a result {fault}.")
+            return self._decline(call, None, TOO_FAR_OFF, f"At the shapes {call}, a result {fault}.")
         result, whole = approvals.run(call.key[1], run)
         self._note(reason, None, counts=not whole.has_used_an_engine)
         self.engine_calls += whole.has_used_an_engine
         if whole.shadows or whole.has_waiting_engines:
             self._note(CHECKING, None, counts=False)
         return result
+
+    def in_torch(self, args: Any, kwargs: Any) -> Any:
+        """Calls the module's own `forward`, with no engine for any part either."""
+        return self._run(args, kwargs, _ALL_IN_TORCH)
 
     def _run(self, args: Any, kwargs: Any, within: object) -> Any:
         outer, _thread.outer = _thread.outer, within

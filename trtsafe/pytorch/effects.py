@@ -5,11 +5,11 @@ from __future__ import annotations
 from contextlib import nullcontext
 from typing import Any, ContextManager, Mapping
 
-from ..builder.watch import Watch
 from ..optional import torch
 from . import objects
 from .calls import Call
 from .snapshot import Change, Snapshot
+from .watch import Watch
 
 
 class Observer:
@@ -35,7 +35,11 @@ class Observer:
         tensors = Snapshot(module).tensors if changes else self._snapshot.tensors
         keeps_an_input = not set(map(id, self._call.tensors)).isdisjoint(map(id, tensors))
         watch = self._watch if changes else None
-        if lasting or keeps_an_input or (watch and (watch.frozen or watch.any_derived(tensors))):
+        if (
+            lasting
+            or keeps_an_input
+            or (watch and (any(not place.is_guard for place in watch.frozen) or watch.derived.any(tensors)))
+        ):
             names = ", ".join(repr(change.path) for change in (lasting or changes)[:3])
             return f"It keeps state in {names or 'an attribute'}."
         return None

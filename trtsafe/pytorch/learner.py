@@ -5,10 +5,10 @@ from __future__ import annotations
 import threading
 import time
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, Callable, NamedTuple
 
 from .. import trees
-from ..builder.subject import Arguments, named_arguments
 from ..errors import BuildError, TrtsafeError
 from . import building, copies
 from .calls import Call
@@ -18,6 +18,7 @@ from .recipe import Recipe
 from .routes import Route, Substitute
 from .snapshot import Change, Snapshot
 from .states import History, State
+from .subject import Arguments, named_arguments
 
 COMPARING = "It is compared with its engine, as at each first call of a kind."
 WAITING = "It is waiting until an engine would pay."
@@ -144,7 +145,7 @@ class Learner:
         """Gives the call's key a route, if the engine agrees with torch."""
         try:
             route = Route(substitute, outcome.result)
-            route.require_agreement(call, outcome.result, substitute.tolerance)
+            route.require_agreement(call, outcome.result, partial(building.disturbed, module, call))
         except TrtsafeError as error:
             remember(state.failures, (call.key, substitute.token), f"At the shapes {call}: {error}")
             return self._count(module, state, call, outcome)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from typing import Any, Callable, Iterator
 
-from ..builder.watch import tensors_in
+from ..builder.calibration import to_host
+from ..builder.check.rule import Rule
 from ..optional import torch
 from . import objects
 from .demand import remember
-from .routes import Route, difference
+from .routes import Route
 from .shadow import Shadows
 
 _SMALLEST_SHARE = 0.02  # of the weights
@@ -47,24 +48,25 @@ class Whole:
         self.shadows = Shadows(self._difference) if is_a_check else None
         self.has_used_an_engine = self.has_waiting_engines = False
         self.is_complete = True
-        self._tolerance = 0.0
+        self._rule: Rule | None = None
 
     def allows(self, route: Route) -> bool:
-        return not self.shadows and (route.substitute.token in self.approved or route.substitute.tolerance is None)
+        return not self.shadows and (route.substitute.token in self.approved or route.substitute.rule is None)
 
     def follow(self, route: Route, inputs: list[Any], results: list[Any]) -> None:
         """Takes note of an engine that could have served a part, which torch has served with `results`."""
         if not self.shadows:
             self.has_waiting_engines = True
             return
-        tolerance = route.substitute.tolerance
         self.approved |= {route.substitute.token}
-        self._tolerance = max(self._tolerance, float("inf") if tolerance is None else tolerance)
+        self._rule = route.substitute.rule
         self.shadows.attach(results, route.outputs_for(list(map(self.shadows.of, inputs))))
         self.shadows.check(results)
 
     def _difference(self, shadow: Any, real: Any) -> str | None:
-        return difference(shadow, real, self._tolerance)
+        """Each engine has been held to the noise of its own part. Here the tolerance is the limit."""
+        rule = self._rule and self._rule._replace(own_tolerance=self._rule.tolerance)
+        return rule.judge(to_host(shadow), to_host(real)).fault if rule else None
 
 
 class Approvals:
@@ -86,7 +88,7 @@ class Approvals:
         try:
             result = call(whole)
             if whole.shadows:
-                whole.shadows.check(tensors_in([each for _, each, _ in objects.reachable(result)]))
+                whole.shadows.check([each for _, each, _ in objects.reachable(result) if torch.is_tensor(each)])
                 self._conclude(shapes, whole, whole.shadows)
         finally:
             if whole.shadows:

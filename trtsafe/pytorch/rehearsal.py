@@ -8,10 +8,8 @@ from itertools import product
 from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence
 
 from .. import trees
-from ..builder import pipeline, shapes
+from ..builder import shapes
 from ..builder.calibration import to_host
-from ..builder.subject import Arguments, Subject, named_arguments
-from ..builder.watch import DispatchMode, Watch, tensors_in
 from ..errors import BuildError, InputError
 from ..optional import torch
 from ..runtime.engine import Engine
@@ -22,6 +20,8 @@ from .dispatcher import PASSING_REASONS, TOO_FAR_OFF, Dispatcher
 from .interface import Interface
 from .objects import submodule
 from .sealed import Sealed, hollow_out
+from .subject import Arguments, Subject, named_arguments
+from .watch import DispatchMode, Watch, tensors_in
 
 _MOST_ROUNDS = 50
 
@@ -33,15 +33,14 @@ def rehearse(fast: Any, dispatchers: Mapping[str, Dispatcher], examples: Any, op
     with ExitStack() as stack:
         stack.enter_context(torch.no_grad())
         stack.enter_context(copies.private_hooks(fast))
-        for device in {tensor.device.type for tensor in subject.examples}:
-            stack.enter_context(torch.autocast(device, enabled=False))
+        stack.enter_context(subject.without_autocast())
         for dispatcher in dispatchers.values():
             dispatcher.learner.recipe.takes_cpu_calls = not any(tensor.is_cuda for tensor in subject.examples)
         stack.enter_context(_random_state_kept(dispatchers[""], subject))
         has_surveyed = False
         for _ in range(_MOST_ROUNDS):
             progress = _progress(dispatchers)
-            for tensors in (subject.examples, *pipeline.spread(samples)):
+            for tensors in (subject.examples, *shapes.spread(samples)):
                 _call(subject, fast, tensors)
             if not has_surveyed and any(dispatcher.reasons for name, dispatcher in dispatchers.items() if name):
                 _survey_parts(subject, dispatchers, samples, options)
@@ -88,7 +87,7 @@ def _survey_parts(
     """Tells each part what the whole model's ranges and calibration data amount to for it."""
     recipes = {name: dispatcher.learner.recipe for name, dispatcher in dispatchers.items() if name}
     names, real = options.get("input_names") or subject.input_names, [subject.examples, *samples]
-    profiles = pipeline.profiles_for(options.get("shapes"), names, real, bool(samples), subject.label)
+    profiles = shapes.profiles_for(options.get("shapes"), names, real, bool(samples), subject.label)
     corners = [
         [
             shapes.resized(tensor.cpu(), profile[name][end]) if name in profile else tensor
@@ -110,7 +109,7 @@ def _survey_parts(
         )
 
     _record(subject, recipes, note_selection, [subject.examples], watch=watch)
-    _record(subject, recipes, note_shapes, corners, on_cpu=True)
+    _record(subject, recipes, note_shapes, corners)
     _record(
         subject, recipes, note_calibration, [subject.tensors_of(batch) for batch in options.get("calibration") or ()]
     )
@@ -121,7 +120,6 @@ def _record(
     names: Iterable[str],
     note: Callable[[str, dict[str, Any]], None],
     batches: Sequence[Any],
-    on_cpu: bool = False,
     watch: Watch | None = None,
 ) -> None:
     """Runs a copy of the model on the batches, and shows `note` the tensors that each named part gets."""
@@ -137,7 +135,7 @@ def _record(
 
     if not batches:
         return
-    with subject.running(on_cpu) as reference:
+    with subject.running() as reference:
         for name in names:
             part = submodule(reference.module, name)
             vars(part)["forward"] = wraps(part.forward)(partial(recorded, name, part, part.forward))

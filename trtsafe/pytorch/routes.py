@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
-from typing import Any, Sequence
+from typing import Any, Callable, Sequence
 
 from .. import trees
 from ..builder.calibration import to_host
-from ..builder.measure import error_of
+from ..builder.check.driver import compare
+from ..builder.check.rule import Rule
 from ..errors import InputError
 from ..optional import torch
 from ..runtime.engine import Engine
@@ -21,15 +22,15 @@ class Substitute:
     """An engine, with the form of call that it was built for.
 
     Attributes:
-        tolerance: How far its results may be from torch's. None if they are not to be compared.
+        rule: What its results are held to. None if they are not to be compared.
         token: Names it without keeping it alive.
         calls: How many it has served.
     """
 
     def __init__(
-        self, engine: Engine, interface: Interface, examples: Sequence[Any], outputs: list[str], tolerance: float | None
+        self, engine: Engine, interface: Interface, examples: Sequence[Any], outputs: list[str], rule: Rule | None
     ) -> None:
-        self.engine, self.interface, self.outputs, self.tolerance = engine, interface, outputs, tolerance
+        self.engine, self.interface, self.outputs, self.rule = engine, interface, outputs, rule
         self.signature = engine.signature._replace(profiles=engine.signature.profiles or ({},))
         self.kinds = [(tensor.dtype, tensor.device) for tensor in examples]
         self.token, self.calls = os.urandom(8), 0
@@ -91,12 +92,20 @@ class Route:
                 outputs[place] = outputs[place].to(device).permute(order).contiguous().permute(restored)
         return outputs
 
-    def require_agreement(self, call: Call, result: Any, tolerance: float | None) -> None:
-        """Raises a `TrtsafeError` unless the engine gives torch's `result`."""
-        for got, (name, expected) in zip(self.outputs_for(self.substitute.inputs_in(call)), trees.flatten(result)[1]):
-            fault = difference(got, expected, tolerance)
-            if fault:
-                raise InputError(f"The result {name!r} {fault}." if name else f"The result {fault}.")
+    def require_agreement(self, call: Call, result: Any, disturbed: Callable[[tuple[int, float]], Any]) -> None:
+        """Raises a `TrtsafeError` unless the engine gives torch's `result`. `disturbed` repeats the call with noise."""
+        names, rule = self.substitute.outputs, self.substitute.rule
+        got, exact = self.outputs_for(self.substitute.inputs_in(call)), [each for _, each in trees.flatten(result)[1]]
+        faults = {
+            name: f"is {ours.dtype}, and torch's is {theirs.dtype}"
+            for name, ours, theirs in zip(names, got, exact)
+            if ours.dtype != theirs.dtype
+        }
+        if rule and not faults:
+            findings = compare(dict(zip(names, map(to_host, got))), list(map(to_host, exact)), disturbed, rule)
+            faults = {name: finding.fault for name, finding in findings.items() if finding.fault}
+        for name, fault in faults.items():
+            raise InputError(f"The result {name!r} {fault}." if name else f"The result {fault}.")
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "run": None}
@@ -112,13 +121,3 @@ def _layout_of(tensor: Any, usual_device: Any) -> tuple[Any, list[int]] | None:
     if not tensor.is_contiguous() and 0 not in tensor.stride():
         order.sort(key=lambda axis: -tensor.stride(axis))
     return None if tensor.device == usual_device and order == sorted(order) else (tensor.device, order)
-
-
-def difference(got: Any, expected: Any, tolerance: float | None) -> str | None:
-    """What is wrong with an engine's output, if anything. It completes "the result ..."."""
-    if got.dtype != expected.dtype:
-        return f"is {got.dtype}, and torch's is {expected.dtype}"
-    if tolerance is None:
-        return None
-    error = error_of(to_host(got), to_host(expected))
-    return f"{error.words}, where {tolerance:g} is allowed" if error.size > tolerance else None

@@ -11,8 +11,8 @@ from functools import partial
 from typing import Any, Callable, Iterator, Sequence
 from weakref import ref
 
-from ..builder.watch import DispatchMode, draws_random, tensors_in
 from ..optional import torch
+from .watch import DispatchMode, draws_random, tensors_in, written_by
 
 
 class Shadows(DispatchMode):
@@ -58,14 +58,14 @@ class Shadows(DispatchMode):
         operands, kwargs = tensors_in((args, kwargs)), kwargs or {}
         if all(self.of(tensor) is tensor for tensor in operands):
             return operator(*args, **kwargs)
-        written = _written(operator, args, kwargs)
+        written = written_by(operator, args, kwargs)
         unshadowed = [tensor for tensor in written if self.of(tensor) is tensor]
         self.attach(unshadowed, [tensor.clone() for tensor in unshadowed])
         shadow_args, shadow_kwargs = torch.utils._pytree.tree_map(self.of, (args, kwargs))
         result = operator(*args, **kwargs)
         made = tensors_in(result)
         floats = [tensor for tensor in made if tensor.is_floating_point()]
-        is_random = draws_random(operator)
+        is_random = draws_random(operator, args, kwargs)
         if is_random or not made or len(floats) < len(made):
             self.check(operands)  # shadows follow the real decisions, so the floats that enter one are compared
         if floats and not is_random and all(tensor.is_floating_point() for tensor in written):
@@ -74,9 +74,3 @@ class Shadows(DispatchMode):
             except RuntimeError as error:
                 self.fault = self.fault or f"makes {operator} fail: {error}"
         return result
-
-
-def _written(operator: Any, args: Any, kwargs: Any) -> list[Any]:
-    formal = operator._schema.arguments
-    given = {**dict(zip((argument.name for argument in formal), args)), **kwargs}
-    return tensors_in([given.get(each.name) for each in formal if each.alias_info and each.alias_info.is_write])

@@ -8,7 +8,7 @@ from collections import deque
 from functools import partial
 from itertools import compress
 from operator import attrgetter, is_, ne
-from types import CellType, CodeType, FunctionType
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType
 from typing import Any, Callable, NamedTuple, Sequence
 
 import numpy as np
@@ -194,7 +194,12 @@ def _identity(value: Any, members: Sequence[object]) -> object:
         return value.original_name, _script_attributes(value)
     if members or isinstance(value, (torch.Tensor, torch.fx.Graph)):
         return type(value)
-    return repr(value)
+    name = getattr(value, "__name__", None)  # a built-in function's `repr` has an address
+    return (
+        (type(value), getattr(value, "__module__", None), name)
+        if isinstance(value, BuiltinFunctionType)
+        else repr(value)
+    )
 
 
 def _code_mark(code: CodeType) -> object:

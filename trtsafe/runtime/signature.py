@@ -55,12 +55,12 @@ class Signature(NamedTuple):
         fitting = [
             (sum(abs(a - b) for name in profile for a, b in zip(profile[name][1], given[name])), index)
             for index, profile in enumerate(self.profiles)
-            if all(_within(given[name], bounds) for name, bounds in profile.items())
+            if all(within(given[name], bounds) for name, bounds in profile.items())
         ]
         if fitting:
             return min(fitting)[1]
         for spec in self.inputs:
-            if not any(spec.name not in each or _within(given[spec.name], each[spec.name]) for each in self.profiles):
+            if not any(spec.name not in each or within(given[spec.name], each[spec.name]) for each in self.profiles):
                 raise self._refusal(spec, given[spec.name], "values" if spec.on_host else "shape")
         takes = "; or ".join(
             ", ".join(f"{name} {bounds[0]} to {bounds[2]}" for name, bounds in profile.items())
@@ -76,7 +76,7 @@ class Signature(NamedTuple):
         return InputError(f"Input {spec.name!r} has {what} {got}, but the engine takes {takes}.")
 
 
-def _within(shape: Shape, bounds: tuple[Shape, ...]) -> bool:
+def within(shape: Shape, bounds: tuple[Shape, ...]) -> bool:
     return all(low <= size <= high for low, size, high in zip(bounds[0], shape, bounds[2]))
 
 

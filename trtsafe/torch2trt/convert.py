@@ -10,11 +10,12 @@ from .. import trees
 from ..builder import compile as compiler
 from ..builder import shapes
 from ..builder.job import Job
+from ..builder.onnx.source import Source
 from ..builder.settings import Settings, patterns
-from ..builder.source import Source
-from ..builder.subject import Subject
 from ..errors import BuildError, InputError
 from ..optional import torch
+from ..pytorch.module_build import build_module
+from ..pytorch.subject import Subject
 from ..runtime import api, driver
 from .dataset import Dataset, ListDataset
 from .flattener import Flattener
@@ -170,13 +171,13 @@ def torch2trt(
         ranges, {name: tuple(it.shape) for name, it in zip(flat.input_names, flat.examples)}, flat.label
     )
     with api.Listening(echo_level=int(log_level)):
-        runner = job.from_module(flat, profiles, output_names, onnx_opset)
+        runner, source = build_module(job, flat, profiles, (), output_names, onnx_opset)
 
     outputs = [spec.name for spec in runner.outputs]
     converted = TRTModule(runner, flat.input_names, outputs, flat.input_flattener, flat.output_flattener)
     converted.constants = dict(_constants(arguments, ()))
     if keep_network:
-        model = None if job.source.external_files else job.source.data
+        model = None if source.external_files else source.data
         converted.parse_network = partial(_parse, model, flat.label, runner.device)
     return converted
 

@@ -1,44 +1,20 @@
-"""`build`: its arguments, checked and handed to a job."""
+"""`build`: its arguments, checked and handed to the builder."""
 
 from __future__ import annotations
 
-from typing import Any, Iterable, Sequence, TypedDict
+import tempfile
+from contextlib import nullcontext
+from typing import Iterable, Sequence
 
-from ..errors import BuildError, InputError
-from ..kinds import Batch, Device, Model, Path, Precision, Shapes
-from ..runtime import api
-from ..runtime.engine import Engine
-from . import shapes as ranges
-from .calibration import to_arrays
-from .checking import batches_of
-from .job import Job
-from .settings import Hook, Settings, patterns
-from .source import Source, is_module
-
-_MOST_SAMPLES_CHECKED = 8
-
-
-class BuildOptions(TypedDict, total=False):
-    """`build`'s keywords, for the functions that pass them on."""
-
-    precision: Precision | None
-    shapes: Shapes | None
-    samples: Iterable[Batch] | None
-    calibration: Iterable[Batch] | None
-    keep_fp32: str | Iterable[str]
-    check: bool
-    tolerance: float | None
-    input_names: Sequence[str] | None
-    output_names: Sequence[str] | None
-    opset: int | None
-    plugins: Path | Iterable[Path]
-    workspace: int | None
-    optimization_level: int | None
-    version_compatible: bool
-    hook: Hook | None
-    cache: bool
-    progress: bool | None
-    device: Device | None
+from .builder.calibration import batches_of, to_arrays
+from .builder.job import Job, Original
+from .builder.onnx.evaluate import GraphReference
+from .builder.onnx.source import Source, is_module
+from .builder.settings import Hook
+from .builder.shapes import profiles_for, spread
+from .errors import BuildError, InputError
+from .kinds import Batch, Device, Model, Path, Precision, Shapes
+from .runtime.engine import Engine
 
 
 def build(
@@ -89,28 +65,30 @@ def build(
         progress: Whether to show progress. Default: on a terminal.
         device: The GPU, such as 1 or "cuda:1". Default: the examples', else 0.
     """
-    settings = Settings(
-        precision,
-        patterns(keep_fp32),
-        api.plugin_paths(plugins),
-        workspace,
-        optimization_level,
-        bool(version_compatible),
+    job = Job.of(
+        precision=precision,
+        calibration=calibration,
+        keep_fp32=keep_fp32,
+        check=check,
+        tolerance=tolerance,
+        plugins=plugins,
+        workspace=workspace,
+        optimization_level=optimization_level,
+        version_compatible=version_compatible,
         hook=hook,
+        cache=cache,
+        progress=progress,
+        device=device,
     )
-    job = Job(settings, calibration, check, tolerance, cache, progress, device)
     batches = [] if examples is None else [examples]
     batches += [] if samples is None else batches_of(samples, None, "samples=")
     if is_module(model):
-        from .subject import Subject
+        from .pytorch.module_build import build_subject
+        from .pytorch.subject import Subject
 
-        # `compile` brings its own, from which it then learns what the module returns.
-        subject = examples if isinstance(examples, Subject) else Subject(model, next(iter(batches), None))
-        if input_names is not None:
-            subject.input_names = list(input_names)
-        tensors = [subject.examples, *map(subject.tensors_of, batches[1:])]
-        profiles = profiles_for(shapes, subject.input_names, tensors, samples is not None, subject.label)
-        return job.from_module(subject, profiles, output_names, opset, spread(tensors[1:]))
+        subject = Subject(model, next(iter(batches), None))
+        further = None if samples is None else batches[1:]
+        return build_subject(job, subject, shapes, further, input_names, output_names, opset)
     if (input_names, output_names, opset) != (None, None, None):
         raise BuildError("input_names=, output_names= and opset= are for torch modules. An ONNX model has its own.")
     source = Source.of(model)
@@ -120,19 +98,7 @@ def build(
         raise BuildError(f"The examples do not fit {source.label}. {error}") from error
     names = [spec.name for spec in source.inputs]
     profiles = profiles_for(shapes, names, arrays or [source.inputs], samples is not None, source.label)
-    return job.from_onnx(source, profiles, batches[:1] + spread(arrays[1:]))
-
-
-def profiles_for(shapes: Any, names: Sequence[str], batches: Sequence[Any], sampled: bool, label: str) -> list[Any]:
-    if len(names) != len(batches[0]):
-        raise BuildError(f"{label} has {len(batches[0])} inputs, and input_names= has {len(names)}.")
-    seen = {name: [tuple(batch[index].shape) for batch in batches] for index, name in enumerate(names)}
-    measured = ranges.from_samples(seen) if sampled else {}
-    return [{**measured, **each} for each in ranges.parse(shapes, {name: it[0] for name, it in seen.items()}, label)]
-
-
-def spread(batches: Sequence[Any]) -> list[Any]:
-    """A few, from the smallest to the largest."""
-    ordered = sorted(batches, key=lambda batch: [tuple(value.shape) for value in batch])
-    steps = min(len(ordered), _MOST_SAMPLES_CHECKED)
-    return [ordered[step * (len(ordered) - 1) // max(steps - 1, 1)] for step in range(steps)]
+    job.use_device_of(batches[0] if batches and isinstance(batches[0], (list, tuple)) else batches[:1])
+    original = Original(arrays[:1] + spread(arrays[1:]), lambda: nullcontext(GraphReference(source)))
+    with tempfile.TemporaryDirectory(prefix="trtsafe-") as folder:
+        return job.run(source, profiles, original, folder)

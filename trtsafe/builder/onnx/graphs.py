@@ -6,8 +6,8 @@ from typing import Any, Iterable, Sequence
 
 import numpy as np
 
-from ..errors import BuildError
-from ..runtime import dtypes
+from ...errors import BuildError
+from ...runtime import dtypes
 
 PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum")
 _SMALL = 1024
@@ -100,13 +100,22 @@ def inferred(model: Any) -> dict[str, Any]:
     inputs = [*graph.input, *(value for value in large if value.name not in given)]
     bare = onnx.helper.make_graph(graph.node, "types", inputs, graph.output, small)
     bare = onnx.helper.make_model(bare, opset_imports=model.opset_import, functions=model.functions)
-    bare = onnx.shape_inference.infer_shapes(bare).graph
+    try:
+        bare = onnx.shape_inference.infer_shapes(bare).graph
+    except onnx.shape_inference.InferenceError as error:
+        raise BuildError(f"The model's graph contradicts itself: {error}") from error
     return {value.name: value.type.tensor_type for value in (*bare.value_info, *bare.input, *bare.output)}
 
 
 def types(model: Any) -> dict[str, int]:
     found = {name: kind.elem_type for name, kind in inferred(model).items()}
     return {**found, **{tensor.name: tensor.data_type for tensor in model.graph.initializer}}
+
+
+def ranks(model: Any) -> dict[str, int]:
+    """The number of axes of each value for which ONNX can tell it."""
+    found = {name: len(kind.shape.dim) for name, kind in inferred(model).items() if kind.HasField("shape")}
+    return {**found, **{tensor.name: len(tensor.dims) for tensor in model.graph.initializer}}
 
 
 class Editor:

@@ -10,15 +10,14 @@ from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence
 import numpy as np
 
 from .. import trees
+from ..builder.calibration import to_host
 from ..errors import BuildError, InputError
 from ..optional import torch
-from ..pytorch import copies
 from ..quiet import no_warnings
-from .calibration import to_host
-from .watch import DispatchMode, draws_random
+from . import copies
+from .supervisor import Supervisor
 
 _one_at_a_time = threading.RLock()  # torch's exporters keep their state in globals
-_PRODUCTS = ("convolution", "mm", "addmm", "bmm", "baddbmm")
 
 
 class Arguments(NamedTuple):
@@ -41,7 +40,7 @@ class Subject:
         self.tree, named = self._flatten(self.arguments, "The examples")
         self.input_names, self.examples = [name for name, _ in named], [tensor for _, tensor in named]
         self.result_tree: Any = None  # of the latest call
-        self.result_trees: list[Any] = []  # of each plain call, which the check makes at many shapes
+        self.first_result_tree: Any = None
         self.output_names: list[str] = []  # of the first call
         self.draws_random = False
         if not self.examples:
@@ -81,8 +80,13 @@ class Subject:
         """What the engine is to stand in for."""
         return module
 
-    def copy(self, to_cpu: bool) -> Any:
-        return in_eval_mode(copies.copy_of(self.module, copies.on_cpu if to_cpu else copies.clone))
+    def copy(self) -> Any:
+        return in_eval_mode(copies.copy_of(self.module))
+
+    def note_result(self, outputs: Sequence[tuple[str, Any]]) -> None:
+        """Sees the outputs of each plain call, of which the check makes many."""
+        if self.first_result_tree is None:
+            self.first_result_tree, self.output_names = self.result_tree, [name for name, _ in outputs]
 
     def name_outputs(self, result: Any) -> list[tuple[str, Any]]:
         self.result_tree, named = self._flatten(result, "The results")
@@ -95,17 +99,24 @@ class Subject:
             raise BuildError(f"{what} of {self.label} cannot pass through an engine. {error}") from error
 
     @contextmanager
-    def copied(self, to_cpu: bool = False) -> Iterator[Any]:
+    def copied(self) -> Iterator[Any]:
         """Random state is put back only if the module drew on it, since other threads may have too."""
         with _one_at_a_time, no_warnings(), torch.inference_mode(False):
             restore = self.random_state_restorer()
             try:
-                module = self.copy(to_cpu)
-                with copies.private_hooks(module):
+                module = self.copy()
+                with copies.private_hooks(module), self.without_autocast():
                     yield module
             finally:
                 if self.draws_random:
                     restore()
+
+    def without_autocast(self) -> ExitStack:
+        """The caller's would put its casts into the engine."""
+        stack = ExitStack()
+        for device in {"cpu", *(tensor.device.type for tensor in self.examples)}:
+            stack.enter_context(torch.autocast(device, enabled=False))
+        return stack
 
     def random_state_restorer(self) -> Callable[[], None]:
         """A function that puts torch's random state back to what it is now."""
@@ -120,52 +131,39 @@ class Subject:
         return restore
 
     @contextmanager
-    def running(self, on_cpu: bool) -> Iterator[Reference]:
-        """On the CPU a bad index is an exception. On the GPU it ends CUDA for the whole process."""
-        on_cpu = on_cpu or not any(example.is_cuda for example in self.examples)
-        with self.copied(on_cpu) as module:
-            yield Reference(self, module, on_cpu)
+    def running(self) -> Iterator[Reference]:
+        with self.copied() as module:
+            yield Reference(self, module)
 
-    def tensors_from(self, arrays: Sequence[Any], on_cpu: bool) -> list[Any]:
+    def tensors_from(self, arrays: Sequence[Any]) -> list[Any]:
         return [
-            torch.from_numpy(np.array(array)).to("cpu" if on_cpu else example.device, example.dtype)
+            torch.from_numpy(np.array(array)).to(example.device, example.dtype)
             for array, example in zip(arrays, self.examples)
         ]
 
-    def supervised(self, on_cpu: bool) -> Any:
-        subject = self
-
-        class Supervisor(DispatchMode):
-            def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-                name, kwargs = operator.__name__.partition(".")[0], kwargs or {}
-                subject.draws_random |= draws_random(operator)
-                if not on_cpu:
-                    return operator(*args, **kwargs)
-                args, kwargs = _each(args, lambda it: it.cpu() if it.is_cuda else it), dict(kwargs)
-                if kwargs.get("device"):
-                    kwargs["device"] = torch.device("cpu")
-                if name in _PRODUCTS and args[0].dtype in (torch.float16, torch.bfloat16):  # very slow otherwise
-                    return operator(*_each(args, torch.Tensor.float), **kwargs).to(args[0].dtype)
-                return operator(*args, **kwargs)
-
-        return Supervisor()
+    @contextmanager
+    def supervised(self, inputs: Sequence[Any] = (), noise: tuple[int, float] | None = None) -> Iterator[None]:
+        supervisor = Supervisor(inputs, noise)
+        try:
+            with supervisor:
+                yield
+        finally:
+            self.draws_random |= supervisor.has_drawn
 
 
 class Reference:
     """One copy of the module, called with arrays."""
 
-    def __init__(self, subject: Subject, module: Any, on_cpu: bool) -> None:
-        self._subject, self.module, self._on_cpu = subject, module, on_cpu
+    def __init__(self, subject: Subject, module: Any) -> None:
+        self._subject, self.module = subject, module
 
-    def __call__(self, arrays: Sequence[Any]) -> list[Any]:
-        tensors = self._subject.tensors_from(arrays, self._on_cpu)
-        with ExitStack() as stack:
-            for mode in (torch.no_grad(), _Unfused(), self._subject.supervised(self._on_cpu)):
-                stack.enter_context(mode)
+    def __call__(self, arrays: Sequence[Any], noise: tuple[int, float] | None = None) -> list[Any]:
+        tensors = self._subject.tensors_from(arrays)
+        with torch.no_grad(), _Unfused(), self._subject.supervised(tensors, noise):
             outputs = self._subject.call(self.module, tensors)
-        self._subject.result_trees.append(self._subject.result_tree)
-        self._subject.output_names = self._subject.output_names or [name for name, _ in outputs]
-        return [np.array(to_host(tensor)) for _, tensor in outputs]
+        if noise is None:
+            self._subject.note_result(outputs)
+        return [to_host(tensor) for _, tensor in outputs]
 
 
 class _Unfused(torch.overrides.TorchFunctionMode):
@@ -205,9 +203,3 @@ def positional_names(module: Any, at_least: int) -> list[str]:
     parameters = signature_of(module).parameters.values()
     names = [it.name for it in parameters if it.kind in (it.POSITIONAL_ONLY, it.POSITIONAL_OR_KEYWORD)]
     return names + [f"input_{index}" for index in range(len(names), at_least)]
-
-
-def _each(value: Any, change: Callable[[Any], Any]) -> Any:
-    if type(value) in (list, tuple):
-        return type(value)(_each(item, change) for item in value)
-    return change(value) if torch.is_tensor(value) else value

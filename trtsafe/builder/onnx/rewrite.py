@@ -6,9 +6,9 @@ from typing import Any, Callable
 
 import numpy as np
 
-from ..errors import BuildError
-from ..runtime import api
-from . import graphs
+from ...errors import BuildError
+from ...runtime import api
+from . import graphs, integers
 from .graphs import Editor, attribute
 from .source import ONNX_TYPES, Source
 
@@ -25,8 +25,11 @@ def mend_export(source: Source) -> None:
 
 
 def rewrite(source: Source) -> None:
-    """In place. Values that stay keep their names and meaning, so the graph computes what it did."""
+    """In place. Values that stay keep their names, and their meaning wherever that was defined."""
     graph = source.model.graph
+    if api.is_before(10):
+        integers.refuse_overflow(source)
+    integers.guard_lookups(source)
     if any(spec.dtype == "uint8" for spec in source.inputs) or any(attribute(it, "to") == _UINT8 for it in graph.node):
         _carry_bytes_as_int32(source)
     if any(node.op_type in _RULES for node in graph.node):
@@ -61,11 +64,17 @@ def for_old_parser(source: Source) -> bytes:
 def _refuse_what_is_ignored(node: Any, source: Source) -> None:
     if node.op_type in ("RNN", "GRU", "LSTM") and attribute(node, "layout"):
         fault, fix = "layout=1", "Put the sequence first, and transpose around the layer."
-    elif node.op_type == "ScatterND" and attribute(node, "reduction", b"none") != b"none":
-        fault, fix = "its reduction", "For sums by index, multiply by a one-hot matrix."
+    elif node.op_type in _scatters_without_reduction() and attribute(node, "reduction", b"none") != b"none":
+        fault = "its reduction, as of scatter_add or index_add,"
+        fix = "For sums by index, multiply by a one-hot matrix."
     else:
         return
     raise BuildError(f"{api.title()} cannot honour {fault} in {source.describe(node)} of {source.label}. {fix}")
+
+
+def _scatters_without_reduction() -> tuple[str, ...]:
+    """From TensorRT 10 on, a plugin of NVIDIA's does it for one of them."""
+    return ("ScatterND", "ScatterElements") if api.is_rtx() or api.is_before(10) else ("ScatterND",)
 
 
 def _carry_bytes_as_int32(source: Source) -> None:
@@ -130,7 +139,9 @@ def _best_few(editor: Editor, node: Any, source: Source) -> bool:
         if reader.op_type != "Slice" or len(reader.input) < 4 or not all(name in known for name in reader.input[1:]):
             return False
         start, end, sliced, *step = (source.array(known[name]).ravel().tolist() for name in reader.input[1:])
-        same_axis = len(sliced) == 1 and (sliced[0] == axis or abs(sliced[0] - axis) == source.rank(node.input[0]))
+        same_axis = len(sliced) == 1 and (
+            sliced[0] == axis or abs(sliced[0] - axis) == graphs.ranks(source.model).get(node.input[0])
+        )
         if not same_axis or start[0] < 0 or not 0 < end[0] <= LONGEST_TOP_K or step not in ([], [[1]]):
             return False
         ends += end

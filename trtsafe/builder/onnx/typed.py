@@ -7,9 +7,9 @@ from typing import Any, Collection, Sequence
 
 import numpy as np
 
-from ..errors import BuildError
+from ...errors import BuildError
+from ..calibration import Batch
 from . import graphs
-from .calibration import Batch
 from .evaluate import Arrays, Evaluator
 from .graphs import Editor, import_onnx
 from .source import ONNX_TYPES, Source

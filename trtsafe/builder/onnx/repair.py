@@ -6,9 +6,9 @@ from typing import Any, Collection, Iterable, Sequence
 
 import numpy as np
 
+from ..check.rule import Rule
 from . import graphs
 from .evaluate import Arrays, Evaluator
-from .measure import error_of
 from .source import Source
 from .typed import LARGEST_HALF, is_beyond_fp16
 
@@ -114,7 +114,7 @@ def first_wrong_node(source: Source, arrays: Arrays, seen: dict[str, Any], toler
                 got = np.asarray(seen[name])
                 if got.shape != exact.shape or _local_error(got, exact) > tolerance:
                     wrong.append(node)
-            elif not wrong and name in seen and error_of(seen[name], exact).size > 10 * tolerance:
+            elif not wrong and name in seen and Rule("fp32", 10 * tolerance).judge(seen[name], exact).fault:
                 wrong.append(node)
 
     Evaluator(source)(arrays, compare)

@@ -4,33 +4,37 @@ from __future__ import annotations
 
 import inspect
 import os
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from typing import Any, Callable, ContextManager, Sequence
 
-import numpy as np
-
+from ..builder import shapes
+from ..builder.onnx.source import ONNX_TYPES, WRAPPED, Source, import_onnx
 from ..errors import BuildError
 from ..loader.catalog import numbers
 from ..optional import torch
+from ..quiet import no_warnings
 from ..runtime import api, dtypes
-from . import shapes
-from .calibration import to_host
 from .corrections import Corrections
-from .source import ONNX_TYPES, WRAPPED, Source, import_onnx
+from .spellings import Unfaithful
 from .subject import Subject
-from .watch import Watch
+
+_PACKED = (
+    "a packed sequence has to go from pack_padded_sequence through a recurrent layer to pad_packed_sequence. "
+    "For the final state, take each sequence's last step from the padded output."
+)
 
 
-class _Flat(torch.nn.Module):
+class Flat(torch.nn.Module):
     """Takes and returns only tensors."""
 
     def __init__(self, subject: Subject, module: Any, mode: Callable[[Any], ContextManager[Any]]) -> None:
         super().__init__()
         setattr(self, WRAPPED, module)
         self.subject, self.mode, self.training = subject, mode, False
+        self.outputs: list[Any] = []  # of the latest call
         self._has_run = False
 
-    def train(self, mode: bool = True) -> _Flat:
+    def train(self, mode: bool = True) -> Flat:
         """Does nothing: the exporter calls it, and each submodule is to keep the mode that it has."""
         return self
 
@@ -46,38 +50,37 @@ class _Flat(torch.nn.Module):
     def forward(self, *tensors: Any) -> tuple[Any, ...]:
         with self.mode(tensors):
             outputs = self.subject.call(getattr(self, WRAPPED), tensors)
+        self.outputs[:] = [tensor for _, tensor in outputs] if torch.jit.is_tracing() else []
         self._has_run = torch.onnx.is_in_onnx_export() and torch.jit.is_tracing()
         # To the tracer a returned size is a tensor too. And ONNX needs each output to be a value of its own.
         return tuple(tensor.clone() for name, tensor in outputs if name in self.subject.output_names)
 
 
-def export(
-    subject: Subject, profiles: Sequence[Any], outputs: Sequence[str], folder: str, opset: int | None, check: bool
-) -> Source:
+def export(subject: Subject, profiles: Sequence[Any], outputs: Sequence[str], folder: str, opset: int | None) -> Source:
     import_onnx()
     axes = {
         name: shapes.varying_axes(profiles, name, tuple(example.shape))
         for name, example in zip(subject.input_names, subject.examples)
     }
-    frozen = _frozen_line(subject) if check else None
-    if frozen:
-        raise BuildError(
-            f"{subject.label} turns values of its input into Python ones, and the engine would keep the example's for "
-            f"every input:\n  {frozen}\nStay with tensors, as with torch.where. If it is the same for all your "
-            "inputs, pass check=False."
-        )
     path, failure = os.path.join(folder, "model.onnx"), None
+    corrections = Corrections()
     names = {"input_names": subject.input_names, "output_names": list(outputs)}
     try:
         with subject.copied() as module:
             usual = 17 if api.is_rtx() or api.version() >= (8, 6) else 16
-            _trace(_Flat(subject, module, lambda _: Corrections()), path, axes, opset or usual, names)
+            with no_warnings() as heard:
+                _trace(Flat(subject, module, lambda _: corrections), path, axes, opset or usual, names)
+            corrections.require_all_mended(heard)
+    except Unfaithful as error:
+        raise BuildError(f"{subject.label} cannot be exported to ONNX: {error}") from None
     except Exception as error:
         failure = error.with_traceback(None)  # which would keep the copy alive
+    if failure and "_pack_padded_sequence" in corrections.called:
+        raise BuildError(f"{subject.label} cannot be exported to ONNX: {_PACKED}") from failure
     if failure:
         try:
             with subject.copied() as module:
-                _export_with_dynamo(_Flat(subject, module, nullcontext), path, axes, opset, names)
+                _export_with_dynamo(Flat(subject, module, lambda _: Corrections()), path, axes, opset, names)
         except Exception as second:
             reason = str(failure).partition("[Caused by")[0].strip()[:1000]
             cause = str(second.__cause__ or second).strip() or "?"  # its own text is a coloured list of next steps
@@ -89,40 +92,6 @@ def export(
     source.has_optional_layers = subject.has_optional_layers
     _restore_unused_inputs(source, subject, axes)
     return source
-
-
-def line_that_differs(subject: Subject, one: Sequence[Any], other: Sequence[Any]) -> str | None:
-    """The first line that gets another Python value from a tensor or its size, for two sets of arrays."""
-    runs = (_watch(subject, subject.tensors_from(arrays, True), on_cpu=True).decisions for arrays in (one, other))
-    return next((first[0] for first, second in zip(*runs) if first != second), None)
-
-
-def _frozen_line(subject: Subject) -> str | None:
-    """A yes or no does no harm if the other answer leads to the very same work, as where it only warns."""
-    watch = _watch(subject, subject.examples, on_cpu=False)
-    tensors = [example.cpu() for example in subject.examples] if watch.frozen else []
-    usual = _watch(subject, tensors, on_cpu=True).steps if any(watch.frozen.values()) else []
-    for line, is_choice in watch.frozen.items():
-        if not (is_choice and usual and _watch(subject, tensors, on_cpu=True, flipped=line).steps == usual):
-            return line
-    return None
-
-
-def _watch(subject: Subject, tensors: Sequence[Any], on_cpu: bool, flipped: str | None = None) -> Watch:
-    """In a trace, since libraries take other paths there. It is thrown away: under a watch it misses convolutions."""
-    watch = Watch(flipped)
-    try:
-        with subject.copied(on_cpu) as module, torch.no_grad(), subject.supervised(on_cpu):
-            flat = _Flat(subject, module, watch.over)
-            if _has_scripts(flat):
-                torch.jit.trace(flat, _copies(tensors), check_trace=False)
-                outputs: Sequence[Any] = ()
-            else:
-                outputs = torch.jit._get_trace_graph(flat, _copies(tensors))[1]
-            watch.steps += [repr(subject.result_tree), *(hash(np.array(to_host(it)).tobytes()) for it in outputs)]
-    except Exception:  # the export says why
-        watch.steps.clear()
-    return watch
 
 
 def _restore_unused_inputs(source: Source, subject: Subject, axes: dict[str, list[int]]) -> None:
@@ -138,34 +107,34 @@ def _restore_unused_inputs(source: Source, subject: Subject, axes: dict[str, lis
         graph.input.append(kept.get(name) or helper.make_tensor_value_info(name, kind, shape))
 
 
-def _has_scripts(module: Any) -> bool:
+def has_scripts(module: Any) -> bool:
     """Only `torch.jit.trace` takes a module with TorchScript in it."""
     return any(isinstance(part, torch.jit.ScriptModule) for part in module.modules())
 
 
-def _copies(tensors: Sequence[Any]) -> tuple[Any, ...]:
+def copies_of(tensors: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(tensor.detach().clone() for tensor in tensors)
 
 
-def _trace(flat: _Flat, path: str, axes: dict[str, list[int]], opset: int, names: dict[str, Any]) -> None:
+def _trace(flat: Flat, path: str, axes: dict[str, list[int]], opset: int, names: dict[str, Any]) -> None:
     """The tracing exporter is several times as fast as the newer one, and torch 1.13 has no other."""
     options = {"dynamo": False} if "dynamo" in inspect.signature(torch.onnx.export).parameters else {}
     # Names are the input's own: TensorRT takes axes with the same name to be equal.
     dynamic = {name: {axis: f"{name}_{axis}" for axis in varying} for name, varying in axes.items() if varying}
-    examples = _copies(flat.subject.examples)
+    examples = copies_of(flat.subject.examples)
     with ExitStack() as stack:
         stack.enter_context(torch.no_grad())
         for home, name in ((torch._C, "_jit_onnx_log"), (torch.onnx, "log")):  # it prints its whole graph if it fails
             if name in vars(home):
                 stack.callback(setattr, home, name, getattr(home, name))
                 setattr(home, name, lambda *_: None)
-        if _has_scripts(flat):
+        if has_scripts(flat):
             flat = torch.jit.trace(flat, examples, check_trace=False)
         torch.onnx.export(flat, examples, path, opset_version=opset, dynamic_axes=dynamic, **names, **options)
 
 
 def _export_with_dynamo(
-    flat: _Flat, path: str, axes: dict[str, list[int]], opset: int | None, names: dict[str, Any]
+    flat: Flat, path: str, axes: dict[str, list[int]], opset: int | None, names: dict[str, Any]
 ) -> None:
     if numbers(torch.__version__) < (2, 6):
         raise BuildError("it needs torch 2.6 or later")
@@ -177,4 +146,4 @@ def _export_with_dynamo(
     dynamic = (tuple(dict.fromkeys(varying, torch.export.Dim.DYNAMIC) for varying in axes.values()),)
     options = {"opset_version": opset or 18, "dynamic_shapes": dynamic, "external_data": True, "verbose": False}
     with torch.enable_grad():  # without, torch's transformer layers take a fused path that has no ONNX form
-        torch.onnx.export(flat, _copies(examples), path, dynamo=True, **options, **names)
+        torch.onnx.export(flat, copies_of(examples), path, dynamo=True, **options, **names)

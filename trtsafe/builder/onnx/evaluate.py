@@ -10,6 +10,7 @@ from typing import Any, Callable, Optional, Sequence
 
 import numpy as np
 
+from ..check.rule import disturb
 from . import graphs
 from .source import Source, import_onnx
 
@@ -95,6 +96,41 @@ class Evaluator:
         return self._kernels[key]
 
 
+class GraphReference:
+    """A graph as the source that an engine is checked against."""
+
+    def __init__(self, source: Source) -> None:
+        self._evaluator = Evaluator(source)
+        self._derived = graphs.derived(source.model.graph, (spec.name for spec in source.inputs))
+
+    def __call__(self, arrays: Arrays, noise: tuple[int, float] | None = None) -> Arrays:
+        if noise is None:
+            return self._evaluator(arrays)
+        if not noise[1]:
+            return self._evaluator(arrays, before=_with_ties_broken)
+
+        def disturb_outputs(node: Any, _: Arrays, outputs: Arrays) -> Arrays:
+            return [_disturbed(each, *noise) for each in outputs] if node.output[0] in self._derived else outputs
+
+        return self._evaluator([_disturbed(np.asarray(array), *noise) for array in arrays], disturb_outputs)
+
+
+def _disturbed(value: Any, bits: int, gain: float) -> Any:
+    if not (graphs.is_fp32(value) or is_narrow(value)):
+        return value
+    own_bits = {"float16": 10, "bfloat16": 7}.get(value.dtype.name, 24)  # a narrow value has lost its own error
+    with np.errstate(all="ignore"):
+        disturbed = np.asarray(disturb(value.astype(np.float32), min(bits, own_bits - 1), gain)).astype(value.dtype)
+    return np.where(np.isfinite(disturbed), disturbed, value)
+
+
+def _with_ties_broken(node: Any, inputs: Arrays, _: Arrays) -> Arrays | None:
+    if node.op_type not in ("TopK", "ArgMax", "ArgMin") or not graphs.is_fp32(inputs[0]):
+        return None
+    jitter = np.random.default_rng(0).random(inputs[0].shape, np.float32)
+    return [inputs[0] + np.nan_to_num(jitter * (np.abs(inputs[0]) * 1e-6 + 1e-30), posinf=0), *inputs[1:]]
+
+
 def _declaration(name: str, value: Any) -> Any:
     helper, is_sequence = import_onnx().helper, isinstance(value, list)
     kind = helper.np_dtype_to_tensor_dtype((value[0] if value else np.float32(0)).dtype if is_sequence else value.dtype)
@@ -103,7 +139,7 @@ def _declaration(name: str, value: Any) -> Any:
 
 def _session(model: Any, is_heavy: bool) -> Callable[..., Arrays]:
     with suppress(Exception):  # it is not installed, or lacks this kernel. onnx's own is slower, and gives the same
-        from ..optional import onnxruntime
+        from ...optional import onnxruntime
 
         options = onnxruntime.SessionOptions()
         options.log_severity_level, options.enable_cpu_mem_arena, options.intra_op_num_threads = 4, False, 1 - is_heavy

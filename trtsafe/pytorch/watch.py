@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from functools import lru_cache
 from importlib import import_module
 from types import FrameType
-from typing import Any, Iterator, Sequence
+from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence
 
 from ..optional import torch
 from .corrections import name_of
@@ -34,23 +34,81 @@ def tensors_in(value: Any) -> list[Any]:
     return [value] if isinstance(value, torch.Tensor) else []
 
 
-def draws_random(operator: Any) -> bool:
-    return torch.Tag.nondeterministic_seeded in operator.tags and "attention" not in operator.__name__
+def stem_of(operator: Any) -> str:
+    return operator.__name__.partition(".")[0]
+
+
+def _by_name(operator: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    formal = operator._schema.arguments
+    defaults = {argument.name: argument.default_value for argument in formal}
+    return {**defaults, **dict(zip(defaults, args)), **(kwargs or {})}
+
+
+def written_by(operator: Any, args: Any, kwargs: Any) -> list[Any]:
+    """The operands that an operator changes."""
+    names = [each.name for each in operator._schema.arguments if each.alias_info and each.alias_info.is_write]
+    return tensors_in([_by_name(operator, args, kwargs)[name] for name in names])
+
+
+def draws_random(operator: Any, args: Any, kwargs: Any) -> bool:
+    """Attention and recurrent layers do so only with dropout, and dropout only in training."""
+    if torch.Tag.nondeterministic_seeded not in operator.tags:
+        return False
+    given = _by_name(operator, args, kwargs)
+    return all(given.get(name, True) not in (False, 0) for name in ("train", "training", "dropout", "dropout_p"))
+
+
+class Derived:
+    """The tensors whose values depend on some first ones. They are known by storage, so no view or alias hides one."""
+
+    def __init__(self, tensors: Sequence[Any] = ()) -> None:
+        self._storages = _storages(tensors)  # a weak reference keeps each one's address from being reused
+
+    def add(self, tensors: Sequence[Any]) -> None:
+        self._storages.update(_storages(tensors))
+
+    def any(self, tensors: Sequence[Any]) -> bool:
+        return bool(self._storages) and not self._storages.keys().isdisjoint(_storages(tensors))
+
+    def follow(self, stem: str, operands: Sequence[Any], results: Sequence[Any]) -> bool:
+        """Adds an operator's results if they are derived, and tells whether. Some take only a shape or a type."""
+        if stem.endswith("_like") or stem.startswith("new_"):
+            return False
+        is_derived = self.any(operands[:1] if stem.endswith("_as") or stem == "to" else operands)
+        self.add(results if is_derived else ())
+        return is_derived
+
+
+class Place(NamedTuple):
+    """Where the user's code takes a value to Python."""
+
+    line: str
+    instruction: int
+    is_guard: bool  # it is a condition under which there is only a `raise`
 
 
 class Watch:
-    """Values are followed by storage, beneath all of Python, so no view, alias or spelling hides them."""
+    """Follows the inputs' values, and random ones, beneath all of Python.
 
-    def __init__(self, flipped: str | None = None) -> None:
-        """On the line `flipped`, each yes or no that comes from a tensor is turned round."""
-        self.steps: list[object] = []  # each operator that ran, with its operands by number
-        self._flipped = flipped
+    Attributes:
+        steps: Each operator that ran, with its operands by number.
+        frozen: Where the inputs' values reached Python, and whether only as a yes or no.
+        decisions: Every line that got a Python value from a tensor or its size, with that value.
+        derived: The tensors that come from the inputs.
+        random: Those that come from random numbers.
+    """
+
+    def __init__(self, changes: Mapping[Place, Callable[[Any], Any]] | None = None) -> None:
+        """At each place in `changes`, Python gets that function of the real value."""
+        self.steps: list[object] = []
+        self.frozen: dict[Place, bool] = {}
+        self.decisions: list[tuple[str, Any]] = []
+        self.derived, self.random = Derived(), Derived()
+        self.has_read_random = False
+        self._changes = changes or {}
         self._numbers: dict[int, tuple[int, Any]] = {}
-        self.frozen: dict[str, bool] = {}  # where input values reached Python, and whether only as a yes or no
-        self.decisions: list[tuple[str, Any]] = []  # every line that got a Python value from a tensor, sizes too
-        self._derived: dict[int, Any] = {}  # a weak reference keeps each storage's address from being reused
         self._unsized: dict[int, tuple[Any, set[int]]] = {}  # tensors with axes whose length depends on values
-        self._selected: dict[int, Any] = {}  # storages that hold anything made from those
+        self._selected = Derived()  # anything made from those
         self._read = self._read_derived = False
 
     @contextmanager
@@ -62,17 +120,18 @@ class Watch:
                 result = operator(*args, **(kwargs or {}))
                 with torch._C.DisableTorchFunction():
                     watch.steps.append((operator.__name__, watch._numbered((args, kwargs))))
-                    watch._after_operator(operator.__name__, tensors_in((args, kwargs)), result)
+                    watch._after_operator(stem_of(operator), tensors_in((args, kwargs)), result)
+                    watch.random.add(tensors_in(result) if draws_random(operator, args, kwargs) else ())
                 return result
 
         class Calls(torch.overrides.TorchFunctionMode):
             def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
                 watch._read = watch._read_derived = False
                 result = function(*args, **(kwargs or {}))
-                line = watch._after_call(name_of(function), (args, kwargs), result)
-                return not result if line and line == watch._flipped and isinstance(result, bool) else result
+                place = watch._after_call(name_of(function), (args, kwargs), result)
+                return watch._changes[place](result) if place and place in watch._changes else result
 
-        self._mark(inputs)
+        self.derived.add(inputs)
         with Calls(), Operators():
             yield
 
@@ -82,33 +141,27 @@ class Watch:
         storage = _storage(value) if isinstance(value, torch.Tensor) else None
         return self._numbers.setdefault(storage.cdata, (len(self._numbers), storage))[0] if storage else str(value)
 
-    def _mark(self, tensors: Sequence[Any]) -> None:
-        self._derived.update(_storages(tensors))
-
-    def any_derived(self, tensors: Sequence[Any]) -> bool:
-        """Whether the values of any depend on those of the inputs."""
-        return any(key in self._derived for key in _storages(tensors))
-
     def follows_a_selection(self, tensors: Sequence[Any]) -> bool:
         """Whether any comes from a step that picks items by value, so that other data may give it another shape."""
         with torch._C.DisableTorchFunction():
-            return any(key in self._selected for key in _storages(tensors))
+            return self._selected.any(tensors)
 
     def _axes(self, tensor: Any) -> set[int]:
         return self._unsized.get(id(tensor), (None, set()))[1]
 
-    def _after_operator(self, name: str, given: list[Any], result: Any) -> None:
-        made, stem = tensors_in(result), name.partition(".")[0]
-        derived = self.any_derived(given)
+    def _after_operator(self, stem: str, given: list[Any], result: Any) -> None:
+        made, derived = tensors_in(result), self.derived.any(given)
+        self.random.follow(stem, given, made)
         if result is not None and not made and not stem.startswith(("sym_", "is_same", "_fused_sdp", "_has_")):
             self._read, self._read_derived = True, self._read_derived or derived
+            self.has_read_random |= self.random.any(given)
         unsized = any(map(self._axes, given))
-        if derived and (unsized or not (stem.endswith("_like") or stem.startswith("new_"))):
-            self._mark(made)
+        if not self.derived.follow(stem, given, made) and derived and unsized:
+            self.derived.add(made)
         masks = [it for it in given[1:] if it.dtype in (torch.bool, torch.uint8)] if stem == "index" else []
-        starts = self.any_derived(masks) or (derived and stem.startswith(_SIZED_BY_VALUES))
-        if starts or (self._selected and self.follows_a_selection(given)):
-            self._selected.update(_storages(made))
+        starts = self.derived.any(masks) or (derived and stem.startswith(_SIZED_BY_VALUES))
+        if starts or self._selected.any(given):
+            self._selected.add(made)
         if starts or unsized:
             # An axis is taken to be fixed if it is as long as a fixed one among the operands, and no other.
             varying = {it.shape[axis] for it in given for axis in self._axes(it)}
@@ -117,30 +170,31 @@ class Watch:
                 axes = {axis for axis, size in enumerate(tensor.shape) if size in varying or size not in fixed}
                 self._unsized[id(tensor)] = (tensor, axes or ({0} if starts and tensor.dim() else set()))
 
-    def _after_call(self, name: str, arguments: Any, result: Any) -> str | None:
-        """Returns the line, if the call took a value to Python."""
+    def _after_call(self, name: str, arguments: Any, result: Any) -> Place | None:
+        """Returns the place, if the call took a value to Python."""
         given, made = tensors_in(arguments), tensors_in(result)
         axes = self._axes(given[0]) if given else set()
         if name in _SIZES and axes and made:  # to the tracer, a size is a tensor
             asked = [*arguments[0][1:], *(arguments[1] or {}).values()]
             if name in ("shape", "size") and not asked:
                 made = [made[axis] for axis in axes]
-            self._mark(made if not asked or asked[0] % given[0].dim() in axes else [])
+            self.derived.add(made if not asked or asked[0] % given[0].dim() in axes else [])
         if self._read_derived:  # as a size or scalar argument, which the tracer follows
-            self._mark(made)
+            self.derived.add(made)
         listed = name in _FROM_LISTS and tensors_in([it for it in arguments[0] if isinstance(it, (list, tuple))])
         counted, axis = name in _COUNTS and bool(given), 0
         if counted and _COUNTS[name]:
             axis = [*arguments[0][_COUNTS[name] :], (arguments[1] or {}).get("dim", 0)][0] % given[0].dim()
         to_python = (self._read and not made and result is not None) or name in _READ_MEMORY
         if (to_python or listed or counted) and name not in ("__repr__", "__format__"):
-            line = _line_unless_a_guard(sys._getframe())
-            if line:
-                self.decisions.append((line, result if isinstance(result, (int, float)) else len(made)))
-                reads_values = self._read_derived if name not in _READ_MEMORY else self.any_derived(given)
-                if axis in axes if counted else self.any_derived(listed) if listed else reads_values:
-                    self.frozen[line] = self.frozen.get(line, True) and isinstance(result, bool)
-            return line
+            place = _users_place(sys._getframe())
+            if place and not place.is_guard:
+                self.decisions.append((place.line, result if isinstance(result, (int, float)) else len(made)))
+            reads_values = self._read_derived if name not in _READ_MEMORY else self.derived.any(given)
+            self.has_read_random |= name in _READ_MEMORY and self.random.any(given)
+            if place and (axis in axes if counted else self.derived.any(listed) if listed else reads_values):
+                self.frozen[place] = self.frozen.get(place, True) and isinstance(result, bool)
+            return place
         return None
 
 
@@ -154,8 +208,7 @@ def _storages(tensors: Sequence[Any]) -> dict[int, Any]:
     return {storage.cdata: storage for storage in filter(None, map(_storage, tensors))}
 
 
-def _line_unless_a_guard(frame: FrameType | None) -> str | None:
-    """The user's line. None if it only decides whether to raise, as an `assert` does."""
+def _users_place(frame: FrameType | None) -> Place | None:
     while frame and frame.f_code.co_filename.startswith(_LIBRARIES):
         if frame.f_code.co_name.startswith(("_assert", "_check")):
             return None
@@ -164,9 +217,8 @@ def _line_unless_a_guard(frame: FrameType | None) -> str | None:
         return None
     file, number = frame.f_code.co_filename, frame.f_lineno
     source = "".join(linecache.getlines(file, frame.f_globals))
-    if number in _guard_lines(source) or (not source and _raises_on(frame, number)):
-        return None
-    return f"{file}:{number}: {linecache.getline(file, number).strip()}"
+    is_guard = number in _guard_lines(source) if source else _raises_on(frame, number)
+    return Place(f"{file}:{number}: {linecache.getline(file, number).strip()}", frame.f_lasti, is_guard)
 
 
 @lru_cache(maxsize=16)

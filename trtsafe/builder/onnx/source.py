@@ -11,15 +11,16 @@ from typing import Any, Collection, Iterator, Sequence
 
 import numpy as np
 
-from ..errors import BuildError
-from ..runtime import plans
-from ..runtime.signature import TensorSpec
+from ...errors import BuildError
+from ...runtime import plans
+from ...runtime.signature import TensorSpec
 from . import graphs
 from .graphs import import_onnx
 
 LARGEST_FILE = (1 << 31) - 1  # protobuf's limit
 WRAPPED = "trtsafe_model"  # the exporter's attribute for the user's module, which shows in node names
 _DTYPES = {1: "float32", 2: "uint8", 3: "int8", 6: "int32", 7: "int64", 9: "bool", 10: "float16", 11: "float64"}
+_STRING = 8
 _DTYPES[16] = "bfloat16"
 ONNX_TYPES = {name: number for number, name in _DTYPES.items()}
 
@@ -58,6 +59,11 @@ class Source:
         places = {node.name: place for place, node in enumerate(graphs.in_order(graph.node))}
         if any(places[node.name] != place for place, node in enumerate(graph.node)):
             graph.node.sort(key=lambda node: places[node.name])
+        for value in (*graph.input, *graph.output):
+            if value.type.tensor_type.elem_type == _STRING:
+                raise BuildError(
+                    f"{value.name!r} of {label} holds strings, which TensorRT does not have. Tokenize outside."
+                )
         self.external_files = self._find_external_files()
 
     def with_model(self, model: Any, path: str | None) -> Source:
@@ -88,10 +94,6 @@ class Source:
             bits = np.frombuffer(tensor.raw_data, "<u2") if tensor.raw_data else np.array(tensor.int32_data, "<u2")
             return bits.view(graphs.numpy_type(tensor.data_type)).reshape(tuple(tensor.dims))
         return values
-
-    def rank(self, name: str) -> int | None:
-        shape = graphs.inferred(self.model).get(name)
-        return len(shape.shape.dim) if shape and shape.HasField("shape") else None
 
     @classmethod
     def of(cls, model: Any) -> Source:

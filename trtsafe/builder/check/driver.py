@@ -1,0 +1,106 @@
+"""Runs an engine and its source on each case, and applies the rule to every output."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any, Callable, NamedTuple, Protocol, Sequence
+
+import numpy as np
+
+from ...errors import BuildError, InputError
+from .inputs import Case, is_too_large
+from .rule import BITS, Finding, Rule
+
+Run = Callable[[Sequence[Any]], Sequence[Any]]  # None stands for an output that a hook has replaced
+
+
+class Reference(Protocol):
+    """Runs the source: as it is, or with `disturb` applied to each value on the way."""
+
+    def __call__(self, arrays: Any, noise: tuple[int, float] | None = None) -> Sequence[Any]: ...
+
+
+class Fault(NamedTuple):
+    case: Case
+    words: str
+    is_refusal: bool = False  # the engine does not take the case at all
+
+
+class Verdict(NamedTuple):
+    errors: dict[str, dict[str, float]]  # by case, then by output
+    faults: list[Fault]
+    notes: list[str]  # what was not compared
+
+
+def check(run: Run, reference: Reference, cases: Sequence[Case], names: Sequence[str], rule: Rule) -> Verdict:
+    """Holds only one case's arrays at a time."""
+    verdict = Verdict({}, [], [])
+    for case in cases:
+        if is_too_large(case):
+            verdict.notes.append(f"It was not checked {case.where}, which are too large.")
+        else:
+            _check_case(run, reference, case, names, rule, verdict)
+    return verdict
+
+
+def _check_case(run: Run, reference: Reference, case: Case, names: Sequence[str], rule: Rule, verdict: Verdict) -> None:
+    arrays = case.arrays()
+    try:
+        exact = reference(arrays)
+    except BuildError:
+        raise
+    except Exception as error:
+        is_lookup = isinstance(error, IndexError) or "out of bounds" in str(error)
+        if case.is_promised and is_lookup and verdict.errors and all(array.size for array in arrays):
+            advice = "where an engine would read zeros without a word. Narrow shapes= to what the model takes"
+            raise BuildError(f"The source fails {case.where}, {advice}: {error}") from error
+        if case.is_given or case.is_promised:
+            verdict.notes.append(f"It was not checked {case.where}, where its source fails: {str(error)[:200]}")
+        if case.is_given and any(output is not None and np.isnan(output).any() for output in run(arrays)):
+            verdict.faults.append(Fault(case, "it gives NaN."))
+        return
+    try:
+        got = run(arrays)
+    except InputError as error:
+        if case.is_given or case.is_promised:
+            verdict.faults.append(Fault(case, f"it refuses them. {error}", is_refusal=True))
+        return
+    if case.is_made_up:  # where the source itself gives up, anything goes
+        got = [_where_defined(ours, theirs) for ours, theirs in zip(got, exact)]
+    findings = compare(dict(zip(names, got)), exact, lambda noise: reference(arrays, noise), rule)
+    faults = [f"output {name!r} {finding.fault}." for name, finding in findings.items() if finding.fault]
+    notes = [f"Output {name!r} was not compared, as the engine lacks it." for name in names if name not in findings]
+    notes += [
+        f"Output {name!r} turns on exact ties {case.where}, so {each.ties} of its values were not compared."
+        for name, each in findings.items()
+        if each.ties
+    ]
+    verdict.notes.extend(note for note in notes if note not in verdict.notes)
+    if faults:
+        verdict.faults.append(Fault(case, faults[0]))
+    elif findings:
+        verdict.errors[case.where] = {name: float(finding.error) for name, finding in findings.items()}
+
+
+def compare(
+    got: dict[str, Any], exact: Sequence[Any], disturbed: Callable[[tuple[int, float]], Sequence[Any]], rule: Rule
+) -> dict[str, Finding]:
+    """Judges one call's outputs. They share the disturbed runs."""
+
+    @lru_cache(maxsize=None)
+    def noisy(gain: float) -> Sequence[Any]:
+        with suppress(Exception):  # then nothing is excused
+            return disturbed((BITS[rule.precision], gain))
+        return [None] * len(exact)
+
+    return {
+        name: rule.judge(output, exact[place], lambda gain, place=place: noisy(gain)[place])  # type: ignore[misc]
+        for place, (name, output) in enumerate(got.items())
+        if output is not None
+    }
+
+
+def _where_defined(got: Any, exact: Any) -> Any:
+    is_defined = np.isfinite(exact)
+    return got if np.shape(got) != np.shape(exact) or np.all(is_defined) else np.where(is_defined, got, exact)

@@ -1,0 +1,210 @@
+"""The one rule: an engine may err as much as its source does when that rounds `GAIN` times as badly as the precision.
+
+`disturbed(gain)` gives the source's output with each rounding error on its way multiplied by `gain`. A gain of 0 only
+breaks exact ties another way. It is None where the source cannot tell.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any, Callable, NamedTuple
+
+import numpy as np
+
+TOLERANCES = {"fp32": 5e-3, "fp16": 3e-2, "bf16": 1e-1, "int8": 3e-1}
+BITS = {"fp32": 10, "fp16": 10, "bf16": 7, "int8": 6}  # of the mantissa. fp32's are TF32's, which torch itself uses
+GAIN = 8
+_SLACK = 3  # one slice among thousands strays further than their average
+_JUMP, _MOST_JUMPS = 0.3, 0.1  # a value this far off follows another decision, as may this share of the values
+_LONE = 3  # decisions, which are too few to be counted in two runs
+_CHUNK, _MOST_PAIRS = 1 << 16, 1 << 32
+Disturbed = Callable[[float], Any]
+
+
+class Finding(NamedTuple):
+    error: float  # relative; for integers, the share that differs
+    fault: str | None = None  # completes "output 'y' ..."
+    ties: int = 0  # values that the source itself leaves open
+
+
+class Rule(NamedTuple):
+    precision: str
+    own_tolerance: float | None = None  # the user's, up to which any error passes
+
+    @property
+    def tolerance(self) -> float:
+        return TOLERANCES[self.precision] if self.own_tolerance is None else self.own_tolerance
+
+    def judge(self, got: Any, exact: Any, disturbed: Disturbed = lambda _: None) -> Finding:
+        """Asks for no more disturbed runs than it needs, which for a right engine is seldom more than one."""
+        got, exact = np.asarray(got), np.asarray(exact)
+        finding = self._measure(got, exact, exact) if _is_float(exact) else _count(got, exact, self.own_tolerance or 0)
+        noisy = disturbed(GAIN) if finding.fault and got.ndim == exact.ndim else None
+        if noisy is None:
+            return finding
+        measured = self._measure(got, exact, noisy)
+        if _is_float(exact):
+            finding = measured
+        if not finding.fault:
+            return finding
+        # What is left are decisions, such as a threshold or a ranking. They may tip as often as the source's do.
+        share = max(_MOST_JUMPS, self.tolerance)
+        jumps, most = _jumps(got, exact), max(share * _telling(exact), 1)
+        is_as_often = got.shape != exact.shape or _tips_as_often(jumps, partial(_jumps, exact=exact), disturbed)
+        if is_as_often and not measured.fault:  # an image of bytes, say
+            return measured
+        ties = 0 if is_as_often and jumps <= most else _jumps(disturbed(0), exact)
+        if got.shape == exact.shape and jumps <= most * is_as_often + 2 * ties:
+            rest = self._measure(np.where(_has_jumped(got, exact), exact, got), exact, noisy)
+            if not rest.fault:
+                return Finding(rest.error if _is_float(exact) else finding.error, None, ties)
+        resizes = any(np.shape(each) not in ((), exact.shape) for each in (got, noisy, disturbed(-GAIN)))
+        reorders = not _is_float(exact) or (exact.ndim > 1 and _jumps(noisy, exact) > share * exact.size / GAIN)
+        if not (is_as_often and (resizes or (jumps and reorders))):
+            return finding
+        paired, lost, rows = _paired(got, exact)
+        if lost <= max(2 * share * rows, 2) and _tips_as_often(lost, lambda each: _paired(each, exact)[1], disturbed):
+            rest = self._measure(paired, exact, _paired(noisy, exact)[0])
+            return finding if rest.fault else rest
+        return finding
+
+    def _measure(self, got: Any, exact: Any, noisy: Any) -> Finding:
+        """Compares the norms of the error, the noise and the values: overall, and in each slice along each axis."""
+        if got.shape != exact.shape or not exact.size:
+            return _count(got, exact, 0)
+        got, exact, noisy = np.atleast_1d(got, exact, noisy if noisy.shape == exact.shape else exact)
+        small = _small_size(exact)
+        slices = _sums_of_squares(got, exact, noisy, small)
+        error, noise, size = np.sqrt(slices[0].sum(1))
+        if not np.isfinite(error):
+            return Finding(np.inf, "differs from the source in NaN or infinity")
+        is_bound_by_noise, unit = self.own_tolerance is None and self.precision != "int8", exact.size**0.5
+        size = max(size, unit * (1 if noise > GAIN * size else 1e-6))  # what is all rounding has no size of its own
+        step = 2.0 ** (1 - BITS[self.precision]) + noise / size
+        allowed = min(self.tolerance, step) if is_bound_by_noise else self.tolerance
+        if error > allowed * size:
+            return Finding(error / size, f"has a relative error of {error / size:.3g}, where {allowed:.3g} is allowed")
+        for axis, sums in enumerate(slices):
+            errors, noises, sizes = np.sqrt(sums)
+            sizes += max(small, min(size / unit, 1))  # a slice may happen to be near zero
+            noises += step * sizes
+            limits = np.maximum(_SLACK * self.tolerance * sizes, noises)
+            worst = int(np.argmax(errors - (np.minimum(limits, _SLACK * noises) if is_bound_by_noise else limits)))
+            if errors[worst] > (min(limits[worst], _SLACK * noises[worst]) if is_bound_by_noise else limits[worst]):
+                place = ", ".join([":"] * axis + [str(worst * exact.shape[axis] // len(errors))])
+                return Finding(error / size, f"has a relative error of {errors[worst] / sizes[worst]:.3g} in [{place}]")
+        return Finding(float(error / size))
+
+
+def disturb(values: Any, bits: int, gain: float) -> Any:
+    """fp32 values, of NumPy or torch, with `gain` times the error of rounding them. The range stays that of fp32."""
+
+    def rounded(exact: Any) -> Any:
+        spread = exact * (2.0 ** (23 - bits) + 1)
+        return spread - (spread - exact)
+
+    return rounded(values + gain * (rounded(values) - values))
+
+
+def _is_float(array: Any) -> bool:
+    return array.dtype.kind not in "biu"
+
+
+def _count(got: Any, exact: Any, tolerance: float) -> Finding:
+    if got.shape != exact.shape:
+        return Finding(np.inf, f"has the shape {got.shape}, and the source's has {exact.shape}")
+    wrong = _jumps(got, exact)
+    share = wrong and wrong / _telling(exact)
+    return Finding(share, f"differs in {wrong} of {got.size} values" if share > tolerance else None)
+
+
+def _sample(values: Any) -> Any:
+    return values.flat[:: max(values.size // _CHUNK, 1) | 1]
+
+
+def _telling(exact: Any) -> float:
+    """How many values are not the commonest one, so that a sparse mask cannot pass by being empty."""
+    counts = np.unique(_sample(exact), return_counts=True)[1]
+    return max(exact.size * (1 if _is_float(exact) else 1 - counts.max(initial=0) / max(counts.sum(), 1)), 1)
+
+
+def _small_size(exact: Any) -> float:
+    """The size that a tenth of the values stay below, zeros aside."""
+    sizes = np.abs(_sample(exact).astype(float))
+    sizes = np.sort(sizes[np.isfinite(sizes) & (sizes > 0)])
+    return float(sizes[len(sizes) // 10]) if len(sizes) else 0.0
+
+
+def _sums_of_squares(got: Any, exact: Any, noisy: Any, small: float) -> list[Any]:
+    """For each axis, those of the error, the noise and the values in each slice. Chunks keep the memory small."""
+    long = int(np.argmax(exact.shape))
+    step = max(_CHUNK * exact.shape[long] // exact.size, 1)
+    sums: list[list[Any]] = [[] for _ in exact.shape]
+    for start in range(0, exact.shape[long], step):
+        chunk = np.stack([each[(slice(None),) * long + (slice(start, start + step),)] for each in (got, noisy, exact)])
+        chunk = chunk.astype(float)
+        with np.errstate(all="ignore"):
+            chunk[:2] = np.where(
+                (chunk[:2] == chunk[2]) | (np.isnan(chunk[:2]) & np.isnan(chunk[2])), 0, chunk[:2] - chunk[2]
+            )
+            chunk[1:][~np.isfinite(chunk[1:])] = 0
+            huge = np.abs(chunk[2]) >= max(1e4, 1e3 * small)  # as a mask's -1e9, which would drown all else
+            chunk[:, huge] *= 10 * small / np.abs(chunk[2, huge])
+            chunk *= chunk
+        for axis, found in enumerate(sums):
+            total = chunk.sum(tuple(other + 1 for other in range(exact.ndim) if other != axis))
+            if axis == long:
+                found.append(total.sum(1, keepdims=True) if exact.shape[long] > _CHUNK else total)
+            else:
+                found[:] = [total + sum(found)]
+    return [np.concatenate(found, 1) for found in sums]
+
+
+def _has_jumped(candidate: Any, exact: Any) -> Any:
+    """Which values follow another decision than the exact ones."""
+    if not _is_float(exact):
+        return candidate != exact
+    return ~np.isclose(candidate, exact, _JUMP, _JUMP * _small_size(exact), equal_nan=True) & np.isfinite(candidate)
+
+
+def _jumps(candidate: Any, exact: Any) -> int:
+    if candidate is None or candidate.shape != exact.shape:
+        return 0 if candidate is None else exact.size
+    chunks = (np.array_split(each.reshape(-1), each.size // _CHUNK + 1) for each in (candidate, exact))
+    return sum(int(_has_jumped(*pair).sum()) for pair in zip(*chunks))
+
+
+def _tips_as_often(needed: float, count: Callable[[Any], float], disturbed: Disturbed) -> bool:
+    """Whether the disturbed runs together reach the engine's count. A lone near tie takes several to find."""
+    seen = 0.0
+    for gain in (GAIN, -GAIN, 4 * GAIN, -4 * GAIN, 8 * GAIN, -8 * GAIN):
+        noisy = disturbed(gain) if seen < needed and (abs(gain) == GAIN or needed - seen <= _LONE) else None
+        seen += 0 if noisy is None else count(noisy) if abs(gain) == GAIN else min(count(noisy), 1)
+    return seen >= needed
+
+
+def _paired(candidate: Any, exact: Any) -> tuple[Any, int, int]:
+    """For what a selection has picked: the candidate's rows in the places of the nearest exact ones.
+
+    Also counts the rows without a partner, and all exact ones. Indices are paired one by one, within their row.
+    """
+    ours, theirs = (
+        each.reshape(-1, each.shape[-1] or 1) if each.ndim > 1 else each.reshape(-1, 1) for each in (candidate, exact)
+    )
+    is_indices = not _is_float(exact) and candidate.shape == exact.shape and exact.ndim > 1
+    if is_indices:
+        return exact, sum(len(np.setxor1d(*rows)) for rows in zip(ours, theirs)), exact.size
+    if ours.shape[1] != theirs.shape[1] or not 0 < ours.size * len(theirs) <= _MOST_PAIRS:
+        return exact, len(ours) + len(theirs), len(theirs)
+    scale = np.abs(theirs).mean(0, float) + 1e-30
+
+    def distances(rows: Any, row: Any) -> Any:
+        return np.abs((rows - row.astype(float)) / scale).mean(-1)
+
+    nearest = ours[[distances(ours, row).argmin() for row in theirs]]
+    gaps = distances(nearest, theirs)
+    is_lost = ~(gaps <= (_JUMP if _is_float(exact) else 0))
+    if ours.shape[1] > 1:  # the nearest may be another's partner. Lone values lie too close for that to tell
+        is_lost |= gaps > [2 * distances(theirs, row).min() for row in nearest]
+    lost = is_lost.sum() + abs(len(ours) - (~is_lost).sum())
+    return np.where(is_lost[:, None], theirs, nearest).reshape(exact.shape), int(lost), len(theirs)

@@ -1,0 +1,1 @@
+"""Reads, edits and runs ONNX graphs."""

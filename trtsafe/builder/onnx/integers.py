@@ -1,0 +1,105 @@
+"""Keeps integer inputs from giving plausible but wrong results: beyond a table, or beyond TensorRT 8's 32 bits."""
+
+from __future__ import annotations
+
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from ...errors import BuildError
+from ...runtime import api
+from . import graphs
+from .graphs import Editor, attribute
+from .source import ONNX_TYPES, Source
+
+_LARGEST_INPUT = 1 << 18  # what an integer input is taken to reach, as the largest vocabularies do
+_INT64 = ONNX_TYPES["int64"]
+_INTEGERS = {ONNX_TYPES["int32"], _INT64}
+_FLOATS = {ONNX_TYPES[name] for name in ("float32", "float16", "bfloat16")}
+
+
+def _magnitudes(source: Source, types: dict[str, int]) -> dict[str, float]:
+    """How large each integer that comes from the integer inputs may get. Sizes count for nothing."""
+    known = graphs.constants(source.model.graph)
+    quotients: set[str] = set()
+    inputs = (spec.name for spec in source.inputs if types.get(spec.name) in _INTEGERS)
+    found = {name: 1.0 if "mask" in name.lower() else float(_LARGEST_INPUT) for name in inputs}
+
+    def magnitude(name: str) -> float:
+        return (
+            float(np.abs(source.array(known[name]).astype(float)).max(initial=0))
+            if name in known
+            else found.get(name, 1)
+        )
+
+    for node in source.model.graph.node:
+        operands = node.input[1:] if node.op_type == "Where" else node.input[:2]
+        if found.keys().isdisjoint(node.input) or types.get(node.output[0]) not in _INTEGERS or node.op_type == "Shape":
+            continue
+        size = max(found.get(name, 1) for name in node.input)
+        if node.op_type in ("Mul", "MatMul") and quotients.isdisjoint(operands):  # a quotient times its divisor fits
+            size = prod(map(magnitude, operands))
+        elif node.op_type == "Pow":
+            size = magnitude(operands[0]) ** min(magnitude(operands[1]), 8)
+        elif node.op_type == "ReduceProd":
+            size = size**2
+        elif node.op_type == "Gather":
+            size = magnitude(operands[0])
+        quotients.update(node.output if node.op_type == "Div" else ())
+        found[node.output[0]] = min(size, 2.0**64)
+    return found
+
+
+def refuse_overflow(source: Source) -> None:
+    """TensorRT 8 computes int64 in int32. A product that only picks an item fits, as the item is in memory."""
+    graph, types = source.model.graph, graphs.types(source.model)
+    magnitudes, computed_with = _magnitudes(source, types), {value.name for value in graph.output}
+    for node in reversed(graph.node):
+        is_index = node.op_type in ("Add", "Mul") and node.output[0] not in computed_with
+        if not is_index:
+            computed_with.update(node.input[:1] if node.op_type == "Gather" else graphs.reads(node))
+        grows = node.op_type in ("Mul", "MatMul", "Pow", "ReduceProd") and types.get(node.output[0]) == _INT64
+        if grows and not is_index and magnitudes.get(node.output[0], 0) >= 2**31:
+            raise BuildError(
+                f"{api.title()} computes int64 in 32 bits, so {source.describe(node)} of {source.label} could "
+                "overflow. If its results fit, compute it in int32; or use TensorRT 10 or later."
+            )
+
+
+def guard_lookups(source: Source) -> None:
+    """A row beyond a table becomes NaN, where TensorRT would read zeros. Raising would have to wait for the GPU."""
+    if not any(spec.dtype in ("int32", "int64") for spec in source.inputs):
+        return
+    graph, types = source.model.graph, graphs.types(source.model)
+    from_inputs = _magnitudes(source, types)
+
+    def is_lookup(node: Any) -> bool:
+        return node.op_type in ("Gather", "GatherElements") and node.input[1] in from_inputs
+
+    lookups = {node.name for node in graph.node if is_lookup(node) and types.get(node.input[0]) in _FLOATS}
+    if not lookups:
+        return
+    editor, ranks = Editor(graph), graphs.ranks(source.model)
+    for node in graph.node:
+        editor.beside = node.name
+        if node.name in lookups and ranks.get(node.input[0]) and source.opset >= 13:
+            _guard(editor, node, ranks[node.input[0]], types)
+        else:
+            editor.keep(node)
+    editor.finish()
+
+
+def _guard(editor: Editor, node: Any, rank: int, types: dict[str, int]) -> None:
+    add, (table, index), axis = editor.add, node.input, attribute(node, "axis", 0) % rank
+    zero = editor.constant(0, graphs.numpy_type(types[index]))
+    size = add("Cast", add("Gather", add("Shape", table), editor.constant(axis)), to=types[index])
+    index = add("Where", add("Less", index, zero), add("Add", index, size), index)
+    is_valid = add("And", add("Less", index, size), add("Not", add("Less", index, zero)))
+    safe = add("Where", is_valid, index, zero)
+    lookup = editor.keep(node)
+    lookup.input[1], lookup.output[0] = safe, editor.new_name("rows")
+    if node.op_type == "Gather" and axis < rank - 1:
+        is_valid = add("Unsqueeze", is_valid, editor.constant(range(axis + 1 - rank, 0)))
+    nan = add("Cast", editor.constant(np.nan, np.float32), to=types[table])
+    add("Where", is_valid, lookup.output[0], nan, output=node.output[0])
