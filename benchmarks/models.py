@@ -10,6 +10,7 @@ import json
 import statistics
 import time
 import traceback
+from functools import partial
 
 import trtsafe
 
@@ -52,16 +53,9 @@ def minilm():
     model, tokenizer = transformers.AutoModel.from_pretrained(name), transformers.AutoTokenizer.from_pretrained(name)
 
     def trial(fast):
-        from sentence_transformers import SentenceTransformer
-
-        encoder = SentenceTransformer(name, device=DEVICE)
-        expected = encoder.encode(TEXTS[1:])
-        setattr(encoder[0], "model" if "model" in encoder[0]._modules else "auto_model", fast)
-        features = [
-            transformers.pipeline("feature-extraction", it, tokenizer=tokenizer, device=DEVICE)(TEXTS[2])
-            for it in (fast, model)
-        ]
-        return {"encode": error(encoder.encode(TEXTS[1:]), expected), "pipeline": error(*features)}
+        unseen = tokenizer(TEXTS[1:], padding=True, return_tensors="pt").to(DEVICE)
+        fast(**unseen)  # torch serves the first call at a shape
+        return {"states": error(fast(**unseen)[0], model(**unseen)[0])}
 
     return model, dict(tokenizer(TEXTS[:1], return_tensors="pt").to(DEVICE)), {"shapes": LENGTHS}, trial
 
@@ -77,10 +71,16 @@ def detr():
     seen, unseen = (processor(it, return_tensors="pt").to(DEVICE) for it in load_sample_images().images)
 
     def trial(fast):
-        (got,), (expected,) = (
-            processor.post_process_object_detection(it(**unseen), 0, [(427, 640)]) for it in (fast, model)
+        halves = {name: halved(tensor) for name, tensor in unseen.items()}
+        results = fast(**unseen), model(**unseen), copy.deepcopy(model).half()(**halves)
+        (got,), (expected,), (in_half,) = (
+            processor.post_process_object_detection(it, 0, [(427, 640)]) for it in results
         )
-        return {key: error(got[key], expected[key]) for key in ("boxes", "scores")}
+        figures = {key: error(got[key], expected[key]) for key in ("boxes", "scores")}
+        worst = (got["scores"] - expected["scores"]).abs().argmax()
+        rest = torch.arange(100, device=DEVICE) != worst
+        figures["scores but for the worst query"] = error(got["scores"][rest], expected["scores"][rest])
+        return {**figures, "scores in torch's fp16": error(in_half["scores"], expected["scores"])}
 
     return model, dict(seen), {}, trial
 
@@ -98,6 +98,7 @@ def whisper():
     def trial(fast):
         expected = whole.generate(melody(1), max_new_tokens=20, language="en")
         whole.model.encoder = fast
+        whole.generate(melody(2), max_new_tokens=2, language="en")
         same = torch.equal(whole.generate(melody(1), max_new_tokens=20, language="en"), expected)
         return {"same tokens": same, "states": error(fast(melody(1))[0], encoder(melody(1))[0])}
 
@@ -193,23 +194,35 @@ def measure(name, with_torch_compile):
     figures = {"build, seconds": round(time.perf_counter() - start), "engines": list(engines), **trial(fast)}
     calls = {"trtsafe": lambda: fast(**arguments)}
     if "" in engines:
+        figures["error in the check"] = float(f"{engines[''].check.worst:.2g}")
         engine, tensors = engines[""], [arguments[spec.name] for spec in engines[""].inputs]
         calls["its engine alone"] = lambda: engine(*tensors)
-    return {**figures, **microseconds({"eager": lambda: half(**halves)}), **microseconds(calls)}
+    figures.update({**microseconds({"eager": lambda: half(**halves)}), **microseconds(calls)})
+    return {**figures, "calls in torch": trtsafe.report(fast).torch_calls}
+
+
+def generating():
+    """A model that generates stays in torch. This is what it then costs to have compiled it."""
+    config = transformers.GPT2Config(n_layer=6, bos_token_id=0, eos_token_id=0, pad_token_id=0)
+    model, ids = transformers.GPT2LMHeadModel(config).eval().to(DEVICE), torch.arange(1, 9, device=DEVICE)[None]
+    modules = {"trtsafe": trtsafe.compile(model, **BUILD), "eager": model}
+    calls = {name: partial(module.generate, ids, max_new_tokens=8) for name, module in modules.items()}
+    return {"same tokens": torch.equal(*(call() for call in calls.values())), **microseconds(calls)}
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", action="append", choices=MODELS)
+    parser.add_argument("--model", action="append", choices=[*MODELS, "generate"])
     parser.add_argument("--optimization-level", type=int)
     parser.add_argument("--torch-compile", action="store_true")
     options, failed = parser.parse_args(), False
     BUILD["optimization_level"] = options.optimization_level
     print(torch.cuda.get_device_name(), "torch", torch.__version__, "transformers", transformers.__version__)
-    for name in options.model or MODELS:
+    for name in options.model or [*MODELS, "generate"]:
         try:
             with torch.no_grad():
-                print(name, json.dumps(measure(name, options.torch_compile)), flush=True)
+                figures = generating() if name == "generate" else measure(name, options.torch_compile)
+                print(name, json.dumps(figures), flush=True)
         except Exception:  # the others are still worth their time
             failed = traceback.print_exc() or True
     raise SystemExit(failed)

@@ -14,7 +14,7 @@ import zoo
 from test_calls import assert_right, rows
 
 torch = pytest.importorskip("torch")
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.alone]
 
 
 def used_mib():

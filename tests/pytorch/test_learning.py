@@ -15,6 +15,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from models import Function
+from support import output_of, script
 from torch import nn
 from twins import DEVICE, Scaled, assert_agree, compiled, mlp, reloaded, rows, served, settle
 
@@ -70,7 +71,7 @@ def test_a_stray_shape_gets_no_engine_until_it_has_cost_a_build(builds, monkeypa
 def test_work_that_moves_to_other_shapes_is_followed(builds):
     model = mlp()
     fast = compiled(model)
-    for size, calls in ((4, 3), (6, 12), (9, 48), (7, 1)):
+    for size, calls in ((4, 3), (6, 12), (9, 1), (40, 48)):
         settle(fast, model, rows(size, 64), calls=calls)
     assert len(builds) == 3
 
@@ -177,6 +178,20 @@ def test_saving_and_copying_keep_what_was_learnt(monkeypatch):
             settle(twin, model, x, calls=0)
         twin.net[0].weight.data.zero_()
         assert not torch.allclose(twin(x), fast(x) / 2)
+
+
+def test_another_process_knows_the_saved_state(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.BertConfig(vocab_size=9, hidden_size=32, num_hidden_layers=1, num_attention_heads=2)
+    torch.save(compiled(transformers.BertModel(config), [torch.ones(2, 8, device=DEVICE).long()]), tmp_path / "fast.pt")
+    program = f"""
+        import trtsafe, torch
+        fast = torch.load("fast.pt", weights_only=False)
+        fast(torch.ones(2, 8, device={DEVICE!r}).long())
+        print(trtsafe.report(fast))
+    """
+    expected = "Engines served 1 calls" if trtsafe.has_gpu() else "Its engine has failed"  # for want of a GPU
+    assert expected in output_of(script(tmp_path, program, cwd=tmp_path))
 
 
 def test_other_threads_are_served_during_a_build(monkeypatch, builds):

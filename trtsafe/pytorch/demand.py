@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from typing import Any, Dict, NamedTuple, Sequence
 
 from ..builder.shapes import from_samples
@@ -28,8 +27,8 @@ class Demand:
     def __init__(self) -> None:
         self.refusal: Refusal | None = None
         self.shapes: dict[Any, NamedShapes] = {}  # all that were seen, by a call's key
-        self.unserved: Counter[Any] = Counter()  # since the last build, by key
-        self.sample: Any = None  # the key and the arguments of the first of those
+        self.unserved: set[Any] = set()  # the keys since the last build
+        self.samples: dict[Any, Any] = {}  # the arguments of two calls, by key
         self.is_new = True  # no call has been looked at for effects yet
         self.is_ripe = False  # `compile` has seen all that the examples bring
         self._builds, self._seconds, self._in_a_row, self._served = 0, 0.0, 0, 0
@@ -39,7 +38,7 @@ class Demand:
         self._in_a_row = self._in_a_row + 1 if served == self._served else 1
         self._seconds, self._served = self._seconds + seconds, served
         if key in self.shapes:
-            self.unserved[key] += 1
+            self.unserved.add(key)
 
     def has_room(self) -> bool:
         return len(self.shapes) < _MOST_SHAPES
@@ -50,25 +49,23 @@ class Demand:
         It takes four times as many calls after each build for this form, and twice as many after each for this module
         beyond the first few. So a program that never settles builds ever more rarely.
         """
-        calls = _CALLS_FOR_ONE_SHAPE if self.unserved.keys() <= {key} else _CALLS_FOR_A_RANGE
+        calls = _CALLS_FOR_ONE_SHAPE if self.unserved <= {key} else _CALLS_FOR_A_RANGE
         patience = calls * 4**self._builds * 2 ** max(module_builds + 1 - _BUILDS_WITHOUT_DELAY, 0)
         return self._in_a_row + 1 >= patience or self._seconds >= BUILD_SECONDS
 
     def profiles(self, latest: NamedShapes) -> list[Profile]:
         """The profiles to try, from the widest to the `latest` call's own shapes."""
-        if self._builds < 2 and all(self.shapes[key] == latest for key in self.unserved):
-            return [{}]
         seen = [latest, *self.shapes.values()]
         candidates = [_generous(seen, 2), _generous(seen, 1), as_seen(seen), {}]
         return [profile for place, profile in enumerate(candidates) if profile not in candidates[:place]]
 
     def note_build(self) -> None:
         self._builds, self._seconds, self._in_a_row = self._builds + 1, 0.0, 0
-        self.unserved, self.sample = Counter(), None
+        self.unserved = set()
 
     def __getstate__(self) -> dict[str, Any]:
         """Without the user's data."""
-        return {**vars(self), "sample": None}
+        return {**vars(self), "samples": {}}
 
 
 def as_seen(seen: Sequence[NamedShapes]) -> Profile:
@@ -80,9 +77,16 @@ def _generous(seen: Sequence[NamedShapes], room: int) -> Profile:
     exact, profile = as_seen(seen), {}
     batches = {shapes[name][0] for name in exact for shapes in seen}
     for name, shape in seen[0].items():
+        is_image = (
+            room > 1
+            and name in exact
+            and len(shape) == 4
+            and shape[1] <= 4
+            and exact[name][0][2:] != exact[name][2][2:]
+        )
         axes = []
         for axis, (low, usual, high) in enumerate(zip(*exact.get(name, (shape,) * 3))):
-            if low == high and not (axis == 0 and low in batches):
+            if low == high and not (low in batches if axis == 0 else is_image and axis > 1):
                 axes.append((low, usual, high))
             elif axis < 2:  # a batch or a length, which may always be smaller
                 axes.append((min(low, 1), _rounded_up(usual), _rounded_up(high * (room if low < high else 1))))

@@ -133,7 +133,8 @@ class Learner:
         if not unwanted:
             if call.key not in demand.shapes and demand.has_room():
                 demand.shapes[call.key] = _named_shapes(module, call)
-            demand.sample = demand.sample or (call.key, copies.copy_of(Arguments(call.args, call.kwargs)))
+            if self.recipe.templates is None and len(demand.samples) < 2 and call.key not in demand.samples:
+                demand.samples[call.key] = copies.copy_of(Arguments(call.args, call.kwargs))
             demand.add(call.key, outcome.seconds, sum(substitute.calls for substitute in substitutes))
         failures = (state.failures.get((call.key, substitute.token)) for substitute in reversed(substitutes))
         failure = next(filter(None, failures), None)
@@ -189,12 +190,13 @@ class Learner:
         latest, shapes = Arguments(call.args, call.kwargs), _named_shapes(frozen, call)
         demand.shapes.setdefault(call.key, shapes)
         building.Forward(frozen, latest, checks_sizes=False).require_no_effects()
+        earlier = next((sample for key, sample in list(demand.samples.items()) if key != call.key), None)
         failure = BuildError()
         for options in self.recipe.attempts(frozen, call, demand, shapes):
             examples = latest
-            if self.recipe.templates is None and options["shapes"] and demand.sample and demand.sample[0] != call.key:
+            if earlier and options["shapes"]:
                 # A module that caches something for its last shape only computes it, in a trace, for another.
-                examples, other = (latest, demand.sample[1]) if has_changed else (demand.sample[1], latest)
+                examples, other = (latest, earlier) if has_changed else (earlier, latest)
                 options = {**options, "samples": [other]}
             try:
                 return building.build(building.Forward(frozen, examples, not self.recipe.fallback), options)

@@ -30,7 +30,7 @@ class Family:
         for substitute in self.substitutes:
             substitute.engine.unload()
         for demand in list(self.demands.values()):
-            demand.sample = None
+            demand.samples = {}
 
 
 class State:
