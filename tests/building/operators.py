@@ -94,6 +94,7 @@ def other_values(name, tensors):
     yield "large", each(lambda tensor: tensor * 30)
     yield "huge", each(lambda tensor: tensor * 1e6)
     yield "large integers", each(torch.clone, lambda tensor: tensor * 92821)
+    yield "one large", [tensors[0] * (1 if tensors[0].dtype == torch.bool else 92821), *tensors[1:]]
     yield "tiny", each(lambda tensor: tensor * 1e-6)
     if not matches(name, NO_TIES):
         yield "tenths", each(lambda tensor: tensor.round() / 10)

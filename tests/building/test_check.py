@@ -56,6 +56,17 @@ def with_noise(values, size):
     return values * (1 + size * random.standard_normal(values.shape)) if values.dtype == float else values
 
 
+def test_an_unstable_slice_is_excused_only_as_often_as_the_source_has_one():
+    """As with Whisper's encoder, of whose 1,500 frames each run with rounding upsets a few others."""
+    exact = random.standard_normal((1500, 384))
+    noisy = with_noise(exact, 0.005)
+    noisy[7] *= 1.3
+    for frames, size, is_right in (([337], 1.16, True), ([337, 338], 1.16, False), ([337], 1.5, False)):
+        got = exact.copy()
+        got[frames] *= size
+        assert bool(Rule("fp16").judge(got, exact, lambda _: noisy).fault) != is_right
+
+
 def wide():
     return nn.Linear(64, 1000)
 
@@ -165,8 +176,15 @@ def test_a_fault_on_padding_is_an_error_although_the_example_has_none(typed, mon
     assert "with padding" in half(Padding(), examples).check.errors
     useless = "trtsafe.builder.onnx.repair.attempts", lambda source, _: [{source.model.graph.node[-1].name}]
     monkeypatch.setattr(*useless)
+    monkeypatch.setattr("trtsafe.builder.onnx.repair.all_but_products", lambda _: set())
     with pytest.raises(trtsafe.BuildError, match="is wrong with padding"):
         half(Padding(), examples, cache=False)
+
+
+def test_where_no_layer_shows_the_cause_only_the_products_stay_in_fp16(typed, monkeypatch):
+    monkeypatch.setattr("trtsafe.builder.onnx.repair.attempts", lambda *_: [])
+    model = nn.Sequential(nn.Linear(64, 64), Cancelling(), nn.Tanh(), nn.Linear(64, 64))
+    assert half(model, [torch.randn(8, 64)]).check.kept_fp32 == ("1", "2")
 
 
 def test_an_onnx_file_without_examples_is_checked_and_repaired(typed):

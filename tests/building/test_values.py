@@ -133,6 +133,7 @@ def test_a_product_that_passes_32_bits(later):
         ("y = Mul(ids, ids)", True),
         ("a = Mul(ids, small) y = Mul(a, small)", True),
         ("y = Mul(ids, small)", False),
+        ("a = Div(ids, ids) b = Cast<to=7>(a) y = Mul(b, ids)", False),
         ("y = Mul(ids, mask)", False),
         ("a = Div(ids, large) y = Mul(a, large)", False),
         ("a = Mul(ids, large) b = Add(a, ids) y = Gather(ids, b)", False),

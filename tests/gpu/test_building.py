@@ -88,7 +88,7 @@ def test_an_onnx_model_is_checked_too():
         layer.op = api.tensorrt().UnaryOperation.ABS
 
     assert build(model, [x])(x).tolist() == (-x).tolist()
-    with pytest.raises(trtsafe.BuildError, match=r"output 'y' has a relative error of 2, where 0.005 is allowed"):
+    with pytest.raises(trtsafe.BuildError, match=r"output 'y' has a relative error of 2, where 0.00195 is allowed"):
         build(model, [x], hook=spoil)
     assert build(model, [x], hook=spoil, check=False)(x).tolist() == x.tolist()
 

@@ -77,6 +77,7 @@ CHANGES = {
     "a new parameter": lambda module: setattr(module.net[2], "weight", nn.Parameter(module.net[0].weight, False)),
     "in inference mode": in_inference_mode,
     "load_state_dict": lambda module: module.load_state_dict(seeded(Tunable).state_dict()),
+    "by swapping": lambda module: torch.utils.swap_tensors(module.net[0].bias, nn.Parameter(rows(64) * 0, False)),
     "not strict": lambda module: module.load_state_dict({"net.0.bias": torch.ones(64)}, strict=False),
     "an attribute": lambda module: setattr(module, "scale", 1.01),
     "the config": lambda module: module.config.powers["out"].insert(0, 2),
@@ -140,6 +141,17 @@ def test_it_starts_in_eval_mode_without_gradients_and_the_model_stays_as_it_was(
     assert not any(part.training for part in fast.modules())
     assert {name: repr(vars(part)) for name, part in model.named_modules()} == before
     assert {(type(weight), weight.requires_grad) for weight in model.parameters()} == {(nn.Parameter, True)}
+
+
+def test_weights_that_share_memory_and_weak_references_are_copied_as_such():
+    model = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64), nn.GRU(64, 64)).to(DEVICE)
+    model[1].weight = nn.Parameter(model[0].weight.data.T)
+    fast = compiled(model, [rows()])
+    settle(fast, model, rows(), calls=0)
+    assert {type(weight) for weight in model.parameters()} == {nn.Parameter}
+    for module in (model, fast):
+        module[0].weight.mul_(2)
+    settle(fast, model, rows())
 
 
 def test_a_loss_that_goes_through_it_and_beside_it():

@@ -17,7 +17,7 @@ from . import cache, calibration, precision
 from . import compile as compiler
 from .check.driver import Fault, Reference, Run, Verdict, check
 from .check.inputs import Case, is_within, propose
-from .check.rule import Rule
+from .check.rule import GAIN, Rule
 from .onnx import graphs, repair, rewrite, typed
 from .onnx.evaluate import Evaluator
 from .onnx.source import Source
@@ -144,16 +144,17 @@ class _Build:
         if self.rule.precision == "int8":  # it knows only the range that it was calibrated on
             cases = [case for case in cases if not case.is_made_up]
         remembered = cache.read(f"{self.key}.kept") if self.key else None
-        with self.original.running() as reference:
-            attempt = _Attempt(self, set(json.loads(remembered)) if remembered else self._foreseen(reference, cases))
-            verdict = attempt.verdict(reference, cases)
-            if verdict.faults and self.original.blame:
+        attempt = _Attempt(self, set(json.loads(remembered)) if remembered else self._foreseen(cases))
+        verdict = attempt.verdict(cases)
+        if verdict.faults and self.original.blame:
+            with self.original.running() as reference:
                 self.original.blame(verdict.faults, _graph_runner(self.source), reference, self.rule)
-            ladder = self._repairs(verdict.faults)
-            for nodes in ladder:
-                if verdict.faults and not nodes <= attempt.kept:
-                    attempt = _Attempt(self, attempt.repaired | nodes)
-                    verdict = attempt.verdict(reference, cases)
+        ladder = self._repairs(verdict.faults)
+        last_resort = [repair.all_but_products(self.source)] if verdict.faults and self._can_repair() else []
+        for nodes in [*ladder, *last_resort][:2]:
+            if verdict.faults and not nodes <= attempt.kept:
+                attempt = _Attempt(self, attempt.repaired | nodes)
+                verdict = attempt.verdict(cases)
         if self.key and self.settings.precision == "fp16":
             cache.write(f"{self.key}.kept", json.dumps(sorted(attempt.repaired)).encode())
         # What fp16 cannot hold of values that we made up says nothing about the user's.
@@ -163,23 +164,21 @@ class _Build:
         kept = repair.in_users_words(self.source, attempt.repaired)
         return attempt, report_of(verdict, self.rule, "engine" if self.gpu else "graph", kept)
 
-    def _foreseen(self, reference: Reference, cases: Sequence[Case]) -> set[str]:
+    def _can_repair(self) -> bool:
+        return self.settings.precision == "fp16" and not self.source.float_types() & {"float16", "bfloat16"}
+
+    def _foreseen(self, cases: Sequence[Case]) -> set[str]:
         """With flags, TensorRT may hide an overflow by running all in fp32, slowly. So we try fp16 on the CPU first."""
-        source = self.source
-        if (
-            self.settings.precision != "fp16"
-            or precision.is_strongly_typed(source)
-            or source.float_types() - {"float32"}
-        ):
+        if not self._can_repair() or precision.is_strongly_typed(self.source):
             return set()
-        run = _graph_runner(typed.narrowed(source, "fp16", self.wanted, self.folder))
-        with suppress(CannotRun):
-            faults = check(run, reference, cases[:1], [spec.name for spec in source.outputs], self.rule).faults
+        run = _graph_runner(typed.narrowed(self.source, "fp16", self.wanted, self.folder))
+        with self.original.running() as reference, suppress(CannotRun):
+            faults = check(run, reference, cases[:1], [spec.name for spec in self.source.outputs], self.rule).faults
             return next(iter(self._repairs(faults)), set())
         return set()
 
     def _repairs(self, faults: Sequence[Fault]) -> list[set[str]]:
-        if not faults or self.settings.precision != "fp16" or self.source.float_types() & {"float16", "bfloat16"}:
+        if not faults or not self._can_repair():
             return []
         batches = (fault.case.arrays() for fault in sorted(faults, key=lambda fault: fault.case.is_made_up)[:3])
         try:
@@ -214,7 +213,8 @@ class _Build:
                 seen = dict(zip((value.name for value in graph.output), run(arrays)))
         finally:
             del graph.output[len(own) :]
-        return repair.first_wrong_node(self.source, arrays, seen, self.rule.tolerance)
+        limits = self.rule.tolerance, self.rule.tolerance / GAIN  # an engine can be refused within the tolerance
+        return next(filter(None, (repair.first_wrong_node(self.source, arrays, seen, limit) for limit in limits)), None)
 
     def _calibration_batches(self) -> list[calibration.Batch]:
         if self.job.calibration is None:
@@ -312,7 +312,7 @@ class _Attempt:
             engine = stack.enter_context(self.engine(graphs=False))
         return engine_runner(engine, [spec.name for spec in source.inputs], [spec.name for spec in source.outputs])
 
-    def verdict(self, reference: Reference, cases: Sequence[Case]) -> Verdict:
+    def verdict(self, cases: Sequence[Case]) -> Verdict:
         build = self.build
         with ExitStack() as stack:
             try:
@@ -321,6 +321,7 @@ class _Attempt:
                 if not build.examples:  # it may be meant for another runtime
                     return Verdict({}, [], [str(error)])
                 raise BuildError(f"{error}\nTo build for another GPU than this one, pass check=False.") from error
+            reference = stack.enter_context(build.original.running())
             try:
                 return check(run, reference, cases, [spec.name for spec in build.source.outputs], build.rule)
             except EngineError as error:

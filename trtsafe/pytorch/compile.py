@@ -13,6 +13,7 @@ from ..builder.settings import BuildOptions, Settings, patterns, require_toleran
 from ..errors import BuildError
 from ..kinds import Batch, Module
 from ..optional import torch
+from ..runtime import driver
 from . import building, copies, rehearsal
 from .dispatcher import Dispatcher
 from .learner import Learner
@@ -116,7 +117,7 @@ def _build_at_once(
         for name, dispatcher in dispatchers.items()
         for reason in dispatcher.lasting_reasons()
     )
-    if why and not named:
+    if why and not named and (driver.has_gpu() or not built[""]):
         where = ", ".join(name or "the whole" for name in engines(fast)) or "nothing"
         message = f"trtsafe: in {type(fast).__name__}, TensorRT runs {where}, and torch the rest.{why}"
         logging.getLogger("trtsafe").warning(message)

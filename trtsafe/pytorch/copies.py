@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import weakref
 from contextlib import contextmanager, suppress
 from functools import partial
 from types import CellType, FunctionType, MethodType
@@ -26,7 +27,7 @@ def copy_of(value: Any, borrows: bool = False, memo: dict[int, Any] | None = Non
     With `borrows`, it shares the memory of the weights. `memo` is as for `copy.deepcopy`.
     """
     twins = {} if memo is None else memo
-    own = {id(each): each for _, each, _ in objects.reachable(value, twins, enter_functions=False)}
+    own = {id(each): each for _, each, _ in objects.reachable(value, twins, enter_outside=False)}
     modules = [each for key, each in own.items() if _is_python_module(each) and key not in twins]
     twins.update({id(module): object.__new__(type(module)) for module in modules})
     functions = [each for each in own.values() if isinstance(each, FunctionType)]
@@ -38,12 +39,14 @@ def copy_of(value: Any, borrows: bool = False, memo: dict[int, Any] | None = Non
     try:
         for key, each in own.items():
             if key not in twins and isinstance(each, torch.Tensor):
-                twins[key] = _tensor_copy(each, borrows)
+                twins[key] = _tensor_copy(each, borrows, twins)
             elif key not in twins and not _can_be_copied(each):
                 twins[key] = each
         for wrapper in filter(None, map(objects.wrapper_of, modules)):
             if wrapper.has_weights:
                 twins[id(wrapper)] = _rebound(wrapper.torch_forward, twin_of)
+        for reference in (each for each in own.values() if type(each) is weakref.ref and id(each()) in own):
+            twins[id(reference)] = weakref.ref(twin_of(reference()))
         for function in (*functions, *hooks):
             twins[id(function)] = _rebound(function, twin_of)
         for module in modules:
@@ -68,7 +71,7 @@ def frozen(module: Any) -> Any:
 @contextmanager
 def private_hooks(module: Any) -> Iterator[None]:
     """Meanwhile its hooks report to copies of their owners, so that calls of ours leave no trace with the user."""
-    memo = {id(each): each for _, each, _ in objects.reachable(module, enter_functions=False)}
+    memo = {id(each): each for _, each, _ in objects.reachable(module, enter_outside=False)}
     tables = [(table, dict(table)) for table in _hook_tables(module.modules())]
     try:
         for table, hooks in tables:
@@ -101,12 +104,12 @@ def _own_attributes(module: Any) -> dict[str, Any]:
     return attributes
 
 
-def _tensor_copy(tensor: Any, borrows: bool) -> Any:
+def _tensor_copy(tensor: Any, borrows: bool, twins: dict[int, Any]) -> Any:
     if type(tensor) not in ORDINARY_TENSORS:
         return copy.deepcopy(tensor)
     values, is_weight = torch.Tensor.detach(tensor), isinstance(tensor, torch.nn.Parameter)
     if not (borrows and (is_weight or tensor.numel() > _LARGEST_COPIED_BUFFER)):
-        values = values.clone()
+        values = copy.deepcopy(values, twins) if is_weight else values.clone()  # weights may share their memory
     twin = torch.nn.Parameter(values, tensor.requires_grad) if is_weight else values
     vars(twin).update(vars(tensor))
     return twin

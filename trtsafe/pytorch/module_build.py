@@ -71,8 +71,10 @@ def build_module(
 
     @contextmanager
     def running() -> Iterator[Reference]:
+        nonlocal is_vetted
         if not is_vetted:
             vet(subject, batches)
+            is_vetted = True
         with subject.running() as reference:
             yield reference
 

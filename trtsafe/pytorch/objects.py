@@ -121,14 +121,17 @@ def slot_names(value: Any) -> list[str]:
 
 
 def reachable(
-    root: Any, skipped: Collection[int] = (), enter_functions: bool = True
+    root: Any, skipped: Collection[int] = (), enter_outside: bool = True
 ) -> Iterator[tuple[str, Any, list[tuple[Any, Any]]]]:
-    """Yields each object under `root` once, with its dotted path and its members. Hooks are not entered."""
+    """Yields each object under `root` once, with its dotted path and its members. Hooks are not entered.
+
+    `enter_outside` follows closures and weak references, which may lead to what the root does not own.
+    """
     seen, attribute_tables = {id(root), *skipped}, set()
     pending = [] if id(root) in skipped else [("", root)]
     while pending:
         path, value = pending.pop()
-        held = members(value) if enter_functions or not isinstance(value, FunctionType) else []
+        held = members(value) if enter_outside or not isinstance(value, (FunctionType, weakref.ref)) else []
         if isinstance(value, torch.nn.Module):
             attribute_tables.add(id(vars(value)))
         elif id(value) in attribute_tables:

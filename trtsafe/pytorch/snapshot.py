@@ -54,7 +54,8 @@ class Snapshot:
         self._empty = [container for container in containers if not container]
         self._filled = [container for container in containers if container]
         self._copies = list(map(_shallow_copy, self._filled))
-        self._versions = list(map(_version_of, self.tensors))
+        self._counters = list(map(weights.version_counter, self.tensors))
+        self._versions = list(map(_version_of, self._counters))
         self._classes = list(map(type, self._modules))
         # Dicts are equal in any order, and a Sequential's order counts.
         self._sequences = [module._modules for module in self._modules if isinstance(module, torch.nn.Sequential)]
@@ -83,7 +84,9 @@ class Snapshot:
                 self._paths[id(tensor)] = path
                 self._note(path, tensor, watch)
             self._probe(path, partial(_script_attributes, value))
-        elif isinstance(value, CellType) or (objects.slot_names(value) and objects.members(value)):
+        elif isinstance(value, CellType) or (
+            objects.slot_names(value) and not isinstance(value, objects.ForwardWrapper)
+        ):
             self._probe(path, partial(_member_identities, value))
 
     def _probe(self, path: str, read: Callable[[], object]) -> None:
@@ -105,14 +108,14 @@ class Snapshot:
 
     def weights_hold(self) -> bool:
         """Whether nothing was written to the tensors."""
-        return list(map(_version_of, self.tensors)) == self._versions
+        return list(map(_version_of, self._counters)) == self._versions
 
     def wants_gradient(self) -> bool:
         return any(map(_wants_gradient, self.tensors))
 
     def changes(self) -> list[Change]:
         """What differs now. Unlike in `holds`, an equal object in the place of another counts."""
-        written = compress(self.tensors, map(ne, map(_version_of, self.tensors), self._versions))
+        written = compress(self.tensors, map(ne, map(_version_of, self._counters), self._versions))
         found = [Change(self._paths[id(tensor)]) for tensor in written]
         found += [Change(path) for path, read, seen in self._probes if read() != seen]
         emptied: Any = (
@@ -137,8 +140,8 @@ class Snapshot:
 
     def fingerprint(self, earlier: Snapshot | None = None) -> bytes:
         """Equal for equal states, also on another device or in another process. `earlier` lends its checksums."""
-        lent = zip(earlier.tensors, earlier._versions) if earlier else ()
-        unchanged = {id(tensor) for tensor, version in lent if tensor._version == version}
+        lent = zip(earlier.tensors, earlier._counters, earlier._versions) if earlier else ()
+        unchanged = {id(tensor) for tensor, counter, version in lent if counter._version == version}
         sums = {key: value for key, value in (earlier._checksums if earlier else {}).items() if key in unchanged}
         missing = [tensor for tensor in self.tensors if id(tensor) not in sums]
         sums.update(zip(map(id, missing), weights.checksums(missing)))

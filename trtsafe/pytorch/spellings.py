@@ -137,14 +137,12 @@ def _in_place(function: Callable[..., Any]) -> Callable[..., Any]:
     return write
 
 
-def _shift_left(left: Any, right: Any) -> Any:
-    """The exporter's goes through a float."""
-    powers = torch.tensor(
-        [*(1 << count for count in range(63)), -1 << 63, 0], device=_as_tensors(left, right)[0].device
-    )
-    if not torch.is_tensor(right):
-        return left * (1 << right)
-    return left * powers[torch.where((right < 0) | (right > 63), 64, right).long()].to(torch.result_type(left, right))
+def _power_of_two(like: Any, count: Any, beyond: int) -> Any:
+    """For a shift, which the exporter computes in floats. `beyond` stands in where the count is out of range."""
+    if not torch.is_tensor(count):
+        return 1 << count
+    powers = torch.tensor([*(1 << bits for bits in range(63)), beyond or -1 << 63, beyond], device=count.device)
+    return powers[torch.where((count < 0) | (count > 63), 64, count).long()].to(torch.result_type(like, count))
 
 
 def _power(input: Any, exponent: Any) -> Any:
@@ -259,7 +257,11 @@ SPELLINGS: dict[str, Callable[..., Any]] = {
     "__rmod__": lambda right, left: _remainder(left, right),
     "fmod": _fmod,
     "fmod_": _in_place(_fmod),
-    **dict.fromkeys(("bitwise_left_shift", "__lshift__"), _shift_left),
+    **dict.fromkeys(("bitwise_left_shift", "__lshift__"), lambda left, right: left * _power_of_two(left, right, 0)),
+    **dict.fromkeys(
+        ("bitwise_right_shift", "__rshift__"),
+        lambda left, right: _floor_divide(left, _power_of_two(left, right, (1 << 63) - 1)),
+    ),
     **dict.fromkeys(("pow", "__pow__"), _power),
     "__rpow__": lambda exponent, base: _power(base, exponent),
     "signbit": _signbit,

@@ -100,13 +100,18 @@ class Subject:
 
     @contextmanager
     def copied(self) -> Iterator[Any]:
-        """Random state is put back only if the module drew on it, since other threads may have too."""
-        with _one_at_a_time, no_warnings(), torch.inference_mode(False):
+        with self.isolated():
+            module = self.copy()
+            with copies.private_hooks(module):
+                yield module
+
+    @contextmanager
+    def isolated(self) -> Iterator[None]:
+        """For running a copy. Random state is put back only if the module drew on it, as other threads may have too."""
+        with _one_at_a_time, no_warnings(), torch.inference_mode(False), self.without_autocast():
             restore = self.random_state_restorer()
             try:
-                module = self.copy()
-                with copies.private_hooks(module), self.without_autocast():
-                    yield module
+                yield
             finally:
                 if self.draws_random:
                     restore()
@@ -132,7 +137,9 @@ class Subject:
 
     @contextmanager
     def running(self) -> Iterator[Reference]:
-        with self.copied() as module:
+        with self.isolated():
+            module = self.copy()
+        with copies.private_hooks(module):
             yield Reference(self, module)
 
     def tensors_from(self, arrays: Sequence[Any]) -> list[Any]:
@@ -158,9 +165,10 @@ class Reference:
         self._subject, self.module = subject, module
 
     def __call__(self, arrays: Sequence[Any], noise: tuple[int, float] | None = None) -> list[Any]:
-        tensors = self._subject.tensors_from(arrays)
-        with torch.no_grad(), _Unfused(), self._subject.supervised(tensors, noise):
-            outputs = self._subject.call(self.module, tensors)
+        with self._subject.isolated(), torch.no_grad():
+            tensors = self._subject.tensors_from(arrays)
+            with _Unfused(), self._subject.supervised(tensors, noise):
+                outputs = self._subject.call(self.module, tensors)
         if noise is None:
             self._subject.note_result(outputs)
         return [to_host(tensor) for _, tensor in outputs]

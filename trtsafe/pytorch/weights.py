@@ -36,6 +36,11 @@ class Watched(torch.Tensor):
         torch_gpu.note_write(self)
         torch.Tensor.data.__set__(self, value)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "__class__":  # `torch.utils.swap_tensors` is about to put another tensor in its place
+            torch_gpu.note_write(self)
+        super().__setattr__(name, value)
+
     def detach(self) -> Any:
         return _as_watched(super().detach())
 
@@ -66,7 +71,7 @@ ORDINARY_TENSORS = (torch.Tensor, torch.nn.Parameter, Watched)
 def _as_watched(tensor: Any) -> Any:
     if type(tensor) is torch.nn.Parameter:
         tensor._is_param = True  # how torch tells a parameter of another class
-    if type(tensor) in ORDINARY_TENSORS:
+    if type(tensor) in (torch.Tensor, torch.nn.Parameter):
         tensor.__class__ = Watched
     return tensor
 
@@ -86,6 +91,15 @@ def watch(tensor: Any) -> bool:
             except (AttributeError, RuntimeError):  # torch is older than 2.3, or something else holds the tensor
                 return False
     return True
+
+
+def version_counter(tensor: Any) -> Any:
+    """A plain tensor with the same version, which is three times as quick to ask. It holds no memory."""
+    with torch.inference_mode(False):
+        counter = torch.Tensor.detach(tensor)
+        if counter.layout == torch.strided and type(counter) is torch.Tensor and not counter.is_nested:
+            counter.data = counter.new_empty(0)
+    return counter
 
 
 def checksums(tensors: Sequence[Any]) -> list[int]:

@@ -84,15 +84,16 @@ class Rule(NamedTuple):
         allowed = min(self.tolerance, step) if is_bound_by_noise else self.tolerance
         if error > allowed * size:
             return Finding(error / size, f"has a relative error of {error / size:.3g}, where {allowed:.3g} is allowed")
+        floor = max(small, min(size / unit, 1))  # a slice may happen to be near zero
         for axis, sums in enumerate(slices):
-            errors, noises, sizes = np.sqrt(sums)
-            sizes += max(small, min(size / unit, 1))  # a slice may happen to be near zero
-            noises += step * sizes
-            limits = np.maximum(_SLACK * self.tolerance * sizes, noises)
-            worst = int(np.argmax(errors - (np.minimum(limits, _SLACK * noises) if is_bound_by_noise else limits)))
-            if errors[worst] > (min(limits[worst], _SLACK * noises[worst]) if is_bound_by_noise else limits[worst]):
-                place = ", ".join([":"] * axis + [str(worst * exact.shape[axis] // len(errors))])
-                return Finding(error / size, f"has a relative error of {errors[worst] / sizes[worst]:.3g} in [{place}]")
+            errors, noises = np.sqrt(sums[:2]) / (np.sqrt(sums[2]) + floor)
+            limits = np.maximum(_SLACK * self.tolerance, noises + step)
+            is_off = errors > (np.minimum(limits, _SLACK * (noises + step)) if is_bound_by_noise else limits)
+            # Which slices are unstable differs from run to run, so the worst are held to the source's worst.
+            worst = np.sort(errors[is_off])[::-1]
+            if (worst > np.sort(noises)[::-1][: len(worst)]).any():
+                index = int(np.argmax(errors * is_off)) * exact.shape[axis] // len(errors)
+                return Finding(error / size, f"has a relative error of {worst[0]:.3g} in [{':, ' * axis}{index}]")
         return Finding(float(error / size))
 
 

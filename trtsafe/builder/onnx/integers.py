@@ -46,7 +46,9 @@ def _magnitudes(source: Source, types: dict[str, int]) -> dict[str, float]:
             size = size**2
         elif node.op_type == "Gather":
             size = magnitude(operands[0])
-        quotients.update(node.output if node.op_type == "Div" else ())
+        quotients.update(
+            node.output if node.op_type == "Div" or (node.op_type == "Cast" and operands[0] in quotients) else ()
+        )
         found[node.output[0]] = min(size, 2.0**64)
     return found
 

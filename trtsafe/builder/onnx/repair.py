@@ -56,6 +56,11 @@ def attempts(source: Source, batches: Iterable[Arrays]) -> list[set[str]]:
     return [nodes for index, nodes in enumerate(widened) if nodes and nodes not in widened[:index]]
 
 
+def all_but_products(source: Source) -> set[str]:
+    """What torch's autocast keeps in fp32, and more. For an error of TensorRT's own, which no layer here shows."""
+    return {node.name for node in source.model.graph.node if node.op_type not in graphs.PRODUCTS}
+
+
 def _half(values: Any) -> Any:
     return np.where(np.isinf(values), values, np.maximum(values, -LARGEST_HALF) if values.size == 1 else values).astype(
         np.float16
