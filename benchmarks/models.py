@@ -100,7 +100,7 @@ def whisper():
         whole.model.encoder = fast
         whole.generate(melody(2), max_new_tokens=2, language="en")
         same = torch.equal(whole.generate(melody(1), max_new_tokens=20, language="en"), expected)
-        return {"same tokens": same, "states": error(fast(melody(1))[0], encoder(melody(1))[0])}
+        return {"same tokens": same, "states": error(fast(input_features=melody(1))[0], encoder(melody(1))[0])}
 
     return encoder, {"input_features": melody(0)}, {}, trial
 
@@ -133,7 +133,7 @@ def ssdlite():
         model,
         {"images": first},
         {},
-        lambda fast: {"scores": error(fast(second)[0]["scores"], model(second)[0]["scores"])},
+        lambda fast: {"scores": error(fast(images=second)[0]["scores"], model(second)[0]["scores"])},
     )
 
 

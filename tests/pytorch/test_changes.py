@@ -154,6 +154,16 @@ def test_weights_that_share_memory_and_weak_references_are_copied_as_such():
     settle(fast, model, rows())
 
 
+@pytest.mark.parametrize("calls", [0, 40])
+def test_a_shallow_copy_has_attributes_of_its_own(calls):
+    model, x = Scaled(), rows()
+    fast = compiled(model, [x])
+    settle(fast, model, x, calls=calls)
+    twin = copy.copy(fast)
+    twin.scale = 2.0
+    assert_agree((twin(x), fast(x)), (2 * model(x), model(x)))
+
+
 def test_a_loss_that_goes_through_it_and_beside_it():
     model, x, gradients = mlp(), rows(), []
     fast = compiled(model, [x])

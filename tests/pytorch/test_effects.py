@@ -227,3 +227,16 @@ def test_an_unusual_module(name, with_examples):
             weight = next(module.parameters())
             weight.data = (weight.float() * 2).to(weight.dtype)
         settle(fast, model, x)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+@pytest.mark.parametrize("nested", [True, False])
+def test_torchs_encoder_which_takes_another_path_in_a_trace(nested):
+    layer = nn.TransformerEncoderLayer(64, 4, 64, batch_first=True)
+    model, x = nn.TransformerEncoder(layer, 1, enable_nested_tensor=nested), rows(2, 6, 64)
+    fast, padding = compiled(model), torch.zeros(2, 6, dtype=torch.bool, device=DEVICE)
+    for _ in range(5):
+        fast(x, src_key_padding_mask=padding)
+    padding[0, 4:] = True
+    with served(fast, 0 if nested else 1):
+        assert_agree(fast(x, src_key_padding_mask=padding), model(x, src_key_padding_mask=padding))

@@ -86,6 +86,34 @@ def test_weights_that_keep_changing_cause_ever_fewer_builds(builds):
     assert len(builds) == 4
 
 
+UNUSUAL = {
+    "a shape": lambda module, x: module(x[:2], 2.0),
+    "a constant": lambda module, x: module(x, 3.0),
+    "a type": lambda module, x: module.double()(x.double(), 2.0),
+    "a gradient": lambda module, x: module(x.clone().requires_grad_(), 2.0),
+    "a weight": lambda module, x: (module.layers[0].weight.mul_(2), module(x, 2.0))[1],
+    "an integer for a float": lambda module, x: module(x, 2),
+}
+
+
+@pytest.mark.parametrize("name", UNUSUAL)
+def test_something_new_after_a_long_row_of_like_calls(name):
+    model, x = Function(lambda x, scale, layer: layer(x) * scale, nn.Linear(64, 64)), rows()
+    fast = compiled(model, [x, 2.0], shapes={"*": ((1,), (4,), (8,))})
+    settle(fast, model, x, 2.0, calls=40)
+    with served(fast, 0):
+        assert_agree(UNUSUAL[name](fast, x), UNUSUAL[name](model, x), 1e-6)
+
+
+def test_the_examples_own_call_is_served_at_once_in_the_order_of_its_keywords():
+    class Model(Scaled):
+        def forward(self, x, mask):
+            return super().forward(x) * mask
+
+    model, batch = Model(), {"mask": rows(), "x": rows()}
+    settle(compiled(model, batch), model, calls=0, **batch)
+
+
 def test_each_form_of_call_gets_its_engine():
     model, x = Function(lambda x, step, layer: layer(x) * step, nn.Linear(64, 64)), rows()
     fast, steps = compiled(model), [torch.tensor(step, device=DEVICE) for step in (3, 2.5)]

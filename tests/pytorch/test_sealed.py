@@ -74,6 +74,8 @@ def test_it_raises_wherever_torch_would_have_had_to_run():
     ]:
         with pytest.raises(trtsafe.TrtsafeError, match=message):
             fast(*arguments)
+    with pytest.raises(trtsafe.TrtsafeError, match="shallow copy"):
+        copy.copy(fast)(rows(), 2.0)
     with torch.autocast(DEVICE), pytest.raises(trtsafe.TrtsafeError, match="under autocast"):
         fast(rows(), 2.0)
 

@@ -66,7 +66,7 @@ class Forward(Borrowing):
             for _ in range(2):
                 before = Snapshot(module)
                 dice.append(_other_random_states())
-                with self.supervised():
+                with self.supervised() as supervisor:
                     self.call(module, tensors)
                 dice.append(_other_random_states())
                 fingerprints.append(Snapshot(module).fingerprint())
@@ -78,6 +78,11 @@ class Forward(Borrowing):
             raise HasEffects("It draws random numbers.")
         if any(callable(value) and not isinstance(value, type) for value in trees.constants(self.result_tree)):
             raise HasEffects("It returns a function or a module, which may hold tensors.")
+        if supervisor.has_nested:
+            raise HasEffects(
+                "Its TransformerEncoder zeroes the padding, which it does not do in a trace. "
+                "Make it with enable_nested_tensor=False."
+            )
         if not given.holds():
             raise HasEffects("It changes an argument in place.")
         if fingerprints[0] != fingerprints[1]:

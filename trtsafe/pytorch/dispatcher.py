@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import logging
+import sys
 import threading
 from contextlib import nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from .. import trees
 from ..errors import TrtsafeError
@@ -17,12 +18,22 @@ from .learner import COMPARING, FAILED, WAITING, Learner
 from .objects import ForwardWrapper
 from .parts import Approvals, Whole
 from .routes import Route
+from .states import State
 
 CHECKING = "Its result is checked, as after each new shape or engine."
 TOO_FAR_OFF = "With its parts' engines, it would be too far off."
 PASSING_REASONS = (COMPARING, WAITING, CHECKING)
 _MISSED, _ALL_IN_TORCH = object(), object()
+_REPEATS_FOR_A_HABIT = 16  # a wrong guess costs one run of the engine
 _is_grad_enabled = torch.is_grad_enabled
+
+
+class _Habit(NamedTuple):
+    """The call that a module keeps getting."""
+
+    key: Any
+    route: Route
+    state: State
 
 
 class _Thread(threading.local):
@@ -41,16 +52,31 @@ class Dispatcher(ForwardWrapper):
         torch_calls: The others.
     """
 
-    __slots__ = ("_approvals", "engine_calls", "learner", "reasons", "torch_calls")
+    __slots__ = (
+        "_approvals",
+        "_habit",
+        "_last_key",
+        "_logged",
+        "_repeats",
+        "engine_calls",
+        "learner",
+        "reasons",
+        "torch_calls",
+    )
 
     def __init__(self, module: Any, learner: Learner) -> None:
         self.learner = learner
         self.reasons: dict[str, tuple[str, int]] = {}
         self.engine_calls = self.torch_calls = 0
         self._approvals = Approvals()  # for as long as the module changes at every call
+        self._logged: set[str] = set()
+        self._habit: _Habit | None = None
+        self._repeats = 0
+        self._last_key: object = None
         self.attach(module)
 
     def release(self) -> None:
+        self._habit = None
         self.learner.history.release()
 
     def detach(self) -> None:
@@ -76,19 +102,27 @@ class Dispatcher(ForwardWrapper):
         if is_compiling():
             return self.torch_forward(*args, **kwargs)
         outer = _thread.outer
+        shadows = outer and outer is not _ALL_IN_TORCH and outer.shadows
+        reason = outer is _ALL_IN_TORCH or ambient_obstacle() or mode_obstacle(1 if shadows else 0)
+        state, habit, carriers = self.learner.history.current, self._habit, self.learner.carriers
+        if habit and habit.state is state and not (reason or outer or habit.route.is_being_captured()):
+            result = self._launch_by_habit(habit, args, kwargs)
+            if result is not _MISSED:
+                return result
+        twin = self.calling_twin(sys._getframe(1))
+        if twin is not None:
+            return self.forward_of(twin)(*args, **kwargs)
         if outer is _ALL_IN_TORCH:
             return self.torch_forward(*args, **kwargs)
-        shadows = outer and outer.shadows
-        reason, carriers = ambient_obstacle() or mode_obstacle(1 if shadows else 0), self.learner.carriers
         if carriers and not carriers.isdisjoint(map(type, (*args, *kwargs.values()))):
             reason = "It keeps state in an argument, as a model that generates does."
         if reason:
-            self._note(reason, outer)
+            self._note(str(reason), outer)
             return self.in_torch(args, kwargs)
         if shadows:
             with shadows.paused():
                 return self._attend(Call(args, kwargs), outer)
-        call, state = Call(args, kwargs), self.learner.history.current
+        call = Call(args, kwargs)
         route = state and state.routes.get(call.key)
         if route and (outer is None or outer.allows(route)) and not call.needs_torch():
             result = self._launch(route, state, call, outer)
@@ -101,19 +135,41 @@ class Dispatcher(ForwardWrapper):
         try:
             result = route.run(call.args, call.kwargs)
         except TrtsafeError as error:
-            self._note(FAILED, None, str(error), counts=False)
+            self.reasons.setdefault(FAILED, (str(error), 0))
             return _MISSED
+        if not self._confirm(route, state, outer):
+            return _MISSED
+        self._repeats, self._last_key = (self._repeats + 1) * (call.key == self._last_key), call.key
+        if self._repeats >= _REPEATS_FOR_A_HABIT:
+            self._habit = _Habit(call.key, route, state)
+        return result
+
+    def _launch_by_habit(self, habit: _Habit, args: Any, kwargs: Any) -> Any:
+        """After many calls that were all alike, even the call is looked at only while the GPU works."""
+        try:
+            result = habit.route.run(args, kwargs)
+        except Exception:  # it is another kind of call
+            result = _MISSED
+        call = Call(args, kwargs)
+        is_usual = result is not _MISSED and call.key == habit.key and not call.needs_torch()
+        if is_usual and self.calling_twin(sys._getframe(2)) is None and self._confirm(habit.route, habit.state, None):
+            return result
+        self._habit, self._repeats = None, 0
+        return _MISSED
+
+    def _confirm(self, route: Route, state: State, outer: Whole | None) -> bool:
+        """Whether the module is still in `state`. If so, the engine's call counts, with its effects."""
         snapshot = state.snapshot
         if not (snapshot and snapshot.holds()) or (_is_grad_enabled() and snapshot.wants_gradient()):
-            return _MISSED
+            return False
         if route.writes and not self.learner.history.repeat(route, state):
-            return _MISSED
+            return False
         route.substitute.calls += 1
         if outer is None:
             self.engine_calls += 1
         else:
             outer.has_used_an_engine = True
-        return result
+        return True
 
     def _attend(self, call: Call, outer: Whole | None) -> Any:
         """Serves a call that the latest state has no engine for."""
@@ -197,13 +253,19 @@ class Dispatcher(ForwardWrapper):
     def _note(self, reason: str, outer: Whole | None, detail: str = "", counts: bool = True) -> None:
         """Records that torch runs, and logs each reason once."""
         recipe = self.learner.recipe
-        is_new, (first_detail, count) = reason not in self.reasons, self.reasons.get(reason, (detail, 0))
+        first_detail, count = self.reasons.get(reason, (detail, 0))
         self.reasons[reason] = first_detail, count + 1
         self.torch_calls += counts and outer is None
-        if is_new and not recipe.is_rehearsing:
+        if reason not in self._logged:
+            self._logged.add(reason)
+            if recipe.is_rehearsing:  # `compile` says it all in one message
+                return
             level = logging.INFO if reason in PASSING_REASONS else logging.WARNING
             who = f"{recipe.name!r} ({type(self.module).__name__})" if recipe.name else type(self.module).__name__
-            logging.getLogger("trtsafe").log(level, "trtsafe: torch runs %s. %s", who, f"{reason} {detail}".rstrip())
+            logging.getLogger("trtsafe").log(
+                level, "trtsafe: torch runs %s. %s", who, f"{reason} {first_detail}".rstrip()
+            )
 
     def __getstate__(self) -> tuple[None, dict[str, Any]]:
-        return None, {name: getattr(self, name) for name in (*ForwardWrapper.__slots__, *self.__slots__)}
+        slots = {name: getattr(self, name) for name in (*ForwardWrapper.__slots__, *self.__slots__)}
+        return None, {**slots, "_habit": None}

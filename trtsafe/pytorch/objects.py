@@ -10,7 +10,7 @@ from contextlib import suppress
 from enum import Enum
 from functools import partial, reduce
 from itertools import chain
-from types import CellType, FunctionType, MappingProxyType, MethodType, ModuleType
+from types import CellType, FrameType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any, Callable, Collection, Iterator, TypeVar
 
 from ..optional import torch
@@ -59,7 +59,16 @@ class ForwardWrapper:
     @property
     def torch_forward(self) -> Callable[..., Any]:
         """The module's own `forward`."""
-        return self.replaced or type(self.module).forward.__get__(self.module, type(self.module))
+        return self.forward_of(self.module)
+
+    def forward_of(self, module: Any) -> Callable[..., Any]:
+        return self.replaced or type(module).forward.__get__(module, type(module))
+
+    def calling_twin(self, frame: FrameType) -> Any:
+        """The module that is being called in `frame`, if that is a shallow copy of ours, which shares this wrapper."""
+        caller = frame.f_locals.get("self")
+        is_twin = caller is not self.module and type(caller) is type(self.module)
+        return caller if is_twin and vars(caller).get("forward") is self else None
 
     def __getattr__(self, name: str) -> Any:
         """To `inspect.signature` and its kind, this is the module's own `forward`."""

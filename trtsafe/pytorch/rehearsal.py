@@ -73,7 +73,7 @@ def _progress(dispatchers: Mapping[str, Dispatcher]) -> int:
 def _call(subject: Subject, module: Any, tensors: Sequence[Any]) -> None:
     args, kwargs = subject.arguments_with([tensor.detach().clone() for tensor in tensors])
     try:
-        module(*args, **kwargs)
+        module(*args, **{name: kwargs[name] for name in subject.keywords})
     except Exception as error:
         what = (
             "its examples" if tensors is subject.examples else f"the shapes {[tuple(each.shape) for each in tensors]}"

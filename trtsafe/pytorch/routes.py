@@ -11,6 +11,7 @@ from ..builder.check.driver import compare
 from ..builder.check.rule import Rule
 from ..errors import InputError
 from ..optional import torch
+from ..runtime import torch_gpu
 from ..runtime.engine import Engine
 from ..runtime.results import pack, unpack
 from .calls import Call
@@ -71,6 +72,7 @@ class Route:
         self._result = trees.flatten(trees.filler(tree, callers_own)(tensors))[0]  # the caller may change theirs
         devices = [device for _, device in substitute.kinds]
         self._device = next((device for device in devices if device.type != "cpu"), devices[0])
+        self._is_on_gpu = self._device.type == "cuda"
         self._layouts = [_layout_of(tensor, self._device) for tensor in tensors]
         self._is_plain = not any(self._layouts) and len(set(devices)) == 1
         self.run = self._bind()
@@ -78,6 +80,9 @@ class Route:
     def _bind(self) -> Bound:
         interface = self.substitute.interface._replace(result=self._result)
         return bind(interface, len(self.substitute.kinds), self.substitute.engine if self._is_plain else self._arranged)
+
+    def is_being_captured(self) -> bool:
+        return self._is_on_gpu and torch_gpu.is_capturing()
 
     def _arranged(self, *tensors: Any) -> Any:
         return pack(self.substitute.outputs, self.outputs_for(tensors))

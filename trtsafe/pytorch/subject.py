@@ -37,6 +37,7 @@ class Subject:
         self.module = getattr(module, "_orig_mod", module)  # from under `torch.compile`
         self.label = type(self.module).__name__
         self.arguments, self.positional = named_arguments(self.module, examples)
+        self.keywords = list(examples) if isinstance(examples, Mapping) else []  # in the user's order
         self.tree, named = self._flatten(self.arguments, "The examples")
         self.input_names, self.examples = [name for name, _ in named], [tensor for _, tensor in named]
         self.result_tree: Any = None  # of the latest call
@@ -149,11 +150,11 @@ class Subject:
         ]
 
     @contextmanager
-    def supervised(self, inputs: Sequence[Any] = (), noise: tuple[int, float] | None = None) -> Iterator[None]:
+    def supervised(self, inputs: Sequence[Any] = (), noise: tuple[int, float] | None = None) -> Iterator[Supervisor]:
         supervisor = Supervisor(inputs, noise)
         try:
             with supervisor:
-                yield
+                yield supervisor
         finally:
             self.draws_random |= supervisor.has_drawn
 

@@ -19,6 +19,7 @@ class Supervisor(DispatchMode):
     """With `noise`, which is the bits and the gain for `disturb`, it disturbs each value that comes from the `inputs`.
 
     Attributes:
+        has_nested: Whether one has made a nested tensor, or asked if it could.
         has_drawn: Whether an operator has drawn random numbers.
     """
 
@@ -26,6 +27,7 @@ class Supervisor(DispatchMode):
         """The `inputs` are disturbed at once, in place."""
         super().__init__()
         self.has_drawn, self._noise, self._derived = False, noise, Derived(inputs)
+        self.has_nested = False
         for tensor in inputs:
             self._disturb(tensor)
 
@@ -33,7 +35,8 @@ class Supervisor(DispatchMode):
         stem, kwargs = stem_of(operator), kwargs or {}
         operands = tensors_in((args, kwargs))
         self.has_drawn |= draws_random(operator, args, kwargs)
-        if any(tensor.is_cuda for tensor in operands):
+        self.has_nested |= stem.startswith("_nested")
+        if any(tensor.is_cuda for tensor in operands) and not self.has_nested:
             _try_indices_on_cpu(operator, args, kwargs, operands)
         elif stem in _PRODUCTS and args[0].dtype in _NARROW:  # very slow otherwise
             widened = [each.float() if torch.is_tensor(each) else each for each in args]
@@ -75,7 +78,7 @@ def _try_indices_on_cpu(operator: Any, args: Any, kwargs: Any, operands: list[An
         return torch.empty(value.shape, dtype=value.dtype) if is_float else value.to("cpu", copy=True)
 
     takes_indices = any(tensor.dtype in (torch.int32, torch.int64) for tensor in operands[1:])
-    if (takes_indices and torch.Tag.pointwise not in operator.tags) or stem_of(operator) == "_assert_async":
+    if (takes_indices and "pointwise" not in str(operator.tags)) or stem_of(operator) == "_assert_async":
         cpu_args, cpu_kwargs = torch.utils._pytree.tree_map(stand_in, (args, kwargs))
         try:
             with suppress(NotImplementedError):

@@ -138,27 +138,33 @@ def _small_size(exact: Any) -> float:
 
 def _sums_of_squares(got: Any, exact: Any, noisy: Any, small: float) -> list[Any]:
     """For each axis, those of the error, the noise and the values in each slice. Chunks keep the memory small."""
-    long = int(np.argmax(exact.shape))
-    step = max(_CHUNK * exact.shape[long] // exact.size, 1)
+    cut = next((axis for axis, size in enumerate(exact.shape) if size * _CHUNK >= exact.size), np.argmax(exact.shape))
+    step = max(_CHUNK * exact.shape[cut] // exact.size, 1)
     sums: list[list[Any]] = [[] for _ in exact.shape]
-    for start in range(0, exact.shape[long], step):
-        chunk = np.stack([each[(slice(None),) * long + (slice(start, start + step),)] for each in (got, noisy, exact)])
-        chunk = chunk.astype(float)
-        with np.errstate(all="ignore"):
-            chunk[:2] = np.where(
-                (chunk[:2] == chunk[2]) | (np.isnan(chunk[:2]) & np.isnan(chunk[2])), 0, chunk[:2] - chunk[2]
-            )
-            chunk[1:][~np.isfinite(chunk[1:])] = 0
-            huge = np.abs(chunk[2]) >= max(1e4, 1e3 * small)  # as a mask's -1e9, which would drown all else
-            chunk[:, huge] *= 10 * small / np.abs(chunk[2, huge])
-            chunk *= chunk
+    for start in range(0, exact.shape[cut], step):
+        where = (slice(None),) * cut + (slice(start, start + step),)
+        squares = _squares(np.array([got[where], noisy[where], exact[where]], float), small)
         for axis, found in enumerate(sums):
-            total = chunk.sum(tuple(other + 1 for other in range(exact.ndim) if other != axis))
-            if axis == long:
-                found.append(total.sum(1, keepdims=True) if exact.shape[long] > _CHUNK else total)
+            total = np.einsum(squares, list(range(squares.ndim)), [0, axis + 1])
+            if axis == cut:
+                found.append(total.sum(1, keepdims=True) if exact.shape[cut] > _CHUNK else total)
             else:
                 found[:] = [total + sum(found)]
     return [np.concatenate(found, 1) for found in sums]
+
+
+@np.errstate(all="ignore")
+def _squares(chunk: Any, small: float) -> Any:
+    """Turns the engine's, the noisy and the exact values into the squares of the error, the noise and the values."""
+    huge = max(1e4, 1e3 * small)  # as a mask's -1e9, which would drown all else
+    if -huge < chunk.min() and chunk.max() < huge:
+        chunk[:2] -= chunk[2]
+    else:
+        is_same = (chunk[:2] == chunk[2]) | (np.isnan(chunk[:2]) & np.isnan(chunk[2]))
+        chunk[:2] = np.where(is_same, 0, chunk[:2] - chunk[2])
+        chunk[1:][~np.isfinite(chunk[1:])] = 0
+        chunk *= np.where(np.abs(chunk[2]) < huge, 1, 10 * small / np.abs(chunk[2]))
+    return np.square(chunk, out=chunk)
 
 
 def _has_jumped(candidate: Any, exact: Any) -> Any:
