@@ -2,12 +2,13 @@
 
 import random
 from contextlib import nullcontext
+from functools import partial
 
 import trtsafe
 from trtsafe.builder.onnx import integers
 from trtsafe.builder.onnx.evaluate import Evaluator
 from trtsafe.builder.onnx.source import Source
-from trtsafe.runtime import api
+from trtsafe.runtime import api, inputs
 
 import numpy as np
 import operators
@@ -29,7 +30,9 @@ def later(compiles):
     def run(model, examples, others, **options):
         engine = trtsafe.build(model, examples, optimization_level=0, **options)
         arrays = [np.asarray(each) for each in others]
-        return engine(*arrays) if trtsafe.has_gpu() else Evaluator(compiles[-1])(arrays)[0]
+        if not trtsafe.has_gpu():
+            return Evaluator(compiles[-1])(arrays)[0]
+        return engine(*(torch.tensor(array).cuda() for array in arrays)).cpu().numpy()
 
     return run
 
@@ -115,6 +118,20 @@ def test_a_token_beyond_its_table_gives_nan(later, precision):
         True,
         True,
     ]
+
+
+def test_on_the_host_such_a_token_is_an_error():
+    model = Function(lambda ids, table: table(ids.view(2, 3)), nn.Embedding(6, 4))
+    engine = trtsafe.load(trtsafe.build(model, [APART], optimization_level=0).plan)
+    call = engine if trtsafe.has_gpu() else partial(inputs.as_array, engine.inputs[0])
+    for _ in range(3):
+        assert np.isfinite(call(APART.numpy().astype(engine.inputs[0].stored))).all()
+    for ids in (APART.numpy().astype(engine.inputs[0].stored) + 1, APART + 1):
+        with pytest.raises(trtsafe.InputError, match="holds 6, and the table that it looks up has 6 rows"):
+            call(ids)
+    for change in (lambda ids: ids.clamp(max=5), lambda ids: torch.where(ids < 9, 0, ids), lambda ids: ids[:3]):
+        model = Function(lambda ids, table, change=change: table(change(ids)), nn.Embedding(6, 4))
+        assert trtsafe.build(model, [APART], optimization_level=0).inputs[0].rows is None
 
 
 def test_a_product_that_passes_32_bits(later):

@@ -239,7 +239,9 @@ def _specs(network: Any, source: Source) -> tuple[tuple[TensorSpec, ...], tuple[
     def spec(tensor: Any, is_input: bool) -> TensorSpec:
         stored, on_host = dtypes.from_tensorrt(tensor.dtype), is_input and tensor.is_shape_tensor
         dtype = dtypes.widened(stored, declared.get(tensor.name))
-        return TensorSpec(tensor.name, dtype, api.shape_of(tensor.shape), stored, on_host)
+        return TensorSpec(
+            tensor.name, dtype, api.shape_of(tensor.shape), stored, on_host, source.table_rows.get(tensor.name)
+        )
 
     return (
         tuple(spec(network.get_input(index), True) for index in range(network.num_inputs)),

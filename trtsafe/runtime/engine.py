@@ -96,7 +96,8 @@ class Engine:
         pool = self.open()
         result = calls.call(pool, values, named, out)
         if given and type(given[0]) is np.ndarray:
-            self._routes[np.ndarray] = pool, ArrayDesk, None
+            if not any(spec.rows for spec in pool.signature.inputs):  # or each call's values have to be checked
+                self._routes[np.ndarray] = pool, ArrayDesk, None
         elif given and not (route and route[0] is pool) and inputs.is_gpu_tensor(given[0]):
             kind, torch_gpu = calls.torch_side()
             self._routes[type(given[0])] = pool, kind, torch_gpu.current_stream

@@ -67,6 +67,10 @@ def as_array(spec: TensorSpec, value: Any) -> np.ndarray[Any, Any]:
         array = np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"Input {spec.name!r} is a {type(value).__name__} that is no array: {error}") from error
+    if spec.rows and array.size and array.dtype.kind in "iu" and array.max() >= spec.rows:
+        raise InputError(
+            f"Input {spec.name!r} holds {array.max()}, and the table that it looks up has {spec.rows} rows."
+        )
     target = dtypes.for_numpy(spec.stored)
     if array.dtype == target:
         return np.asarray(array, order="C")
@@ -93,6 +97,8 @@ def as_tensor(spec: TensorSpec, tensor: Any, device: int, capturing: bool = Fals
         raise InputError(f"Input {spec.name!r} is sparse, nested or quantized. The engine takes dense tensors.")
     if type(tensor) is not torch.Tensor or tensor.requires_grad or tensor.is_neg():
         tensor = tensor.detach().as_subclass(torch.Tensor).resolve_neg()
+    if spec.rows and where.type == "cpu":
+        as_array(spec, tensor.numpy())
     target = dtypes.for_torch(spec.stored)
     if tensor.dtype == target:
         return tensor.contiguous()

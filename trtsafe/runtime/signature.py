@@ -26,6 +26,7 @@ class TensorSpec(NamedTuple):
     shape: Shape  # -1 where it varies
     stored: str  # the type inside the engine: TensorRT 8 keeps int64 as int32
     on_host: bool = False  # a shape tensor, whose values decide other shapes
+    rows: int | None = None  # of the table in which its values are looked up
 
     def __str__(self) -> str:
         return f"{self.name}: {self.dtype} {self.shape}" + (" (shape tensor)" if self.on_host else "")
@@ -106,6 +107,7 @@ def of_engine(engine: Any, old_plan: bool) -> Signature:
     trt = api.tensorrt()
     noted = embedded_in((engine.name or "").encode())
     source = {spec.name: spec.dtype for spec in noted.inputs + noted.outputs} if noted else {}
+    rows = {spec.name: spec.rows for spec in noted.inputs} if noted else {}
     names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
     names = [*(name for name in source if name in names), *(name for name in names if name not in source)]
     inputs: list[TensorSpec] = []
@@ -123,7 +125,7 @@ def of_engine(engine: Any, old_plan: bool) -> Signature:
                 )
         stored = dtypes.from_tensorrt(engine.get_tensor_dtype(name))
         on_host = engine.get_tensor_location(name) == trt.TensorLocation.HOST
-        spec = TensorSpec(name, dtypes.widened(stored, source.get(name)), shape, stored, on_host)
+        spec = TensorSpec(name, dtypes.widened(stored, source.get(name)), shape, stored, on_host, rows.get(name))
         (inputs if engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT else outputs).append(spec)
     varying = [spec for spec in inputs if spec.on_host or -1 in spec.shape]
     profiles = noted.profiles if noted else ()

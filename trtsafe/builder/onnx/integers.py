@@ -14,6 +14,7 @@ from .graphs import Editor, attribute
 from .source import ONNX_TYPES, Source
 
 _LARGEST_INPUT = 1 << 18  # what an integer input is taken to reach, as the largest vocabularies do
+_CARRIERS = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose")
 _INT64 = ONNX_TYPES["int64"]
 _INTEGERS = {ONNX_TYPES["int32"], _INT64}
 _FLOATS = {ONNX_TYPES[name] for name in ("float32", "float16", "bfloat16")}
@@ -82,6 +83,7 @@ def guard_lookups(source: Source) -> None:
     lookups = {node.name for node in graph.node if is_lookup(node) and types.get(node.input[0]) in _FLOATS}
     if not lookups:
         return
+    source.table_rows = _table_rows(source, lookups)
     editor, ranks = Editor(graph), graphs.ranks(source.model)
     for node in graph.node:
         editor.beside = node.name
@@ -90,6 +92,23 @@ def guard_lookups(source: Source) -> None:
         else:
             editor.keep(node)
     editor.finish()
+
+
+def _table_rows(source: Source, lookups: set[str]) -> dict[str, int]:
+    """For each input that goes to a table whole and unchanged, its length. Values on the host are held to it."""
+    graph = source.model.graph
+    rows: dict[str, int] = {}
+    known, origins = graphs.constants(graph), {spec.name: spec.name for spec in source.inputs}
+    zeros = {name for name, value in known.items() if not value.dims and source.array(value) == 0}
+    signs = {node.output[0]: node.input[0] for node in graph.node if node.op_type == "Less" and node.input[1] in zeros}
+    for node in graph.node:
+        is_marked_negative = node.op_type == "Where" and signs.get(node.input[0]) == node.input[2]  # by our export
+        carried = node.input[2] if is_marked_negative else node.input[0] if node.op_type in _CARRIERS else None
+        if carried in origins:
+            origins[node.output[0]] = origins[carried]
+        if node.name in lookups and node.input[1] in origins and node.input[0] in known:
+            rows[origins[node.input[1]]] = known[node.input[0]].dims[attribute(node, "axis", 0)]
+    return rows
 
 
 def _guard(editor: Editor, node: Any, rank: int, types: dict[str, int]) -> None:

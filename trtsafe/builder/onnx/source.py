@@ -50,6 +50,7 @@ class Source:
         self.label, self.path = label, path
         self.classes: dict[str, str] = {}  # a module's submodules
         self.has_optional_layers = False  # `keep_fp32` may name what only other parts or calls of its model have
+        self.table_rows: dict[str, int] = {}  # by the input that is looked up in it
         self.needs_fp32: set[str] = set()  # nodes that a rewrite added
         self.model = _parse(data, label) if isinstance(data, bytes) else data
         graph, taken = self.model.graph, {""}
@@ -69,7 +70,7 @@ class Source:
     def with_model(self, model: Any, path: str | None) -> Source:
         other = Source(model, self.label, path)
         other.classes, other.needs_fp32 = self.classes, self.needs_fp32
-        other.has_optional_layers = self.has_optional_layers
+        other.has_optional_layers, other.table_rows = self.has_optional_layers, self.table_rows
         return other
 
     @property
