@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import gc
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from .optional import torch
 from .pytorch.interface import Interface
+from .pytorch.objects import submodule
 from .pytorch.sealed import Hollow, Sealed, after_loading
 
 __all__ = ["EngineModule", "Hollow", "Interface"]
@@ -25,11 +27,13 @@ class EngineModule(torch.nn.Module):
 
     def _upgrade(self) -> Sealed:
         # Nothing in the pickle leads from here to that module. A TorchScript one was replaced by this altogether.
-        modules = (each for each in gc.get_objects() if issubclass(type(each), torch.nn.Module))
+        modules = [each for each in gc.get_objects() if issubclass(type(each), torch.nn.Module)]
         owner: Any = next((module for module in modules if self._stands_for(module)), self)
         vars(owner).pop("forward", None)
         for inner in list(owner.modules()):
             inner._modules.pop("trtsafe_engine", None)
+        for weight in _whole_model(owner, modules).parameters():  # format 1 left them wanting gradients
+            weight.requires_grad = False
         sealed = Sealed(owner, [(self.runner, self.interface)])
         sealed.seal()
         return sealed
@@ -37,3 +41,14 @@ class EngineModule(torch.nn.Module):
     def _stands_for(self, module: Any) -> bool:
         forward = vars(module).get("forward")
         return isinstance(forward, partial) and any(argument is self for argument in forward.args)
+
+
+def _whole_model(part: Any, modules: list[Any]) -> Any:
+    """The module that was compiled. It is the one from which a dropped weight's name leads to that weight."""
+    held = (value for inner in part.modules() for value in vars(inner).values())
+    hollow = next((value for value in held if isinstance(value, Hollow)), None)
+    for module in modules:
+        with suppress(Exception):
+            if hollow and submodule(module, hollow.name) is hollow:
+                return module
+    return part

@@ -68,3 +68,15 @@ def test_a_compiled_module(stored, monkeypatch):
     changed.batch_first = True
     with pytest.raises(trtsafe.EngineError, match="has changed since it was compiled, in 'batch_first'"):
         changed(1)
+
+
+@pytest.mark.parametrize("stored", ["0.2.0"], indirect=True)
+def test_a_compiled_module_in_parts(stored, monkeypatch):
+    """Two engines, and between them a `Linear(8, 8)` in torch."""
+    fast, x = torch.load(io.BytesIO(stored["parts.pt"]), weights_only=False), torch.ones(2, 8)
+    monkeypatch.setattr(trtsafe.Engine, "__call__", lambda _, x: 2 * x)
+    for module in (fast, pickle.loads(pickle.dumps(fast))):
+        assert (list(trtsafe.engines(module)), len(module[0])) == (["0", "2"], 2)
+        torch.testing.assert_close(module(x), 2 * fast[1](2 * x))
+        with pytest.raises(trtsafe.EngineError, match="It has no state_dict"):
+            module.state_dict()

@@ -189,6 +189,18 @@ def test_training_it_and_going_back_to_engines():
         settle(fast, model, x)
 
 
+def test_a_fused_optimizer_whose_writes_torch_does_not_count():
+    model, x = mlp(), rows()
+    fast = compiled(model, [x])
+    for module in (fast, model):
+        module.requires_grad_()(x).square().mean().backward()
+    with torch.no_grad():
+        settle(fast, model, x, calls=0)
+        for module in (fast, model):
+            torch.optim.AdamW(module.parameters(), 0.01, fused=True).step()
+        settle(fast, model, x)
+
+
 def test_dropout_that_is_turned_on():
     model, x = nn.Sequential(mlp(), nn.Dropout(0.5)), rows()
     fast = compiled(model, [x])

@@ -152,6 +152,14 @@ def test_a_parent_that_talks_to_its_part_through_attributes(name, with_examples)
     assert trtsafe.report(fast).engine_calls
 
 
+def test_statistics_between_the_parts_are_updated_once():
+    model = nn.Sequential(mlp(), nn.BatchNorm1d(64), mlp())
+    fast = compiled(model)
+    for x in (rows() for _ in range(16)):
+        assert_agree((fast.train()(x), fast[1].running_mean), (model.train()(x), model[1].running_mean))
+    assert "Its result is checked" in str(trtsafe.report(fast))
+
+
 def test_a_hook_on_a_named_part_runs_once():
     model, x = nn.Sequential(mlp(), mlp()), rows()
     model[0].register_forward_hook(lambda module, given, result: result + 1)

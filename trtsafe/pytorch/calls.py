@@ -19,7 +19,9 @@ _STRIDED = torch.strided
 _is_grad_enabled, _wants_gradient = torch.is_grad_enabled, attrgetter("requires_grad")
 _global_hooks = torch.nn.modules.module._global_forward_hooks, torch.nn.modules.module._global_forward_pre_hooks
 _tracing_state, _forward_ad = torch._C._get_tracing_state, torch.autograd.forward_ad
-_is_autocast_on = getattr(torch._C, "_is_any_autocast_enabled", torch.is_autocast_enabled)
+_is_autocast_on = getattr(
+    torch._C, "_is_any_autocast_enabled", lambda: torch.is_autocast_enabled() or torch.is_autocast_cpu_enabled()
+)
 _is_transformed = getattr(torch._C, "_are_functorch_transforms_active", bool)
 _dispatch_modes, _function_modes = torch._C._len_torch_dispatch_stack, torch._C._len_torch_function_stack
 is_compiling = getattr(getattr(torch, "compiler", None), "is_dynamo_compiling", bool)

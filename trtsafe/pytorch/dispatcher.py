@@ -102,22 +102,22 @@ class Dispatcher(ForwardWrapper):
         if is_compiling():
             return self.torch_forward(*args, **kwargs)
         outer = _thread.outer
-        shadows = outer and outer is not _ALL_IN_TORCH and outer.shadows
-        reason = outer is _ALL_IN_TORCH or ambient_obstacle() or mode_obstacle(1 if shadows else 0)
+        if outer is _ALL_IN_TORCH:
+            return self.forward_of(self.called_module(sys._getframe(1)))(*args, **kwargs)
+        shadows = outer and outer.shadows
+        reason = ambient_obstacle() or mode_obstacle(1 if shadows else 0)
         state, habit, carriers = self.learner.history.current, self._habit, self.learner.carriers
         if habit and habit.state is state and not (reason or outer or habit.route.is_being_captured()):
             result = self._launch_by_habit(habit, args, kwargs)
             if result is not _MISSED:
                 return result
-        twin = self.calling_twin(sys._getframe(1))
-        if twin is not None:
-            return self.forward_of(twin)(*args, **kwargs)
-        if outer is _ALL_IN_TORCH:
-            return self.torch_forward(*args, **kwargs)
+        called = self.called_module(sys._getframe(1))
+        if called is not self.module:
+            return self.forward_of(called)(*args, **kwargs)
         if carriers and not carriers.isdisjoint(map(type, (*args, *kwargs.values()))):
             reason = "It keeps state in an argument, as a model that generates does."
         if reason:
-            self._note(str(reason), outer)
+            self._note(reason, outer)
             return self.in_torch(args, kwargs)
         if shadows:
             with shadows.paused():
@@ -152,7 +152,8 @@ class Dispatcher(ForwardWrapper):
             result = _MISSED
         call = Call(args, kwargs)
         is_usual = result is not _MISSED and call.key == habit.key and not call.needs_torch()
-        if is_usual and self.calling_twin(sys._getframe(2)) is None and self._confirm(habit.route, habit.state, None):
+        is_usual = is_usual and self.called_module(sys._getframe(2)) is self.module
+        if is_usual and self._confirm(habit.route, habit.state, None):
             return result
         self._habit, self._repeats = None, 0
         return _MISSED

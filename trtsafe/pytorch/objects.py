@@ -64,11 +64,13 @@ class ForwardWrapper:
     def forward_of(self, module: Any) -> Callable[..., Any]:
         return self.replaced or type(module).forward.__get__(module, type(module))
 
-    def calling_twin(self, frame: FrameType) -> Any:
-        """The module that is being called in `frame`, if that is a shallow copy of ours, which shares this wrapper."""
+    def called_module(self, frame: FrameType) -> Any:
+        """The module that `frame` is calling: ours, or else a shallow copy of it, which shares this wrapper."""
         caller = frame.f_locals.get("self")
-        is_twin = caller is not self.module and type(caller) is type(self.module)
-        return caller if is_twin and vars(caller).get("forward") is self else None
+        is_copy = (
+            caller is not self.module and type(caller) is type(self.module) and vars(caller).get("forward") is self
+        )
+        return caller if is_copy else self.module
 
     def __getattr__(self, name: str) -> Any:
         """To `inspect.signature` and its kind, this is the module's own `forward`."""

@@ -49,7 +49,7 @@ class Sealed(objects.ForwardWrapper):
         result = None if reason else self._run(args, kwargs)
         if not reason and torch.is_grad_enabled() and self._wants_gradient(Call(args, kwargs)):
             reason = GRADIENT
-        if self.calling_twin(sys._getframe(1)) is not None:
+        if self.called_module(sys._getframe(1)) is not self.module:
             reason = "It is a shallow copy, whose changes could not be seen."
         if reason or not self._is_unchanged():
             raise EngineError(f"{type(self.module).__name__} cannot be called. {reason or self._change()} {_ADVICE}")

@@ -47,7 +47,9 @@ def _by_name(operator: Any, args: Any, kwargs: Any) -> dict[str, Any]:
 def written_by(operator: Any, args: Any, kwargs: Any) -> list[Any]:
     """The operands that an operator changes."""
     names = [each.name for each in operator._schema.arguments if each.alias_info and each.alias_info.is_write]
-    return tensors_in([_by_name(operator, args, kwargs)[name] for name in names])
+    if "batch_norm" in operator.__name__ and _by_name(operator, args, kwargs).get("training"):
+        names += ["running_mean", "running_var"]  # which its schema does not admit
+    return tensors_in([_by_name(operator, args, kwargs).get(name) for name in names])
 
 
 def draws_random(operator: Any, args: Any, kwargs: Any) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from functools import lru_cache
+from importlib import import_module
 from typing import Any, Sequence
 
 import numpy as np
@@ -81,6 +82,7 @@ def watch(tensor: Any) -> bool:
     if type(tensor) not in ORDINARY_TENSORS or tensor.layout != torch.strided or tensor.is_meta or tensor.is_quantized:
         return False
     _as_watched(tensor)
+    _watch_optimizers()
     if tensor.is_inference():  # those have no version, so an ordinary tensor takes over the memory
         with torch.inference_mode(False):
             normal = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
@@ -91,6 +93,20 @@ def watch(tensor: Any) -> bool:
             except (AttributeError, RuntimeError):  # torch is older than 2.3, or something else holds the tensor
                 return False
     return True
+
+
+@lru_cache(maxsize=None)
+def _watch_optimizers() -> None:
+    """Fused optimizers write to the weights without raising their version."""
+
+    def after_step(optimizer: Any, *_: object) -> None:
+        for weight in (weight for group in optimizer.param_groups for weight in group["params"]):
+            if type(weight) is Watched:
+                torch_gpu.note_write(weight)
+
+    register = getattr(import_module("torch.optim.optimizer"), "register_optimizer_step_post_hook", None)
+    if register:  # from torch 2.0 on
+        register(after_step)
 
 
 def version_counter(tensor: Any) -> Any:
