@@ -164,6 +164,14 @@ def test_a_shallow_copy_has_attributes_of_its_own(calls):
     assert_agree((twin(x), fast(x)), (2 * model(x), model(x)))
 
 
+def test_a_shallow_copy_of_a_part():
+    model, x = nn.Sequential(Scaled()), rows()
+    fast = compiled(model, [x])
+    for module in (model, fast):
+        module.append(copy.copy(module[0]))[1].scale = 2.0
+    settle(fast, model, x)
+
+
 def test_a_loss_that_goes_through_it_and_beside_it():
     model, x, gradients = mlp(), rows(), []
     fast = compiled(model, [x])

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import trtsafe
 from trtsafe.builder import compile as compiler
+from trtsafe.builder.check.rule import TOLERANCES
 from trtsafe.pytorch import building, demand
 
 import pytest
@@ -33,7 +34,7 @@ def test_a_shape_that_repeats_gets_a_fixed_engine_at_its_third_call(builds, capf
     assert "Building Sequential" in capfd.readouterr().err
     report = trtsafe.report(fast)
     assert (report.engine_calls, report.torch_calls) == (1, 3)
-    assert "An engine for input float32 (4, 64) served 1 calls." in str(report)
+    assert "An engine in fp32 for input float32 (4, 64) served 1 calls." in str(report)
 
 
 def test_shapes_that_vary_get_a_generous_range_and_each_is_compared_once(builds):
@@ -145,6 +146,15 @@ def test_a_build_that_fails_does_not_fail_the_call(monkeypatch, caplog, failure)
         for _ in range(20):
             assert_agree(fast(x), model(x), 0)
     assert caplog.messages == ["trtsafe: torch runs Sequential. No kernel."]
+
+
+def test_where_fp16_is_too_far_off_an_engine_in_fp32_serves(monkeypatch):
+    monkeypatch.setattr("trtsafe.builder.job._Build._can_repair", lambda _: False)
+    monkeypatch.setitem(TOLERANCES, "fp16", 1e-9)
+    model, x = mlp(), rows()
+    fast = compiled(model, precision="fp16")
+    settle(fast, model, x, tolerance=1e-5)
+    assert "An engine in fp32" in str(trtsafe.report(fast))
 
 
 def test_an_engine_that_is_no_faster_is_dropped(monkeypatch, builds):

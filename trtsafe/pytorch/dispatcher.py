@@ -102,8 +102,9 @@ class Dispatcher(ForwardWrapper):
         if is_compiling():
             return self.torch_forward(*args, **kwargs)
         outer = _thread.outer
-        if outer is _ALL_IN_TORCH:
-            return self.forward_of(self.called_module(sys._getframe(1)))(*args, **kwargs)
+        if outer is _ALL_IN_TORCH:  # each part comes by here at each step of `generate`, so it is spelled out
+            module = self.module
+            return self.replaced(*args, **kwargs) if self.replaced else type(module).forward(module, *args, **kwargs)
         shadows = outer and outer.shadows
         reason = ambient_obstacle() or mode_obstacle(1 if shadows else 0)
         state, habit, carriers = self.learner.history.current, self._habit, self.learner.carriers

@@ -9,6 +9,8 @@ from functools import partial
 from typing import Any, Callable, NamedTuple
 
 from .. import trees
+from ..builder.job import TooImprecise
+from ..builder.onnx.source import UnknownLayer
 from ..errors import BuildError, TrtsafeError
 from . import building, copies
 from .calls import Call
@@ -200,7 +202,12 @@ class Learner:
                 options = {**options, "samples": [other]}
             try:
                 return building.build(building.Forward(frozen, examples, not self.recipe.fallback), options)
-            except building.FINAL:
+            except TooImprecise:
+                if self.recipe.templates is not None or options.get("precision") in (None, "fp32"):
+                    raise
+                # No one is there to be told, and an engine in the model's own types may still beat torch.
+                return building.build(building.Forward(frozen, examples, False), {**options, "precision": None})
+            except UnknownLayer:
                 raise
             except BuildError as error:
                 failure = error.with_traceback(None)

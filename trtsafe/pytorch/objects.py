@@ -92,6 +92,15 @@ def wrapper_of(module: Any) -> Any:
     return wrapper if isinstance(wrapper, ForwardWrapper) else None
 
 
+def unwrap_shallow_copies(root: Any) -> None:
+    """A submodule that `copy.copy` has made shares the wrapper of its original, which would run that."""
+    for part in root.modules():
+        wrapper = wrapper_of(part)
+        if wrapper and wrapper.has_weights and wrapper.module is not part and vars(part).get("forward") is wrapper:
+            del vars(part)["_apply"], vars(part)["forward"]
+            vars(part).update({"forward": wrapper.replaced} if wrapper.replaced else {})
+
+
 def wrappers(root: Any, kind: type[Wrapper]) -> dict[str, Wrapper]:
     """Those within a module, by their submodule's name."""
     return {name: wrapper_of(part) for name, part in root.named_modules() if isinstance(wrapper_of(part), kind)}

@@ -42,12 +42,12 @@ def report(module: Module) -> Report:
     lines: dict[str, list[str]] = {}
     for name, dispatcher in dispatchers.items():
         substitutes = [each for family in dispatcher.learner.history.families() for each in family.substitutes]
-        lines[name] = [f"An engine for {_takes(each.signature)} served {each.calls} calls." for each in substitutes]
+        lines[name] = [f"An engine in {_takes(each.signature)} served {each.calls} calls." for each in substitutes]
         for reason, (detail, count) in list(dispatcher.reasons.items()):
             lines[name].append(f"torch ran {count} calls: {reason} {detail}".rstrip())
     for name, wrapper in sealed.items():
         takes = " or ".join(_takes(engine.signature) for engine, _ in wrapper.forms)
-        lines[name] = [f"An engine for {takes} served {wrapper.engine_calls} calls, without a fallback."]
+        lines[name] = [f"An engine in {takes} served {wrapper.engine_calls} calls, without a fallback."]
     return Report(
         sum(each.engine_calls for each in dispatchers.values())
         + max((each.engine_calls for each in sealed.values()), default=0),
@@ -61,7 +61,9 @@ def _takes(signature: Signature) -> str:
         ranges = [f"{profile[name][0]} to {profile[name][2]}" for profile in signature.profiles if name in profile]
         return " or ".join(ranges) or str(fixed)
 
-    return ", ".join(f"{spec.name} {spec.dtype} {shapes(spec.name, spec.shape)}" for spec in signature.inputs)
+    return f"{signature.precision or 'its own types'} for " + ", ".join(
+        f"{spec.name} {spec.dtype} {shapes(spec.name, spec.shape)}" for spec in signature.inputs
+    )
 
 
 def engines(module: Module) -> dict[str, Engine]:

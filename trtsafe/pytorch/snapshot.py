@@ -41,6 +41,8 @@ class Snapshot:
     def __init__(self, root: Any, watch: bool = True) -> None:
         self.obstacle: str | None = None
         self.tensors: list[Any] = []
+        if watch and isinstance(root, torch.nn.Module):
+            objects.unwrap_shallow_copies(root)
         self._walk = list(objects.reachable(root))
         self._paths = {id(value): path for path, value, _ in self._walk}
         self._probes: list[tuple[str, Callable[[], object], object]] = []  # for what has no quicker way

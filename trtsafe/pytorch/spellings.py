@@ -65,18 +65,21 @@ def _attention(
 ) -> Any:
     """A wholly masked row gives zeros, as in torch. The exporter finds it by a NaN, which TensorRT loses.
 
-    The scale is split as the exporter's is. With `q @ k * scale`, TensorRT 8.6.0 was off by over 1% on a small ViT.
+    Without a mask the exporter's form stays. For this one, TensorRT 8.6.0 then picks a fused kernel that can be wrong.
     """
     if attn_mask is None or dropout_p or is_causal:
         return None
     if enable_gqa:
         key, value = (each.repeat_interleave(int(query.size(-3)) // int(each.size(-3)), -3) for each in (key, value))
     scale, lowest = int(query.size(-1)) ** -0.5 if scale is None else scale, torch.finfo(query.dtype).min
-    scores = (query * math.copysign(abs(scale) ** 0.5, scale)) @ (key.transpose(-2, -1) * abs(scale) ** 0.5)
+    if query.dtype == torch.float16:  # nothing would repair an overflow of the product
+        scores = (query * scale) @ key.transpose(-2, -1)
+    else:
+        scores = query @ key.transpose(-2, -1) * scale
     is_allowed = attn_mask if attn_mask.dtype == torch.bool else attn_mask > -math.inf
     is_open = is_allowed.to(query.dtype).amax(-1, keepdim=True)
     bias = (~attn_mask).to(query.dtype) * lowest if attn_mask.dtype == torch.bool else attn_mask.clamp(min=lowest)
-    return ((scores + bias * is_open).softmax(-1) * is_open) @ value
+    return ((scores + bias * is_open).softmax(-1) @ value) * is_open
 
 
 def _as_tensors(left: Any, right: Any) -> list[Any]:

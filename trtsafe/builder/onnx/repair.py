@@ -57,8 +57,12 @@ def attempts(source: Source, batches: Iterable[Arrays]) -> list[set[str]]:
 
 
 def all_but_products(source: Source) -> set[str]:
-    """What torch's autocast keeps in fp32, and more. For an error of TensorRT's own, which no layer here shows."""
-    return {node.name for node in source.model.graph.node if node.op_type not in graphs.PRODUCTS}
+    """All but the products with weights. For an error of TensorRT's own, as in its fused attention."""
+    graph = source.model.graph
+    derived = graphs.derived(graph, (spec.name for spec in source.inputs))
+    return {
+        node.name for node in graph.node if node.op_type not in graphs.PRODUCTS or derived.issuperset(node.input[:2])
+    }
 
 
 def _half(values: Any) -> Any:
