@@ -35,6 +35,7 @@ EFFECTS = {
     "a list": lambda module, x, y: module.history.append(y),
     "a buffer": lambda module, x, y: module.memory.copy_(y),
     "a buffer's .data": lambda module, x, y: module.memory.data.copy_(y),
+    "only for some values": lambda module, x, y: x.min() < 0 and module.history.append(0),
     "its input": lambda module, x, y: x.relu_(),
     "its input's .data": lambda module, x, y: x.data.relu_(),
     "torch's dice": lambda module, x, y: torch.rand(()),
@@ -133,6 +134,20 @@ def test_a_cache_that_is_a_module_is_that_of_each_call():
     fast = compiled(model, [rows()])
     with served(fast):
         assert_agree(fast(x)[1].keys, [x + 1])
+
+
+def test_an_attribute_that_cannot_be_looked_at():
+    class Awkward:
+        __slots__ = ()
+
+        def __repr__(self):
+            raise RuntimeError("not now")
+
+    model, x = Scaled(), rows()
+    fast = compiled(model, [x])
+    fast.extra = Awkward()
+    assert_agree(fast(x), model(x))
+    assert "Its state cannot be read. RuntimeError('not now')" in str(trtsafe.report(fast))
 
 
 def test_a_result_that_is_a_function():

@@ -88,6 +88,9 @@ class Forward(Borrowing):
         if fingerprints[0] != fingerprints[1]:
             raise HasEffects(f"It keeps state in {', '.join(repr(change.path) for change in before.changes()[:3])}.")
 
+    def effects_on(self, module: Any) -> object:
+        return Snapshot(module).fingerprint()
+
     def note_result(self, outputs: Sequence[tuple[str, Any]]) -> None:
         super().note_result(outputs)
         forms = {re.sub(r" at 0x\w+", "", repr(tree)) for tree in (self.first_result_tree, self.result_tree)}

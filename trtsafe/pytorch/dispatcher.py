@@ -179,7 +179,10 @@ class Dispatcher(ForwardWrapper):
         if reason:
             self.learner.history.current = None  # or its engine would be launched in vain
             return self._decline(call, outer, reason)
-        state = self.learner.history.state_for(self.module, call)
+        try:
+            state = self.learner.history.state_for(self.module, call)
+        except Exception as error:  # an attribute may be any object, and do anything when it is looked at
+            return self._decline(call, outer, "Its state cannot be read.", repr(error))
         if not state:
             return self._in_parts(call, outer, "It changes at every call.", self._approvals)
         route, refusal = state.routes.get(call.key), self.learner.refusal(state, call)

@@ -69,4 +69,4 @@ def _trace(
         return watch, _RAISED
     watch.has_read_random |= watch.random.any(flat.outputs)
     values = [hash(to_host(tensor).tobytes()) for tensor in flat.outputs] if watch.frozen else []
-    return watch, (watch.steps, repr(subject.result_tree), values)
+    return watch, (watch.steps, repr(subject.result_tree), values, subject.effects_on(module) if values else None)

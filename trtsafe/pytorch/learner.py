@@ -11,7 +11,7 @@ from typing import Any, Callable, NamedTuple
 from .. import trees
 from ..builder.job import TooImprecise
 from ..builder.onnx.source import UnknownLayer
-from ..errors import BuildError, TrtsafeError
+from ..errors import BuildError
 from . import building, copies
 from .calls import Call
 from .demand import Demand, NamedShapes, Refusal, remember
@@ -124,14 +124,11 @@ class Learner:
 
     def _count(self, module: Any, state: State, call: Call, outcome: _Outcome) -> Lesson:
         """Adds a call that no engine could take to the demand for one."""
-        refusal, demand, substitutes = (
-            self.refusal(state, call),
-            state.family.demand_for(call),
-            state.family.substitutes,
-        )
+        refusal, demand = self.refusal(state, call), state.family.demand_for(call)
+        substitutes = state.family.substitutes
         if refusal:
             return Lesson(outcome.result, refusal.reason)
-        unwanted = self.recipe.obstacle(call, state.family.substitutes)
+        unwanted = self.recipe.obstacle(call, substitutes)
         if not unwanted:
             if call.key not in demand.shapes and demand.has_room():
                 demand.shapes[call.key] = _named_shapes(module, call)
@@ -149,7 +146,7 @@ class Learner:
         try:
             route = Route(substitute, outcome.result)
             route.require_agreement(call, outcome.result, partial(building.disturbed, module, call))
-        except TrtsafeError as error:
+        except Exception as error:  # whatever it is, torch's result stands
             remember(state.failures, (call.key, substitute.token), f"At the shapes {call}: {error}")
             return self._count(module, state, call, outcome)
         if outcome.after is not state:

@@ -84,6 +84,10 @@ class Subject:
     def copy(self) -> Any:
         return in_eval_mode(copies.copy_of(self.module))
 
+    def effects_on(self, module: Any) -> object:
+        """What a call has left in a copy, as far as that has to be the same for all values. For `build` nothing has."""
+        return None
+
     def note_result(self, outputs: Sequence[tuple[str, Any]]) -> None:
         """Sees the outputs of each plain call, of which the check makes many."""
         if self.first_result_tree is None:
