@@ -2,6 +2,7 @@
 
 import ast
 import gc
+import io
 import itertools
 import random
 import sys
@@ -368,3 +369,15 @@ def test_benchmark_with_threads_and_layers(simulated):
     assert figures["layers"] == [{"name": "add", "ms": 0.3, "share": pytest.approx(0.75)}]
     assert "3 threads with NumPy" in str(report)
     assert "75% add" in str(report)
+
+
+def test_the_thread_that_a_progress_bar_leaves_does_not_turn_graphs_off(simulated, monkeypatch):
+    from tqdm import tqdm
+
+    tqdm(file=io.StringIO()).close()
+    assert tqdm.monitor.is_alive()
+    monkeypatch.setattr(threading, "enumerate", lambda: [threading.main_thread(), tqdm.monitor])
+    with simulated(sheltered=False) as gpu, trtsafe.load(plan()) as engine:
+        for _ in range(50):
+            engine(np.ones((2, WIDTH), np.float32))
+        assert gpu.launches

@@ -264,10 +264,9 @@ class Lane:
         """Without a sheltered stream, another thread's device-wide wait could meet the capture, so none may exist."""
         while len(self._capture_streams) <= api.aux_stream_count(self.loaded.engine):
             self._capture_streams.append(self.device.create_capture_stream())
-        return (
-            self.device.can_shelter()
-            or sum(not it.name.startswith(HELPER_THREADS) for it in threading.enumerate()) == 1
-        )
+        # Neither our helpers nor the monitor that any tqdm bar leaves running ever touch the GPU.
+        threads = (each for each in threading.enumerate() if not each.name.startswith(HELPER_THREADS))
+        return self.device.can_shelter() or sum(type(each).__name__ != "TMonitor" for each in threads) == 1
 
     def drop_graphs(self, graphs: Sequence[Graph] | None = None) -> None:
         """Default: all. Not between `begin` and `end`."""
