@@ -43,8 +43,8 @@ def test_the_first_format_of_a_plans_name():
     described = b'[[["x","int64",[-1],"int32",false]],[["y","bool",[],"bool",false]],[{"x":[[1],[2],[3]]}],true]'
     found = signature.embedded_in(b"\0mine trtsafe1:" + base64.b64encode(zlib.compress(described)) + b" \0")
     assert found == (
-        (("x", "int64", (-1,), "int32", False),),
-        (("y", "bool", (), "bool", False),),
+        (("x", "int64", (-1,), "int32", False, None),),
+        (("y", "bool", (), "bool", False, None),),
         ({"x": ((1,), (2,), (3,))},),
         True,
         None,
