@@ -12,7 +12,7 @@ import tracemalloc
 from unittest import mock
 
 import trtsafe
-from trtsafe.builder import job
+from trtsafe.builder import attempt
 
 import torch
 import transformers
@@ -21,7 +21,7 @@ import transformers
 def measure(batch):
     model = transformers.AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2").eval().cuda()
     ids = torch.randint(1000, 20000, (batch, 128), device="cuda")
-    examples, real, figures = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}, job.check, {}
+    examples, real, figures = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}, attempt.check, {}
     with torch.no_grad():
         output_bytes = sum(tensor.numel() * 4 for tensor in model(**examples).values())
 
@@ -36,7 +36,7 @@ def measure(batch):
         tracemalloc.stop()
         return verdict
 
-    with mock.patch.object(job, "check", measured):
+    with mock.patch.object(attempt, "check", measured):
         figures["error"] = trtsafe.build(model, examples, precision="fp16").check.worst
     start = time.perf_counter()
     trtsafe.build(model, examples, precision="fp16")

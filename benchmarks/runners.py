@@ -204,6 +204,9 @@ def measure_shapes(name, stream, level):
     sizes = [tuple((batch, *item) for batch in (1, 4, most))]
     engine = trtsafe.build(model, [inputs[0]], precision="fp16", shapes=sizes, optimization_level=level)
     runners = {"trtsafe": engine, **({"torch2trt": torch2trt(engine)} if find_spec("torch2trt") else {})}
+    end = time.perf_counter() + 1  # by when each shape has earned its graph
+    while time.perf_counter() < end:
+        list(map(engine, inputs))
     figures = {"4 alternating shapes": medians(runners, inputs, model, stream, 1000)}
     if name == "MLP":  # more shapes than there is room for graphs
         inputs = [torch.randn(int(batch) + 1, *item, device="cuda") for batch in torch.randperm(most)]

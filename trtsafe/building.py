@@ -6,12 +6,14 @@ import tempfile
 from contextlib import nullcontext
 from typing import Iterable, Sequence
 
+from .builder.blueprint import Blueprint
 from .builder.calibration import batches_of, to_arrays
 from .builder.job import Job, Original
 from .builder.onnx.evaluate import GraphReference
 from .builder.onnx.source import Source, is_module
 from .builder.settings import Hook
 from .builder.shapes import profiles_for, spread
+from .builder.steps import build_engine
 from .errors import BuildError, InputError
 from .kinds import Batch, Device, Model, Path, Precision, Shapes
 from .runtime.engine import Engine
@@ -35,6 +37,7 @@ def build(
     workspace: int | None = None,
     optimization_level: int | None = None,
     version_compatible: bool = False,
+    portable: bool = False,
     hook: Hook | None = None,
     cache: bool = True,
     progress: bool | None = None,
@@ -60,6 +63,7 @@ def build(
         workspace: The most scratch memory that TensorRT may use, in bytes.
         optimization_level: From 0, the quickest build, to 5.
         version_compatible: Embeds a runtime, for later versions of TensorRT.
+        portable: Makes a plan that runs on any GPU from Ampere on, and with TensorRT-RTX on Turing too.
         hook: Called with TensorRT's network and config, just before the build.
         cache: False neither reads nor writes the cache of engines.
         progress: Whether to show progress. Default: on a terminal.
@@ -75,6 +79,7 @@ def build(
         workspace=workspace,
         optimization_level=optimization_level,
         version_compatible=version_compatible,
+        portable=portable,
         hook=hook,
         cache=cache,
         progress=progress,
@@ -101,4 +106,4 @@ def build(
     job.use_device_of(batches[0] if batches and isinstance(batches[0], (list, tuple)) else batches[:1])
     original = Original(arrays[:1] + spread(arrays[1:]), lambda: nullcontext(GraphReference(source)))
     with tempfile.TemporaryDirectory(prefix="trtsafe-") as folder:
-        return job.run(source, profiles, original, folder)
+        return build_engine(Blueprint(job, source, profiles, original, folder))

@@ -10,9 +10,9 @@ from .builder.calibration import batches_of, to_arrays, to_host
 from .builder.check.driver import Reference, check
 from .builder.check.inputs import propose
 from .builder.check.rule import Rule
-from .builder.job import engine_runner, report_of
 from .builder.onnx.evaluate import GraphReference
 from .builder.onnx.source import Source, is_module
+from .builder.runners import engine_runner
 from .errors import BuildError, EngineError
 from .kinds import Batch, Model, Path
 from .runtime.engine import Engine, load
@@ -37,12 +37,12 @@ def verify(
     given = batches_of(data, len(engine.inputs), "data")
     running: ContextManager[Reference]
     if is_module(model):
-        from .pytorch.module_build import first_call, refuse_state
+        from .pytorch.module_build import output_names_of, refuse_state
         from .pytorch.subject import Subject
 
         subject = Subject(model, given[0])
         batches = [list(map(to_host, subject.tensors_of(batch))) for batch in given]
-        label, takes, gives = subject.label, subject.input_names, first_call(subject, batches[0])[1]
+        label, takes, gives = subject.label, subject.input_names, output_names_of(subject, batches[0])
         refuse_state(subject, batches[:1])
         running = subject.running()
     else:
@@ -69,5 +69,5 @@ def verify(
             raise BuildError(f"The engine for {label} is wrong {fault.case.where}: {fault.words}")
     if any(case.is_given and case.where not in verdict.errors for case in cases):
         raise BuildError(f"{label} cannot be compared with the engine on this data. {' '.join(verdict.notes)}")
-    engine.check = report_of(verdict, rule, "engine")
+    engine.check = verdict.report(rule, "engine")
     return engine.check

@@ -3,17 +3,24 @@
 Each callback is called by way of its base class, as TensorRT does. Prints what was touched, as JSON.
 """
 
+import copy
 import importlib
 import itertools
 import json
 import os
+import tempfile
 from contextlib import suppress
 from pathlib import Path
 
 import trtsafe
+from trtsafe.builder import compile as compiler
+from trtsafe.builder import refit
+from trtsafe.builder.onnx import typed
+from trtsafe.builder.onnx.source import Source
 from trtsafe.runtime import api, driver, memory
 
 import numpy as np
+import onnx
 import pytest
 import shadow
 import simulation
@@ -95,6 +102,9 @@ answers = {
     "get_error": lambda _: trt.new("ParserError"),
     "builder": lambda: trt.new("Builder"),
     "get_plugin_registry": lambda: trt.new("IPluginRegistry"),
+    "get_engine_stat": -1,
+    "get_missing_weights": [],
+    "get_all_weights": ["w"],
     "node": 0,
     "node_name": "MatMul_0",
 }
@@ -116,7 +126,10 @@ def building():
     build(workspace=1 << 20, optimization_level=1, version_compatible=True, progress=True)
     build(precision="fp16", keep_fp32="MatMul")
     assert ("FP16" in flags, networks[-1] == STRONG) == (FLAGGED, not FLAGGED)
-    build(precision="bf16")
+    build(precision="bf16", portable=True)
+    with tempfile.TemporaryDirectory() as folder:
+        onnx.save(copy.deepcopy(DENSE), f"{folder}/m.onnx", save_as_external_data=True, size_threshold=0)
+        build(f"{folder}/m.onnx")
     build(precision="int8", calibration=[X])
     mixed = "g (float16[N,4] x) => (float16[N,4] y) { f = Cast<to=1>(x) e = Exp(f) y = Cast<to=10>(e) }"
     quantized = "g (float[N,4] x) => (float[N,4] y) { q = QuantizeLinear(x, s) y = DequantizeLinear(q, s) }"
@@ -129,6 +142,20 @@ def building():
     with patch.context() as scope:
         scope.setitem(answers, "is_shape_tensor", True)
         build(cache=False)
+
+
+def refitting():
+    for graph in (Source.of(DENSE), typed.narrowed(Source.of(DENSE), "bf16", (), "")):
+        assert refit.refitted(simulation.plan(), {"w": "other weights"}, graph, driver.device(0))
+    with patch.context() as scope, pytest.raises(trtsafe.EngineError, match="stripped of its weights"):
+        scope.setitem(answers, "get_engine_stat", 64)
+        scope.setitem(answers, "get_missing_weights", ["w"])
+        trtsafe.load(simulation.plan())
+
+
+def for_rtx():
+    compiler._set_gpus(trt.new("IBuilderConfig"), True, None)
+    api.runtime_config(trt.new("ICudaEngine"), is_captured=True)
 
 
 def plugins():
@@ -180,8 +207,10 @@ def converting():
     converted.enable_profiling()
 
 
-running()
-if not IS_RTX:  # its real builder is at hand
+running(), refitting()
+if IS_RTX:  # its real builder is at hand
+    for_rtx()
+else:
     building(), converting()
     if hasattr(real.TacticSource, "CUBLAS"):
         handles()

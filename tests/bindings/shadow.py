@@ -6,7 +6,15 @@ The bindings' own objects need TensorRT's libraries and a GPU. Their classes nee
 import re
 from functools import lru_cache
 
-_PLAIN = {"int": int, "SupportsInt": int, "SupportsIndex": int, "str": str, "bool": bool, "tuple": tuple, "list": list}
+_PLAIN = {
+    "int": int,
+    "SupportsInt": int,
+    "SupportsIndex": int,
+    "str": (str, bytes),
+    "bool": bool,
+    "tuple": tuple,
+    "list": list,
+}
 
 
 def overloads(function):
@@ -31,7 +39,7 @@ class Bindings:
     def __getattr__(self, name):
         value = getattr(self.real, name)
         self.touched.add(name)
-        if name in ("Builder", "Runtime", "OnnxParser"):
+        if name in ("Builder", "Runtime", "OnnxParser", "Refitter"):
             return lambda *arguments: (
                 self.call(name, value.__init__, (self.new(name), *arguments), {}) or self.new(name)
             )
@@ -47,7 +55,7 @@ class Bindings:
     @lru_cache(maxsize=None)  # noqa: B019
     def _class(self, title):
         real = getattr(self.real, title)
-        members = {"__slots__": ("own",), "real": real, "__bytes__": lambda shadow: self.answers["bytes"]}
+        members = {"__slots__": ("own", "__weakref__"), "real": real, "__bytes__": lambda shadow: self.answers["bytes"]}
         for name in (name for name in dir(real) if not name.startswith("_")):
             member = getattr(real, name)
             if isinstance(member, property):

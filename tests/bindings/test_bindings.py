@@ -15,7 +15,7 @@ from support import ROOT, SOURCE, output_of, python
 
 VERSIONS = ("10.0.1", "10.16.1.11", "11.*")
 CALLERS = ("runtime/api", "runtime/contexts", "runtime/plans", "runtime/signature", "runtime/unsized")
-CALLERS += ("builder/compile", "builder/precision", "builder/progress", "torch2trt/convert")
+CALLERS += ("builder/compile", "builder/precision", "builder/progress", "builder/refit", "torch2trt/convert")
 pytestmark = pytest.mark.skipif(sys.platform != "linux" or not shutil.which("gcc"), reason="needs Linux and gcc")
 
 

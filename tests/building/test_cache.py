@@ -3,7 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import trtsafe
-from trtsafe.builder import cache, job
+from trtsafe.builder import attempt, cache
 
 import models
 import numpy as np
@@ -32,7 +32,7 @@ def test_a_second_build_comes_from_the_cache_until_a_weight_changes(compiles):
 
 PROGRAM = """
     import trtsafe, torch
-    from trtsafe.builder import job
+    from trtsafe.builder import attempt
     from trtsafe.pytorch import module_build
 
     class Model(torch.nn.Linear):
@@ -42,7 +42,7 @@ PROGRAM = """
     torch.manual_seed(0)
     model, work = Model(8, 8), set()
     model.finish = torch.nn.functional.gelu
-    for home, name in ((job, "check"), (module_build, "vet")):
+    for home, name in ((attempt, "check"), (module_build, "vet")):
         setattr(home, name, lambda *args, name=name, real=getattr(home, name): work.add(name) or real(*args))
     check = trtsafe.build(model, [torch.rand(2, 8)], shapes=[((1, 8), (2, 8), (8, 8))], precision="fp16").check
     print(sorted(work), check)
@@ -57,10 +57,10 @@ def test_a_second_start_checks_nothing_again_unless_the_code_has_changed(compile
 
 
 def test_other_data_or_another_tolerance_is_checked_anew_and_under_no_lock(compiles, monkeypatch):
-    checks, real = [], job.check
+    checks, real = [], attempt.check
     trtsafe.build(models.mlp(), [X], precision="fp16")
     monkeypatch.setattr(cache, "building", None)
-    monkeypatch.setattr(job, "check", lambda *arguments: checks.append(None) or real(*arguments))
+    monkeypatch.setattr(attempt, "check", lambda *arguments: checks.append(None) or real(*arguments))
     for examples, options, count in (([X], {}, 0), ([X * 2], {}, 1), ([X], {"tolerance": 0.02}, 2), ([X * 2], {}, 2)):
         assert trtsafe.build(models.mlp(), examples, precision="fp16", **options).check
         assert (len(checks), len(compiles)) == (count, 1)

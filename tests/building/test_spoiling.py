@@ -9,7 +9,7 @@ import tracemalloc
 from contextlib import contextmanager
 
 import trtsafe
-from trtsafe.builder import job
+from trtsafe.builder import attempt, runners
 from trtsafe.builder.calibration import to_host
 from trtsafe.builder.check import driver
 from trtsafe.builder.check.inputs import Case
@@ -17,7 +17,7 @@ from trtsafe.builder.check.rule import Rule
 from trtsafe.builder.onnx import typed
 from trtsafe.builder.onnx.evaluate import Evaluator, GraphReference
 from trtsafe.pytorch.export import export
-from trtsafe.pytorch.module_build import first_call
+from trtsafe.pytorch.module_build import output_names_of
 from trtsafe.pytorch.subject import Subject
 
 import numpy as np
@@ -84,7 +84,7 @@ def one_wrong_layer(model):
 @contextmanager
 def exported(model, x):
     subject = Subject(model, [x])
-    names = first_call(subject, [to_host(x)])[1]
+    names = output_names_of(subject, [to_host(x)])
     with tempfile.TemporaryDirectory() as folder:
         yield export(subject, [{}], names, folder, None), names, folder
 
@@ -95,7 +95,7 @@ def faults(built_from, source, x, as_onnx=False, on_gpu=False):
         run = Evaluator(typed.narrowed(graph, "fp16", (), folder))
         if on_gpu:
             engine = trtsafe.build(built_from, [x], precision="fp16", check=False, optimization_level=0)
-            run = job.engine_runner(engine, ["x"], names)
+            run = runners.engine_runner(engine, ["x"], names)
         with Subject(source, [x]).running() as module:
             cases = [Case("on the examples", [to_host(x)], is_given=True)]
             verdict = driver.check(run, GraphReference(own_graph) if as_onnx else module, cases, names, Rule("fp16"))
@@ -145,7 +145,7 @@ def test_real_engines(ending):
 def test_the_repair_starts_whatever_the_model_ends_in(ending, monkeypatch):
     if ending == "thresholded boxes" and trtsafe.runtime.api.is_rtx():  # which has no NonZero, so only the graph counts
         plan = trtsafe.build(nn.ReLU(), [image(0)]).plan
-        monkeypatch.setattr(job._Attempt, "_compile", lambda _: plan)
+        monkeypatch.setattr(attempt.Attempt, "_compiled", lambda _: plan)
     engine = trtsafe.build(
         Net(ending, 0, 2000).to(DEVICE), [image(0)], precision="fp16", cache=False, optimization_level=0
     )

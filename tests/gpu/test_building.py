@@ -171,3 +171,10 @@ def test_group_and_instance_norm_need_no_cudnn_and_do_not_overflow():
         parameter.data.normal_()
     x = torch.randn(2, 8, 16, 16, device="cuda") * 1000
     assert relative_error(build(model, [x], precision="fp16")(x), model(x)) < 1e-2
+
+
+def test_a_portable_plan_runs_on_the_gpu_that_built_it():
+    model, x = models.mlp().cuda(), torch.randn(4, 256, device="cuda")
+    engine = build(model, [x], precision="fp16", portable=True)
+    assert relative_error(engine(x), model(x)) < 1e-2
+    assert api.is_rtx() or engine.open().loaded.engine.hardware_compatibility_level.name == "AMPERE_PLUS"

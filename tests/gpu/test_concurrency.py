@@ -71,7 +71,7 @@ def test_a_call_inside_the_users_own_graph(name, warm):
 @each_kind
 def test_map_keeps_the_order_through_changing_shapes(make):
     batches = [rows(count) for count in (1, 9000, 3, 3, 20000, 1, 3, 3, 3, 3, 3, 3)]
-    results = list(zoo.load("dynamic").map(map(make, batches)))
+    results = list(zoo.load("dynamic").map(map(make, batches), ahead=True))
     assert len(results) == len(batches)
     for y, x in zip(results, batches):
         assert_right(y, x)
@@ -85,7 +85,7 @@ def test_map_takes_an_endless_source_that_reuses_its_buffer():
             buffer[:] = next(taken)
             yield buffer
 
-    for step, y in zip(range(1, 40), engine.map(source())):
+    for step, y in zip(range(1, 40), engine.map(source(), ahead=True)):
         assert (y == -step).all()
         assert buffer[0] <= step + 2
 
@@ -100,14 +100,15 @@ def test_map_delivers_the_results_before_a_bad_batch():
 
 def test_map_on_an_engine_that_is_closed_midway():
     engine = zoo.load("static")
-    results = engine.map(itertools.repeat(rows()))
+    results = engine.map(itertools.repeat(rows()), ahead=True)
     next(results)
     engine.close()
     with pytest.raises(trtsafe.EngineError, match="closed"):
         next(results)
 
 
-def test_a_thread_that_synchronizes_beside_10_000_calls_of_changing_shapes():
+def test_a_thread_that_synchronizes_beside_10_000_calls_of_changing_shapes(monkeypatch):
+    monkeypatch.setattr("trtsafe.runtime.cuda_graphs.now", float)  # captures then seem free, so there are many
     engine, stop, tensor = zoo.load("dynamic"), threading.Event(), torch.randn(300, 64, device="cuda")
     array, captured = tensor.cpu().numpy(), set()
 
@@ -133,7 +134,7 @@ def test_a_thread_that_synchronizes_beside_10_000_calls_of_changing_shapes():
 def test_map_overlaps_gpu_tensors_from_a_source_that_reuses_its_buffer(monkeypatch):
     monkeypatch.setattr("trtsafe.runtime.layout.BRIEF_SECONDS", 0)
     engine, buffer = zoo.load("negate"), torch.zeros(1 << 16, device="cuda")
-    results = list(engine.map(torch.cuda._sleep(100_000) or buffer.fill_(step) for step in range(200)))
+    results = list(engine.map((torch.cuda._sleep(100_000) or buffer.fill_(step) for step in range(200)), ahead=True))
     assert [set(y.unique().tolist()) for y in results] == [{-step} for step in range(200)]
     assert len(engine.open()) > 1
 

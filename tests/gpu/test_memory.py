@@ -6,7 +6,7 @@ import threading
 from pathlib import Path
 
 import trtsafe
-from trtsafe.runtime.graphs import MOST_GRAPHS
+from trtsafe.runtime.cuda_graphs import MOST_GRAPHS
 
 import numpy as np
 import pytest
@@ -60,7 +60,7 @@ def test_abandoned_maps_give_their_buffers_back():
     engine, x = zoo.load("negate"), np.ones(1 << 22, np.float32)
     free = []
     for _ in range(30):
-        assert next(engine.map(itertools.repeat(x)))[0] == -1
+        assert next(engine.map(itertools.repeat(x), ahead=True))[0] == -1
         free.append(torch.cuda.mem_get_info()[0])
     assert free[5] - free[-1] < x.nbytes
 

@@ -149,7 +149,7 @@ def test_a_build_that_fails_does_not_fail_the_call(monkeypatch, caplog, failure)
 
 
 def test_where_fp16_is_too_far_off_an_engine_in_fp32_serves(monkeypatch):
-    monkeypatch.setattr("trtsafe.builder.job._Build._can_repair", lambda _: False)
+    monkeypatch.setattr("trtsafe.builder.fp32._can_repair", lambda _: False)
     monkeypatch.setitem(TOLERANCES, "fp16", 1e-9)
     model, x = mlp(), rows()
     fast = compiled(model, precision="fp16")
@@ -296,3 +296,43 @@ def test_a_mistake_in_the_options_shows_at_once(examples, builds):
     with pytest.raises(trtsafe.BuildError, match="needs examples"):
         compiled(Scaled(), fallback=False)
     assert builds == []
+
+
+def fixed_sizes(fast):
+    profiles = [profile["input"] for engine in trtsafe.engines(fast).values() for profile in engine.profiles if profile]
+    return [low[0] for low, _, high in profiles if low == high]
+
+
+def test_a_shape_that_dominates_gets_a_fixed_profile_in_the_same_plan(builds, monkeypatch):
+    monkeypatch.setattr(demand, "CALLS_PER_REVIEW", 40)
+    model = mlp()
+    fast = compiled(model)
+    for size in [*range(5, 13)] * 14:
+        fast(rows(size, 64))
+    assert (len(builds), fixed_sizes(fast)) == (1, [])
+    for x in [rows(7, 64), rows(7, 64), rows(9, 64)] * 60:
+        assert_agree(fast(x), model(x))
+    (engine,) = trtsafe.engines(fast).values()
+    assert (len(builds), fixed_sizes(fast), engine.signature.choose_profile([(7, 64)], {})) == (2, [7], 1)
+    settle(fast, model, rows(11, 64), calls=1)
+
+
+def test_the_shape_that_the_work_moves_to_is_fixed_at_once_also_where_it_is_the_usual_one(builds):
+    model = mlp()
+    fast = compiled(model)
+    for size in (1, 32):
+        settle(fast, model, rows(size, 64))
+    assert (len(builds), fixed_sizes(fast)) == (2, [32])
+    assert trtsafe.engines(fast)["#2"].signature.choose_profile([(32, 64)], {}) == 1
+
+
+def test_where_a_fixed_profile_does_not_build_the_range_goes_on_serving(builds, monkeypatch):
+    monkeypatch.setattr(demand, "CALLS_PER_REVIEW", 10)
+    model, tries = mlp(), []
+    fast = compiled(model)
+    for size in range(5, 13):
+        fast(rows(size, 64))
+    monkeypatch.setattr(compiler, "compile_plan", lambda *_: tries.append(None) or 1 / 0)
+    settle(fast, model, rows(7, 64), calls=50)
+    settle(fast, model, rows(3, 64), calls=1)
+    assert len(tries) == 1

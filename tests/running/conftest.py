@@ -1,7 +1,7 @@
 import gc
 from contextlib import contextmanager
 
-from trtsafe.runtime import arrays, copying, graphs, layout, unsized
+from trtsafe.runtime import arrays, copying, cuda_graphs, layout, unsized
 
 import pytest
 import simulation
@@ -14,6 +14,8 @@ def simulated():
     @contextmanager
     def opened(seed=0, without_wait=None, sheltered=True, **kind):
         gpu = simulation.Gpu(seed, without_wait, sheltered)
+        if seed % 3 == 2:  # then captures are not free
+            gpu.context_seconds, gpu.launch_seconds = 3, 1
         with pytest.MonkeyPatch.context() as patch:
             simulation.install(patch, gpu, **kind)
             patch.setattr(arrays, "LARGE", 12 * simulation.WIDTH * 4)
@@ -26,7 +28,7 @@ def simulated():
                 "_MISSES_PER_SWEEP": 12,
                 "_MISSES_PER_RETRY": 3,
             }.items():
-                patch.setattr(graphs, name, value)
+                patch.setattr(cuda_graphs, name, value)
             unsized._allocator_class.cache_clear()
             try:
                 yield gpu

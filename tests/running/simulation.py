@@ -14,7 +14,7 @@ import weakref
 from functools import partial
 from types import SimpleNamespace
 
-from trtsafe.runtime import api, driver, inputs, memory, torch_gpu
+from trtsafe.runtime import api, cuda_graphs, driver, inputs, memory, torch_gpu
 
 import numpy as np
 import torch
@@ -48,7 +48,8 @@ class Gpu:
             [],
             collections.defaultdict(list),
         )
-        self.tensors = []
+        self.tensors, self.count = [], 1
+        self.seconds = self.context_seconds = self.launch_seconds = 0.0  # its clock, and what advances that
         self.faults, self.without_wait = [], without_wait
         self.free_memory, self.interrupt_in, self.launches, self.local = 1 << 40, None, 0, threading.local()
         names = [name for name in dir(self) if name.startswith("cu") and name[2].isupper()]
@@ -117,17 +118,31 @@ class Gpu:
 
     cuDeviceGet = cuDeviceGetName = cuDeviceGetAttribute = cuInit
     cuThreadExchangeStreamCaptureMode = cuGetErrorString = cuGraphDestroy = cuDeviceGetDevResource = cuInit
-    cuDevResourceGenerateDesc = cuPointerGetAttribute = cuCtxGetDevice = cuInit
+    cuDevResourceGenerateDesc = cuPointerGetAttribute = cuInit
 
-    def cuDeviceGetCount(self, result, *_):
+    def cuCtxGetDevice(self, result):
+        result.value = self._is_stray()
+
+    def cuDeviceGetCount(self, result):
+        result.value = self.count
+
+    def cuDevicePrimaryCtxRetain(self, result, *_):
         result.value = 1
 
-    cuDevicePrimaryCtxRetain = cuGreenCtxCreate = cuDeviceGetCount
+    cuGreenCtxCreate = cuDevicePrimaryCtxRetain
+
+    def cuCtxSetCurrent(self, _):
+        self.local.stray_at = None
+
+    def _is_stray(self):
+        return getattr(self.local, "stray_at", None) == getattr(self.local, "depth", 0)
 
     def cuCtxPushCurrent_v2(self, _):
         self.local.depth = getattr(self.local, "depth", 0) + 1
 
     def cuCtxPopCurrent_v2(self, _):
+        if self._is_stray():
+            self.local.stray_at = None
         self.local.depth -= 1
 
     def _rival_stream(self):
@@ -135,7 +150,7 @@ class Gpu:
         return None if getattr(self.local, "depth", 0) else getattr(self.local, "rival", None)
 
     def cuCtxGetCurrent(self, result):
-        result.value = 2 if self._rival_stream() else 1
+        result.value = 2 if self._rival_stream() else 3 if self._is_stray() else 1
 
     cuCtxGetCurrentWithGil = cuCtxGetCurrent
 
@@ -203,6 +218,8 @@ class Gpu:
         del self.events[event]
 
     def cuEventRecord(self, event, stream):
+        if self._is_stray():
+            self.faults.append("another GPU's context was current")
         reached = self.events[event] = []
         self.queue(stream, lambda: reached.append(True))
 
@@ -248,6 +265,8 @@ class Gpu:
 
     def empty(self, shape, dtype=torch.float32, device=None):
         """As with torch's allocator, a dead tensor's memory goes at once to the next on its stream."""
+        if self.count > 1:  # torch's current GPU is the other one
+            self.local.stray_at = getattr(self.local, "depth", 0)
         size = int(np.prod(shape)) * torch.empty(0, dtype=dtype).element_size()
         with self.lock:
             spare = self.spare[self.current_stream(), size]
@@ -290,6 +309,7 @@ class Context:
         self.engine, self.gpu, self.active_optimization_profile = engine, engine.gpu, 0
         self.rows, self.addresses, self.workspace, self.allocators = None, {}, 0, {}
         self.state, self.profiler = SimpleNamespace(version=0, alive=True, switching=False), None
+        self.gpu.seconds += engine.gpu.context_seconds
         engine.contexts.add(self)
         if not engine.shares and len(engine.contexts) > 1:
             self.gpu.faults.append("a second context on one profile")
@@ -328,6 +348,7 @@ class Context:
         gpu, state, count, workspace = self.gpu, self.state, self.rows * WIDTH, self.workspace
         if self.engine.failing or (stream in gpu.captures and self.engine.has_loop):
             return False
+        gpu.seconds += gpu.launch_seconds
         if stream == 0:
             gpu.faults.append("TensorRT was given the default stream")
         for name, allocator in self.allocators.items():
@@ -413,6 +434,7 @@ def install(patch, gpu, **kind):
     replaced = {
         api: {"tensorrt": lambda: tensorrt, "create_runtime": lambda _: runtime, "load_plugins": lambda _: None},
         driver: {"library": lambda: gpu.library, "_devices": {}, "_started_in": None},
+        cuda_graphs: {"now": lambda: gpu.seconds},
         memory: {"_pycuda": lambda _: (None, None)},
         inputs: {"is_gpu_tensor": inputs.is_tensor},
         torch_gpu: {

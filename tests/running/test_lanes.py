@@ -68,7 +68,7 @@ class Program:
                 self.gpu.write(buffer, values) if on_gpu else np.copyto(buffer, values)
                 yield buffer
 
-        for y, values in zip(self.engine.map(source()), batches[: self.dice.choice([99, 99, 2])]):
+        for y, values in zip(self.engine.map(source(), ahead=True), batches[: self.dice.choice([99, 99, 2])]):
             self.gpu.expect(y, expected(values)) if on_gpu else self.kept.append((y, expected(values)))
             if self.dice.random() < 0.1:
                 self.array()
@@ -298,8 +298,8 @@ def test_map_lags_a_camera_by_one_frame_and_runs_ahead_of_a_list(simulated):
                 read.append(number)
                 yield X * number
 
-        assert max(read[-1] - number for number, _ in enumerate(engine.map(source(gpu.drain)))) <= 1
-        assert max(read[-1] - number for number, _ in enumerate(engine.map(source(int)))) == 6
+        assert max(read[-1] - number for number, _ in enumerate(engine.map(source(gpu.drain), ahead=True))) <= 1
+        assert max(read[-1] - number for number, _ in enumerate(engine.map(source(int), ahead=True))) == 6
 
 
 def test_large_results_are_lent_up_to_a_cap_and_outlive_the_engine(simulated, monkeypatch):
@@ -332,10 +332,10 @@ def test_out_makes_autograd_refuse_what_it_had_saved(simulated):
 def test_a_map_that_is_collected_within_another_call(simulated):
     with simulated() as gpu, trtsafe.load(plan()) as engine:
         gpu.eagerness = 0
-        maps = [engine.map(itertools.repeat(X))]
+        maps = [engine.map(itertools.repeat(X, 99))]
         next(maps[0])
         gpu.library.cuGraphLaunch, launch = lambda *it: maps.clear() or launch(*it), gpu.library.cuGraphLaunch
-        for lane in engine.open()._lanes:
+        for lane in engine.open().lanes():
             lane._launch = gpu.library.cuGraphLaunch
         for number in range(9):
             gpu.compare(engine(X * number), expected(X * number))

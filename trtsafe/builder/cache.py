@@ -43,7 +43,7 @@ def key(device: driver.Device | None, parts: Iterable[bytes], files: Iterable[st
 
 @lru_cache(maxsize=None)
 def _software() -> object:
-    return __version__, api.title(), status().versions().get("tensorrt"), platform.system(), platform.machine()
+    return __version__, api.title(), status().tensorrt_build(), platform.system(), platform.machine()
 
 
 def limit() -> int:
@@ -91,7 +91,7 @@ def write(name: str, content: bytes) -> None:
     with suppress(OSError):
         entries = []
         for entry in os.scandir(_folder()):
-            if entry.name != name and re.fullmatch(r"[0-9a-f]{64}\.(plan|timing|kept|verdict)", entry.name):
+            if entry.name != name and re.fullmatch(r"[0-9a-f]{64}\.(plan|timing|kept|refit|verdict)", entry.name):
                 with suppress(OSError):  # another process may be evicting too
                     entries.append((entry.stat().st_mtime, entry.stat().st_size, entry.name))
         for _, size, other in sorted(entries, reverse=True):

@@ -2,8 +2,14 @@
 
 from __future__ import annotations
 
+import os
+import sys
+import traceback
+import weakref
 from contextlib import ExitStack
 from typing import Any, Collection, Mapping, NamedTuple, Sequence
+
+import numpy as np
 
 from ..errors import BuildError
 from ..loader.activation import status
@@ -14,8 +20,8 @@ from ..runtime import api, driver, dtypes, inputs
 from ..runtime.memory import Memory
 from ..runtime.signature import LONGEST_NAME, Profile, Signature, TensorSpec
 from . import cache, calibration, precision, progress
-from .onnx import rewrite
-from .onnx.source import Source
+from .onnx import graphs, rewrite
+from .onnx.source import ONNX_TYPES, Source
 from .settings import Settings
 
 # NVIDIA's plugins that take a library's handle from TensorRT.
@@ -40,6 +46,7 @@ class Request(NamedTuple):
     batches: Sequence[calibration.Batch]  # for TensorRT's own calibration
     kept: Collection[str]  # nodes in fp32
     precision: str  # the loosest in it
+    refittable: bool = False
 
 
 def require_builder() -> None:
@@ -73,13 +80,48 @@ def parse(builder: Any, source: Source) -> Any:
         parser.set_flag(api.native_instance_norm())
     with api.Listening() as heard:
         try:
-            parsed = parser.parse(data, source.path) if source.external_files else parser.parse(data)
+            parsed = _parse_with_files(parser, data, source) if source.external_files else parser.parse(data)
         except Exception as error:  # as when it cannot open a library of plugins
             raise BuildError(f"{api.title()} cannot read {source.label}: {error}") from error
     if not parsed:
         faults = [_describe(parser.get_error(index), source) for index in range(parser.num_errors)]
         raise BuildError("\n  ".join([f"{api.title()} cannot read {source.label}:", *(faults[:5] or [str(heard)])]))
     return network
+
+
+def _parse_with_files(parser: Any, data: bytes, source: Source) -> bool:
+    """On Windows the parser opens files by the ANSI code page, and holds on to them. Newer ones take memory instead."""
+    if not hasattr(parser, "load_initializer"):
+        return parser.parse(data, _for_narrow_calls(str(source.path)))
+    external = (tensor for tensor in source.model.graph.initializer if tensor.data_location)
+    arrays = {tensor.name: np.frombuffer(source.external_bytes(tensor), np.uint8) for tensor in external}
+    weakref.finalize(parser, arrays.clear)  # they have to outlive it
+    return (
+        parser.load_model_proto(data, source.path)
+        and all(parser.load_initializer(name, array.ctypes.data, array.size) for name, array in arrays.items())
+        and parser.parse_model_proto()
+    )
+
+
+def _for_narrow_calls(path: str) -> bytes:
+    try:
+        return path.encode("mbcs") if sys.platform == "win32" else os.fsencode(path)
+    except UnicodeEncodeError:
+        raise BuildError(
+            f"its parser cannot open files beside {path}, whose name lies outside the system's code page. Move the "
+            "model, or set TEMP, to a folder with a plain name."
+        ) from None
+
+
+def learn_missing_types(source: Source) -> None:
+    """Asks TensorRT's parser for the types that ONNX cannot tell, as of all that follows a plugin."""
+    known = graphs.types(source.model)
+    if source.parsed_types or all(known.get(name) for node in source.nodes() for name in node.output if name):
+        return
+    network = parse(create_builder(), source)
+    for layer in map(network.get_layer, range(network.num_layers)):
+        for tensor in filter(None, map(layer.get_output, range(layer.num_outputs))):
+            source.parsed_types[tensor.name] = ONNX_TYPES.get(dtypes.from_tensorrt(tensor.dtype), 0)
 
 
 def _describe(error: Any, source: Source) -> str:
@@ -102,6 +144,17 @@ def _describe(error: Any, source: Source) -> str:
 def compile_plan(
     source: Source, request: Request, device: driver.Device | None, use_cache: bool, show_progress: bool | None
 ) -> bytes:
+    """Parses a graph, and builds its plan."""
+    try:
+        return _compile(source, request, device, use_cache, show_progress)
+    except BaseException as error:
+        traceback.clear_frames(error.__traceback__)  # or it would keep the parser, with the weights and their files
+        raise
+
+
+def _compile(
+    source: Source, request: Request, device: driver.Device | None, use_cache: bool, show_progress: bool | None
+) -> bytes:
     settings, profiles, examples, batches = request[:4]
     with ExitStack() as stack:
         stack.enter_context(no_warnings(DeprecationWarning))  # TensorRT 10 on the flags that it still has
@@ -114,6 +167,9 @@ def compile_plan(
         config = builder.create_builder_config()
         precision.configure(network, config, source, settings, request.kept)
         _apply_settings(config, settings)
+        _set_gpus(config, settings.portable, device)
+        if request.refittable:
+            config.set_flag(api.tensorrt().BuilderFlag.REFIT)
         library_tactics = _set_tactics(network, config, source, settings)
         ranges = _ranges(network, source, profiles, examples, lenient=settings.hook is not None)
         for each in filter(None, ranges):
@@ -170,6 +226,23 @@ def _apply_settings(config: Any, settings: Settings) -> None:
         config.set_flag(trt.BuilderFlag.VERSION_COMPATIBLE)
     if hasattr(getattr(trt, "PreviewFeature", None), "PROFILE_SHARING_0806"):  # for a graph per shape
         config.set_preview_feature(trt.PreviewFeature.PROFILE_SHARING_0806, True)
+
+
+def _set_gpus(config: Any, portable: bool, device: driver.Device | None) -> None:
+    """Says which GPUs the plan is for. TensorRT takes the one at hand, and TensorRT-RTX all from Ampere on."""
+    trt = api.tensorrt()
+    if api.is_rtx():
+        known = {name: kind for name, kind in trt.ComputeCapability.__members__.items() if name.startswith("SM")}
+        is_turing = device is not None and device.capability < (8, 0)
+        wanted = list(known.values()) if portable else [known["SM75"]] if is_turing else []
+        if wanted:
+            config.num_compute_capabilities = len(wanted)
+        for index, capability in enumerate(wanted):
+            config.set_compute_capability(capability, index)
+    elif portable:
+        if not hasattr(trt, "HardwareCompatibilityLevel"):
+            raise BuildError(f"portable needs TensorRT 8.6 or later, not {api.title()}.")
+        config.hardware_compatibility_level = trt.HardwareCompatibilityLevel.AMPERE_PLUS
 
 
 def _set_tactics(network: Any, config: Any, source: Source, settings: Settings) -> int:

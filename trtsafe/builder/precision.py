@@ -46,6 +46,8 @@ def check(source: Source, settings: Settings, has_calibration: bool, device: dri
         raise BuildError(f"{api.title()} has no bf16. Use fp16, or TensorRT 10 or later.")
     if precision == "bf16" and device and device.capability < (8, 0):
         raise BuildError(f"The {device.name} has no bf16, which came with Ampere. Use fp16.")
+    if settings.portable and device and device.capability < (8, 0) and not api.is_rtx():
+        raise BuildError(f"A portable plan is for Ampere and later, and cannot be built on the {device.name}.")
     if source.select(settings.keep_fp32) and narrow and is_strongly_typed(source):
         raise BuildError(
             f"keep_fp32 needs an fp32 model with {api.title()}, and {source.label} has {min(narrow)} in it."
@@ -64,6 +66,11 @@ def needs_conversion(source: Source, settings: Settings) -> bool:
     if settings.precision == "int8":
         return not source.is_quantized()
     return _DTYPES[str(settings.precision)] not in source.float_types() or "float32" in source.weight_types()
+
+
+def wanted_in_fp32(source: Source, settings: Settings) -> set[str]:
+    """The nodes that stay in fp32 from the start: the user's, those that a rewrite asks for, and epsilons."""
+    return source.select(settings.keep_fp32) | source.needs_fp32 | guarded_by_epsilon(source, settings)
 
 
 def guarded_by_epsilon(source: Source, settings: Settings) -> set[str]:

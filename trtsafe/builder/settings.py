@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any, Callable, Iterable, Sequence, TypedDict
+from typing import Any, Callable, Iterable, Mapping, Sequence, TypedDict
 
 from ..errors import BuildError
 from ..kinds import Batch, Device, Path, Precision, Shapes
+from ..runtime import api
 
 PRECISIONS = ("fp32", "fp16", "bf16", "int8")
 Hook = Callable[[Any, Any], object]
@@ -29,6 +30,7 @@ class BuildOptions(TypedDict, total=False):
     workspace: int | None
     optimization_level: int | None
     version_compatible: bool
+    portable: bool
     hook: Hook | None
     cache: bool
     progress: bool | None
@@ -43,9 +45,17 @@ class Settings:
     workspace: int | None = None
     optimization_level: int | None = None
     version_compatible: bool = False
+    portable: bool = False
     calibration_method: str | None = None  # "entropy", "entropy2" or "minmax"
     hook: Hook | None = field(default=None, repr=False)
     hook_key: str | None = None  # all that the hook's effect depends on; without it, a hook rules out the cache
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any]) -> Settings:
+        """Takes them from `build`'s options."""
+        given = {name: value for name, value in options.items() if name in cls.__annotations__}
+        given.update(keep_fp32=patterns(given.get("keep_fp32", ())), plugins=api.plugin_paths(given.get("plugins", ())))
+        return cls(**given)
 
     def __post_init__(self) -> None:
         if self.precision not in (None, *PRECISIONS):

@@ -35,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--workspace", type=int, metavar="MIB")
     parser.add_argument("--optimization-level", type=int, choices=range(6))
     parser.add_argument("--version-compatible", action="store_true")
+    parser.add_argument("--portable", action="store_true", help="for any GPU from Ampere on; with RTX, from Turing on")
     parser.add_argument("--no-check", action="store_true")
     parser.add_argument("--no-cache", action="store_true")
     shared.add_plugins_and_device(parser)
@@ -70,6 +71,7 @@ def main(options: argparse.Namespace) -> int:
         workspace=None if options.workspace is None else options.workspace << 20,
         optimization_level=options.optimization_level,
         version_compatible=options.version_compatible,
+        portable=options.portable,
         check=not options.no_check,
         cache=not options.no_cache,
         device=options.device,

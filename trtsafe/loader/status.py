@@ -47,6 +47,11 @@ class Status:
             versions["tensorrt"] = packages[self.flavour].version
         return versions
 
+    def tensorrt_build(self) -> tuple[str | None, int | None]:
+        """The version of TensorRT's library, and the CUDA major version that it was built for."""
+        copy = self.selection.in_use(self.flavour) if self.flavour else None
+        return self.versions().get("tensorrt"), self.survey.read(copy.main_file).cuda if copy else None
+
     def as_dict(self) -> dict[str, Any]:
         from .report import as_dict
 

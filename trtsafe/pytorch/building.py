@@ -14,8 +14,9 @@ import numpy as np
 from .. import trees
 from ..builder.calibration import to_host
 from ..builder.check.rule import Rule
-from ..builder.job import Job, TooImprecise
+from ..builder.job import Job
 from ..builder.onnx.source import UnknownLayer, import_onnx, names_a_node
+from ..builder.steps import TooImprecise
 from ..errors import BuildError
 from ..optional import torch
 from . import copies

@@ -129,7 +129,7 @@ def _build_at_once(
 def _checked_options(model: Any, given: Mapping[str, Any]) -> dict[str, Any]:
     """A mistake in them must show now. In a later build it would only send the calls to torch."""
     options = {**given, "keep_fp32": patterns(given.get("keep_fp32", ()))}
-    Settings(**{name: options[name] for name in options.keys() & Settings.__annotations__.keys() - {"plugins"}})
+    Settings.of(options)
     require_tolerance(options.get("tolerance"))
     for name in ("samples", "calibration"):  # each is read more than once
         if options.get(name) is not None:

@@ -5,11 +5,13 @@ from __future__ import annotations
 from typing import Any, Dict, NamedTuple, Sequence
 
 from ..builder.shapes import from_samples
-from ..runtime.signature import Profile, Shape
+from ..runtime.signature import Profile, Shape, is_fixed
 
 BUILD_SECONDS = 30.0  # what a build is taken to cost. A constant, so that a second run decides as the first did
 _CALLS_FOR_ONE_SHAPE, _CALLS_FOR_A_RANGE = 3, 8
 _BUILDS_WITHOUT_DELAY = 4
+CALLS_PER_REVIEW = 1000  # of an engine. A shape that had most of them gets a fixed profile
+_MOST_FIXED_PROFILES = 3
 _MOST_SHAPES, _MOST_KEYS = 1024, 8192
 NamedShapes = Dict[str, Shape]
 
@@ -29,6 +31,7 @@ class Demand:
         self.shapes: dict[Any, NamedShapes] = {}  # all that were seen, by a call's key
         self.unserved: set[Any] = set()  # the keys since the last build
         self.samples: dict[Any, Any] = {}  # the arguments of two calls, by key
+        self.dominant: dict[Any, bool] = {}  # the keys that have had most calls, and whether each has had its build
         self.is_new = True  # no call has been looked at for effects yet
         self.is_ripe = False  # `compile` has seen all that the examples bring
         self._builds, self._seconds, self._in_a_row, self._served = 0, 0.0, 0, 0
@@ -53,11 +56,22 @@ class Demand:
         patience = calls * 4**self._builds * 2 ** max(module_builds + 1 - _BUILDS_WITHOUT_DELAY, 0)
         return self._in_a_row + 1 >= patience or self._seconds >= BUILD_SECONDS
 
-    def profiles(self, latest: NamedShapes) -> list[Profile]:
-        """The profiles to try, from the widest to the `latest` call's own shapes."""
+    def profiles(self, latest: NamedShapes) -> list[list[Profile]]:
+        """The profiles for each build to try, from the widest range to the `latest` call's own shapes.
+
+        If the work has moved to that call, its shapes get a fixed profile beside the range.
+        """
         seen = [latest, *self.shapes.values()]
-        candidates = [_generous(seen, 2), _generous(seen, 1), as_seen(seen), {}]
-        return [profile for place, profile in enumerate(candidates) if profile not in candidates[:place]]
+        ranges = [_generous(seen, 2), _generous(seen, 1), as_seen(seen), {}]
+        ranges = [profile for place, profile in enumerate(ranges) if profile not in ranges[:place]]
+        return [with_fixed([profile], latest) if len(self.unserved) == 1 else [profile] for profile in ranges]
+
+    def note_dominant(self, key: Any, profiles: Sequence[Profile]) -> bool:
+        """Asks for a fixed profile for a key, beside the `profiles` of its engine. False if it is not to get one."""
+        if key in self.dominant or not any(profiles) or len(profiles) > _MOST_FIXED_PROFILES:
+            return False
+        self.dominant[key] = False
+        return True
 
     def note_build(self) -> None:
         self._builds, self._seconds, self._in_a_row = self._builds + 1, 0.0, 0
@@ -66,6 +80,12 @@ class Demand:
     def __getstate__(self) -> dict[str, Any]:
         """Without the user's data."""
         return {**vars(self), "samples": {}}
+
+
+def with_fixed(profiles: Sequence[Profile], shapes: NamedShapes) -> list[Profile]:
+    """The profiles and one more for just these shapes, for which TensorRT finds faster kernels than for a range."""
+    fixed: Profile = {name: (shapes[name],) * 3 for name in profiles[0]}
+    return [*profiles] if fixed in profiles or is_fixed(profiles[0]) else [*profiles, fixed]
 
 
 def as_seen(seen: Sequence[NamedShapes]) -> Profile:

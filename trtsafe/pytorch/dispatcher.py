@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from .. import trees
 from ..errors import TrtsafeError
 from ..optional import torch
-from . import calls
+from . import calls, demand
 from .calls import Call, ambient_obstacle, is_compiling, mode_obstacle
 from .learner import COMPARING, FAILED, WAITING, Learner
 from .objects import ForwardWrapper
@@ -166,7 +166,10 @@ class Dispatcher(ForwardWrapper):
             return False
         if route.writes and not self.learner.history.repeat(route, state):
             return False
+        route.calls += 1
         route.substitute.calls += 1
+        if not route.substitute.calls % demand.CALLS_PER_REVIEW and self.learner.review(state, route.substitute):
+            self._habit, self._repeats = None, 0
         if outer is None:
             self.engine_calls += 1
         else:

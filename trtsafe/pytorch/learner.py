@@ -9,10 +9,11 @@ from functools import partial
 from typing import Any, Callable, NamedTuple
 
 from .. import trees
-from ..builder.job import TooImprecise
 from ..builder.onnx.source import UnknownLayer
+from ..builder.steps import TooImprecise
 from ..errors import BuildError
 from . import building, copies
+from . import demand as demand_module
 from .calls import Call
 from .demand import Demand, NamedShapes, Refusal, remember
 from .effects import Observer, carries_state
@@ -73,10 +74,12 @@ class Learner:
         """Has `run` serve the call in torch, and learns what there is to learn from it."""
         is_possible = not self.refusal(state, call)
         substitute = state.untried(call) if is_possible else None
-        wants_build = is_possible and not substitute and self._is_due(state, state.family.demand_for(call), call)
+        demand = state.family.demand_for(call)
+        is_due = demand.dominant.get(call.key) is False if substitute else self._is_due(state, demand, call)
+        wants_build = is_possible and is_due
         if wants_build and self._building.acquire(blocking=False):  # other threads go on in torch meanwhile
             try:
-                return self._build_after(module, state, call, run)
+                return self._build_after(module, state, call, run, substitute)
             finally:
                 self._building.release()
         outcome = self._run(module, state, call, run, is_compared=bool(substitute))
@@ -85,6 +88,18 @@ class Learner:
         if outcome.after is not state and call.key not in state.followed:  # the next such call will be followed
             return Lesson(outcome.result, COMPARING)
         return self._compare(module, state, call, outcome, substitute)
+
+    def review(self, state: State, substitute: Substitute) -> bool:
+        """If one shape has had most of an engine's latest calls, sends its next call to torch, for a build."""
+        routes = {key: route for key, route in list(state.routes.items()) if route.substitute is substitute}
+        counts = {key: route.calls for key, route in routes.items()}
+        for route in routes.values():
+            route.calls = 0
+        key = max(counts, key=counts.__getitem__, default=None)
+        demand = state.family.demands.get(key[0]) if key and self.recipe.chooses_shapes else None
+        if not demand or counts[key] <= demand_module.CALLS_PER_REVIEW / 2:
+            return False
+        return demand.note_dominant(key, substitute.signature.profiles) and bool(state.routes.pop(key, None))
 
     def _is_due(self, state: State, demand: Demand, call: Call) -> bool:
         if self.recipe.obstacle(call, state.family.substitutes) or len(state.family.substitutes) >= _MOST_ENGINES:
@@ -153,9 +168,14 @@ class Learner:
             route.writes, route.after = outcome.changes, outcome.after
         return Lesson(outcome.result, COMPARING, route=remember(state.routes, call.key, route))
 
-    def _build_after(self, module: Any, state: State, call: Call, run: Run) -> Lesson:
-        """A failure to build never reaches the caller. It becomes the reason why torch serves this form of call."""
+    def _build_after(self, module: Any, state: State, call: Call, run: Run, serving: Substitute | None) -> Lesson:
+        """Has torch serve the call, and then builds for it: in place of the engine that is `serving` it, if one is.
+
+        A failure to build never reaches the caller. It becomes the reason why torch serves this form of call.
+        """
         demand, borrowed = state.family.demand_for(call), state.snapshot or Snapshot(module)
+        if serving or len(demand.unserved) == 1:
+            demand.dominant[call.key] = True
         try:
             frozen = copies.frozen(module)
         except BuildError as error:
@@ -165,8 +185,10 @@ class Learner:
             return self._count(module, state, call, outcome)
         self.history.release(keeping=(state.family,))
         try:
-            substitute = self._first_that_builds(frozen, demand, call, has_changed=outcome.after is not state)
+            substitute = self._first_that_builds(frozen, demand, call, outcome.after is not state, serving)
         except Exception as error:
+            if serving:
+                return self._compare(module, state, call, outcome, serving)
             demand.refusal = Refusal(str(error), allows_parts=not isinstance(error, building.FINAL))
             if self.recipe.is_rehearsing and not isinstance(error, building.HasEffects):
                 self.error = error.with_traceback(None)
@@ -178,6 +200,10 @@ class Learner:
         if self.recipe.is_rehearsing and self.recipe.templates is not None:
             self.recipe.templates.append(substitute)
         lesson = self._compare(module, state, call, outcome, substitute)
+        if serving:
+            if lesson.route:
+                self.history.replace(state.family, serving, substitute)
+            return lesson
         if lesson.route and self.recipe.templates is None and not building.pays(lesson.route, borrowed, frozen, call):
             state.routes.pop(call.key, None)
             demand.refusal = Refusal("Its engine was no faster than torch.", allows_parts=False)
@@ -185,15 +211,17 @@ class Learner:
         state.family.substitutes.append(substitute)
         return lesson
 
-    def _first_that_builds(self, frozen: Any, demand: Demand, call: Call, has_changed: bool) -> Substitute:
+    def _first_that_builds(
+        self, frozen: Any, demand: Demand, call: Call, has_changed: bool, serving: Substitute | None
+    ) -> Substitute:
         latest, shapes = Arguments(call.args, call.kwargs), _named_shapes(frozen, call)
         demand.shapes.setdefault(call.key, shapes)
         building.Forward(frozen, latest, checks_sizes=False).require_no_effects()
         earlier = next((sample for key, sample in list(demand.samples.items()) if key != call.key), None)
         failure = BuildError()
-        for options in self.recipe.attempts(frozen, call, demand, shapes):
+        for options in self.recipe.attempts(frozen, call, demand, shapes, serving):
             examples = latest
-            if earlier and options["shapes"]:
+            if earlier and options["shapes"] not in (None, [{}]):
                 # A module that caches something for its last shape only computes it, in a trace, for another.
                 examples, other = (latest, earlier) if has_changed else (earlier, latest)
                 options = {**options, "samples": [other]}

@@ -9,15 +9,20 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, Iterator, Sequence
 
+import numpy as np
+
 from .. import trees
 from ..builder import cache
+from ..builder.blueprint import Blueprint
 from ..builder.calibration import to_host
 from ..builder.check.driver import Fault, Reference, Run, check
 from ..builder.check.rule import TOLERANCES, Rule
-from ..builder.job import CannotRun, Job, Original
+from ..builder.job import Job, Original
 from ..builder.onnx import rewrite
 from ..builder.onnx.source import Source
+from ..builder.runners import CannotRun
 from ..builder.shapes import profiles_for, spread
+from ..builder.steps import build_engine
 from ..errors import BuildError, TrtsafeError
 from ..runtime.engine import Engine
 from ..runtime.signature import Profile
@@ -25,6 +30,8 @@ from .export import export
 from .frozen import line_that_differs, refuse_frozen_values
 from .snapshot import Snapshot
 from .subject import Subject
+
+_REPEATABLE = 1e-5  # the error between two calls with the same input, on the CPU
 
 
 def build_subject(
@@ -54,7 +61,8 @@ def build_module(
 ) -> tuple[Engine, Source]:
     """Returns the engine, and the graph that it was built from."""
     batches = [list(map(to_host, batch)) for batch in (subject.examples, *samples)]
-    identity, found = first_call(subject, batches[0])
+    found = output_names_of(subject, batches[0])
+    identity = _identity(subject) if job.check and job.cache else None
     outputs, takes = list(output_names or found), subject.input_names
     if len(outputs) != len(found) or len({*outputs, *takes}) != len(found) + len(subject.examples):
         raise BuildError(
@@ -62,11 +70,11 @@ def build_module(
             f"name of its own. The names are {takes} and {outputs}."
         )
     # A module that has passed before is vetted again only if its engine has to be checked.
-    mark = cache.key(None, [identity, *(array.tobytes() for array in batches[0])]) + ".verdict"
-    is_vetted = job.check and not (job.cache and cache.read(mark))
+    mark = identity and cache.key(None, [identity, *(array.tobytes() for array in batches[0])]) + ".verdict"
+    is_vetted = job.check and not (mark and cache.read(mark))
     if is_vetted:
         vet(subject, batches)
-        if job.cache:
+        if mark:
             cache.write(mark, b"vetted")
 
     @contextmanager
@@ -85,21 +93,25 @@ def build_module(
             raise BuildError(f"{subject.label} returns other tensors when it is traced than its {outputs}.")
         rewrite.mend_export(source)
         blame = partial(_blame_export, subject, outputs)
-        return job.run(
-            source, profiles, Original(batches, running, identity, blame, subject.checks_sizes), folder
-        ), source
+        original = Original(batches, running, identity or os.urandom(16), blame, subject.checks_sizes)
+        return build_engine(Blueprint(job, source, profiles, original, folder)), source
 
 
-def first_call(subject: Subject, arrays: Sequence[Any]) -> tuple[bytes, list[str]]:
-    """Runs the examples. Returns a digest of the module's state and code, and names for its outputs."""
+def _identity(subject: Subject) -> bytes | None:
+    """A digest of the module's state and code. None if some attribute cannot be read."""
+    constants = trees.constants(subject.tree), subject.checks_sizes, type(subject)
+    with subject.copied() as module, suppress(Exception):
+        return cache.key(None, [Snapshot((module, constants)).fingerprint()], _source_files(module)).encode()
+    return None
+
+
+def output_names_of(subject: Subject, arrays: Sequence[Any]) -> list[str]:
+    """Runs the examples, and names the outputs."""
     with subject.running() as reference:
-        constants = trees.constants(subject.tree), subject.checks_sizes, type(subject)
-        files = _source_files(reference.module)
-        identity = cache.key(None, [Snapshot((reference.module, constants)).fingerprint()], files).encode()
         _call(subject, reference, arrays, "its examples")
     if not subject.output_names:
         raise BuildError(f"{subject.label} returns no tensor.")
-    return identity, [f"output_{name}" if name in subject.input_names else name for name in subject.output_names]
+    return [f"output_{name}" if name in subject.input_names else name for name in subject.output_names]
 
 
 def _source_files(module: Any) -> list[str]:
@@ -127,22 +139,33 @@ def vet(subject: Subject, batches: Sequence[Sequence[Any]]) -> None:
 
 
 def refuse_state(subject: Subject, batches: Sequence[Sequence[Any]]) -> None:
-    """After other calls, the same input must give the same result."""
+    """Raises unless the same input gives the same result again, after other calls."""
     with subject.running() as reference:
-        first = [output.copy() for output in _call(subject, reference, batches[0], "its examples")]
         before = Snapshot(reference.module)
-        for number, batch in enumerate(batches[1:], 1):
-            _call(subject, reference, batch, f"batch {number}")
-        with suppress(Exception):  # zeros may leave a state as it was
-            reference([array + 1 if array.dtype.kind == "f" else array for array in batches[0]])
-        again = _call(subject, reference, batches[0], "its examples")
+        error = _drift(subject, reference, batches)
         changed = [repr(change.path) for change in before.changes()]
-    rule = Rule("fp32", 1e-5 if changed else TOLERANCES["fp32"])
-    if len(again) != len(first) or any(rule.judge(*pair).fault for pair in zip(again, first)):
+        # Some of the GPU's kernels add up in another order each time. So there, a small drift is put to the CPU.
+        if _REPEATABLE < error <= TOLERANCES["fp32"] and not changed and any(each.is_cuda for each in subject.examples):
+            error = 0.0
+            with suppress(Exception):  # it runs only on a GPU
+                error = _drift(subject, reference.on_cpu(), batches)
+    if not error <= _REPEATABLE:
         cause = "It draws random numbers, or keeps state outside itself. Pass such values as inputs."
         if changed:
             cause = f"It keeps state in {', '.join(changed[:3])}. Take that as an input and return it."
         raise BuildError(f"{subject.label} gives another result when it is called again with the same input. {cause}")
+
+
+def _drift(subject: Subject, reference: Reference, batches: Sequence[Sequence[Any]]) -> float:
+    """The relative error between two calls with the examples, with the other batches in between."""
+    first = [output.copy() for output in _call(subject, reference, batches[0], "its examples")]
+    for number, batch in enumerate(batches[1:], 1):
+        _call(subject, reference, batch, f"batch {number}")
+    with suppress(Exception):  # zeros may leave a state as it was
+        reference([array + 1 if array.dtype.kind == "f" else array for array in batches[0]])
+    again = _call(subject, reference, batches[0], "its examples")
+    errors = (Rule("fp32", _REPEATABLE).judge(*pair).error for pair in zip(again, first))
+    return max(errors) if len(again) == len(first) else np.inf
 
 
 def _blame_export(
@@ -161,7 +184,7 @@ def _blame_export(
         if fault.case.shapes:
             cause = "Export has frozen a size" + (f", at\n  {line}" if line else ": look for int(), len() or a cache.")
             cause += "\nCompute with x.size(i) as it is, without int(), len() or `if`; or narrow shapes=."
-        elif fault.case.where == "on the examples":
+        elif all(map(np.array_equal, fault.case.arrays(), examples)):
             cause = "The exported graph is wrong already: one of the module's operators does not export faithfully."
         else:
             cause = "Export has frozen a value that comes from the examples" + (f", at\n  {line}" if line else ".")

@@ -59,7 +59,8 @@ class Whole:
             self.has_waiting_engines = True
             return
         self.approved |= {route.substitute.token}
-        self._rule = route.substitute.rule
+        rules = filter(None, (self._rule, route.substitute.rule))
+        self._rule = max(rules, key=lambda rule: rule.tolerance, default=None)
         self.shadows.attach(results, route.outputs_for(list(map(self.shadows.of, inputs))))
         self.shadows.check(results)
 

@@ -8,7 +8,7 @@ from ..builder.settings import patterns
 from ..runtime.signature import Profile
 from .building import patterns_within
 from .calls import Call
-from .demand import Demand, NamedShapes, as_seen
+from .demand import Demand, NamedShapes, as_seen, with_fixed
 from .routes import Substitute
 
 _FOR_THE_WHOLE = ("shapes", "samples", "calibration", "input_names", "output_names")
@@ -50,18 +50,27 @@ class Recipe:
             return "No engine takes the call, as it is unlike the examples."
         return None
 
+    @property
+    def chooses_shapes(self) -> bool:
+        """Whether they are learnt from the calls, as neither examples nor `shapes=` have named them."""
+        return self.templates is None and self.options.get("shapes") is None
+
     def _template_for(self, call: Call) -> Substitute | None:
         return next((each for each in self.templates or () if each.takes(call, in_any_type=True)), None)
 
-    def attempts(self, module: Any, call: Call, demand: Demand, shapes: NamedShapes) -> Iterator[dict[str, Any]]:
-        """The options of each build to try for a call, until one succeeds."""
+    def attempts(
+        self, module: Any, call: Call, demand: Demand, shapes: NamedShapes, serving: Substitute | None
+    ) -> Iterator[dict[str, Any]]:
+        """The options of each build to try for a call, until one succeeds. `serving` takes it with a range already."""
         wanted = patterns(self.options.get("keep_fp32", ()))
         options = {**self.options, "keep_fp32": list(patterns_within(module, self.name, wanted))}
         if not self.is_rehearsing and options.get("progress") is None:  # the user is waiting for a call, not a build
             options["progress"] = True
         template = None if self.is_rehearsing else self._template_for(call)
         profiles: list[Any]
-        if template:
+        if serving:
+            profiles = [with_fixed(serving.signature.profiles, shapes)]
+        elif template:
             profiles = [list(template.signature.profiles)]
         elif not self.name and (self.is_rehearsing or options.get("shapes") is not None):
             profiles = [options.get("shapes")]

@@ -58,6 +58,7 @@ class Route:
     Attributes:
         writes: The entries of the module's dicts that such a call sets, as a cache of anchors is for each new size.
         after: The state that they lead to.
+        calls: How many it has served since its engine's last review.
     """
 
     def __init__(self, substitute: Substitute, result: Any) -> None:
@@ -69,6 +70,7 @@ class Route:
         self.substitute = substitute
         self.writes: list[Change] = []
         self.after: Any = None
+        self.calls = 0
         self._result = trees.flatten(trees.filler(tree, callers_own)(tensors))[0]  # the caller may change theirs
         devices = [device for _, device in substitute.kinds]
         self._device = next((device for device in devices if device.type != "cpu"), devices[0])

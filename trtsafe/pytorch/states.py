@@ -135,6 +135,14 @@ class History:
                     state.family.release()
             self.current = self.current if keeping else None
 
+    def replace(self, family: Family, old: Substitute, new: Substitute) -> None:
+        """Drops an engine for one that takes all its calls. Each of those is then compared anew."""
+        with self._lock:
+            family.substitutes = [each for each in family.substitutes if each is not old] + [new]
+            for state in self._states.values():
+                state.routes = {key: route for key, route in list(state.routes.items()) if route.substitute is not old}
+        new.calls = old.calls
+
     def _trim(self) -> None:
         with_engines = [family for family in self.families() if family.substitutes]
         dropped = with_engines[:-_MOST_FAMILIES]

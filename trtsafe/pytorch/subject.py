@@ -147,9 +147,10 @@ class Subject:
         with copies.private_hooks(module):
             yield Reference(self, module)
 
-    def tensors_from(self, arrays: Sequence[Any]) -> list[Any]:
+    def tensors_from(self, arrays: Sequence[Any], device: str | None = None) -> list[Any]:
+        """Copies them into tensors of the examples' types, and by default on their devices."""
         return [
-            torch.from_numpy(np.array(array)).to(example.device, example.dtype)
+            torch.from_numpy(np.array(array)).to(device or example.device, example.dtype)
             for array, example in zip(arrays, self.examples)
         ]
 
@@ -168,10 +169,16 @@ class Reference:
 
     def __init__(self, subject: Subject, module: Any) -> None:
         self._subject, self.module = subject, module
+        self._device: str | None = None
+
+    def on_cpu(self) -> Reference:
+        """Moves the copy there, with all inputs from now on."""
+        self.module, self._device = self.module.cpu(), "cpu"
+        return self
 
     def __call__(self, arrays: Sequence[Any], noise: tuple[int, float] | None = None) -> list[Any]:
         with self._subject.isolated(), torch.no_grad():
-            tensors = self._subject.tensors_from(arrays)
+            tensors = self._subject.tensors_from(arrays, self._device)
             with _Unfused(), self._subject.supervised(tensors, noise):
                 outputs = self._subject.call(self.module, tensors)
         if noise is None:

@@ -168,7 +168,7 @@ def create_runtime(allow_host_code: bool) -> Any:
     return runtime
 
 
-def runtime_config(engine: Any, own_graphs: bool) -> Any:
+def runtime_config(engine: Any, own_graphs: bool = False, is_captured: bool = False) -> Any:
     """For TensorRT-RTX, whose contexts then share the kernels that it compiles. With them goes their cache."""
     if not is_rtx():
         return None
@@ -178,6 +178,8 @@ def runtime_config(engine: Any, own_graphs: bool) -> Any:
     config.set_execution_context_allocation_strategy(trt.ExecutionContextAllocationStrategy.USER_MANAGED)
     if own_graphs and hasattr(trt, "CudaGraphStrategy"):
         config.cuda_graph_strategy = trt.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
+    if is_captured:  # a graph would keep the stand-in kernels, which lazy compilation replaces
+        config.dynamic_shapes_kernel_specialization_strategy = trt.DynamicShapesKernelSpecializationStrategy.EAGER
     return config, cache
 
 
@@ -212,6 +214,17 @@ def select_profile(context: Any, profile: int, stream: int) -> bool:
         return context.set_optimization_profile_async(profile, stream) is not False
     except RuntimeError:  # how the bindings report it
         return False
+
+
+def lacks_weights(engine: Any, old_plan: bool) -> bool:
+    """Whether its plan was stripped of them, which TensorRT can do from version 10 on."""
+    trt = tensorrt()
+    if old_plan or not getattr(engine, "refittable", False):
+        return False
+    with Listening():  # TensorRT takes the question for an error where nothing was stripped
+        if hasattr(engine, "get_engine_stat"):
+            return engine.get_engine_stat(trt.EngineStat.STRIPPED_WEIGHTS_SIZE) > 0
+        return hasattr(trt, "Refitter") and bool(trt.Refitter(engine, logger()).get_missing_weights())
 
 
 def aux_stream_count(engine: Any) -> int:

@@ -8,7 +8,7 @@ import numpy as np
 
 from . import driver, dtypes, inputs
 from .copying import HUGE, copy_in_parts
-from .graphs import Key
+from .cuda_graphs import Key
 from .lane import MOST_LAYOUTS, Lane
 from .layout import Layout
 from .memory import Memory, as_bytes

@@ -77,7 +77,8 @@ class _Started(NamedTuple):
     kind: Any
 
 
-def map_batches(pool: Pool, batches: Iterable[Any], call_alone: Callable[..., Any]) -> Iterator[Any]:
+def map_batches(pool: Pool, batches: Iterable[Any], call_alone: Callable[..., Any], ahead: bool) -> Iterator[Any]:
+    """Yields each batch's result. With `ahead`, it starts further batches while earlier ones run."""
     pending: deque[_Started] = deque()
 
     def drain(keep: int) -> Iterator[Any]:
@@ -91,7 +92,7 @@ def map_batches(pool: Pool, batches: Iterable[Any], call_alone: Callable[..., An
             try:
                 batch = next(source)
                 values = list(batch) if isinstance(batch, (tuple, list)) else [batch]
-                started = _start(pool, values)
+                started = _start(pool, values) if ahead else None
             except Exception as error:
                 yield from drain(0)
                 if isinstance(error, StopIteration):
@@ -129,6 +130,7 @@ def _start(pool: Pool, values: list[Any]) -> _Started | None:
             if layout.plain:
                 lane.desk(kind).start(layout, converted, *(() if stream is None else (stream,)))
     except BaseException as error:
+        lane.is_promised = False
         pool.abandon(lane, error)
         raise
     pool.park(lane)

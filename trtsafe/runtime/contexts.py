@@ -40,19 +40,22 @@ class Loaded:
 
 
 class Context:
-    def __init__(self, loaded: Loaded, workspace: int, engine: Any = None) -> None:
+    def __init__(self, loaded: Loaded, workspace: int, engine: Any = None, for_a_graph: bool = False) -> None:
+        """One that is `for_a_graph` of the caller's makes no graphs of its own."""
         engine = engine or loaded.engine
+        config = api.runtime_config(engine, is_captured=True) if for_a_graph else loaded.runtime_config
         with api.Listening() as heard:
-            self.trt = api.create_context(engine, loaded.old_plan, loaded.runtime_config)
+            self.trt = api.create_context(engine, loaded.old_plan, config)
             if self.trt is not None:
                 api.set_workspace(self.trt, workspace, loaded.workspace_size, loaded.old_plan)
         if self.trt is None or heard.errors:
             if "out of memory" in str(heard).lower():
                 raise driver.out_of_memory("creating an execution context")
             raise EngineError(f"An execution context could not be created. {heard}")
-        self._outlives_it = (loaded.runtime_config, engine)  # attributes die in the order of their making
+        self._outlives_it = (config, engine)  # attributes die in the order of their making
         self.call: Call | None = None
         self.host: dict[str, Any] = {}  # shape tensors, for as long as the context points at them
+        self.allocators: set[object] = set()  # those that are attached
 
     def has_profile(self, call: Call) -> bool:
         return bool(self.trt.active_optimization_profile == call.profile)

@@ -26,9 +26,10 @@ _MEMORY_TYPE, _DEVICE_ORDINAL, _HOST = 2, 9, 1
 # Each letter is an argument: a pointer or handle, a size, or an integer.
 _SIGNATURES = """
     cuInit:i cuGetErrorString:ip cuDeviceGetCount:p cuDeviceGet:pi cuDeviceGetName:pii cuDeviceGetAttribute:pii
-    cuDevicePrimaryCtxRetain:pi cuCtxPushCurrent_v2:p cuCtxPopCurrent_v2:p cuCtxGetCurrent:p cuCtxGetDevice:p
-    cuCtxSynchronize: cuMemGetInfo_v2:pp cuMemAlloc_v2:ps cuMemFree_v2:p cuMemAllocHost_v2:ps cuMemFreeHost:p
-    cuMemcpyAsync:ppsp cuMemcpyDtoDAsync_v2:ppsp cuMemsetD8Async:pisp cuPointerGetAttribute:pip
+    cuDevicePrimaryCtxRetain:pi cuCtxPushCurrent_v2:p cuCtxPopCurrent_v2:p cuCtxGetCurrent:p cuCtxSetCurrent:p
+    cuCtxGetDevice:p cuCtxSynchronize: cuMemGetInfo_v2:pp cuMemAlloc_v2:ps cuMemFree_v2:p
+    cuMemAllocHost_v2:ps cuMemFreeHost:p cuMemcpyAsync:ppsp cuMemcpyDtoDAsync_v2:ppsp
+    cuMemsetD8Async:pisp cuPointerGetAttribute:pip
     cuStreamCreate:pi cuStreamDestroy_v2:p cuStreamSynchronize:p cuStreamWaitEvent:ppi cuStreamIsCapturing:pp
     cuEventCreate:pi cuEventDestroy_v2:p cuEventRecord:pp cuEventQuery:p cuEventSynchronize:p cuEventElapsedTime:ppp
     cuStreamBeginCapture_v2:pi cuStreamEndCapture:pp cuThreadExchangeStreamCaptureMode:p

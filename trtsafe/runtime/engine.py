@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 import re
 import threading
 import weakref
+from operator import length_hint
 from typing import Any, Callable, Iterable, Iterator, Sequence
 
 import numpy as np
@@ -16,13 +18,14 @@ from ..storage import write_atomically
 from . import api, calls, driver, inputs, plans, signature
 from .arrays import ArrayDesk
 from .contexts import Loaded
-from .pool import CLOSED, Pool
+from .pool import CLOSED, Pool, let_go_of_lanes
 from .results import Check
 from .signature import Profile, Signature, TensorSpec
 
 LANES = 8
 _LISTS = (list, tuple)
 _open_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
+_is_exiting = False
 
 
 class Engine:
@@ -80,21 +83,26 @@ class Engine:
             fits = len(first) + len(by_name) == len(self._names)
             given = [*first, *map(by_name.get, self._names[len(first) :])] if fits else ()
         route = self._routes.get(type(given[0])) if given else None
-        if route and route[0] is self._pool:  # the hot path: a desk knows the inputs that passed all checks there
-            pool, kind, current_stream = route
-            stream = current_stream and current_stream(self.device)
-            lane = pool.take(stream)
-            try:
-                desk = lane.desks.get(kind)
-                result = desk and desk.replay(given, out if out is None or type(out) in _LISTS else [out], stream)
-            except BaseException as error:
-                pool.abandon(lane, error)
-                raise
-            pool.give(lane)
-            if result is not None:
-                return result
-        pool = self.open()
-        result = calls.call(pool, values, named, out)
+        try:
+            if route and route[0] is self._pool:  # the hot path: a desk knows the inputs that passed all checks there
+                pool, kind, current_stream = route
+                stream = current_stream and current_stream(self.device)
+                lane = pool.take(stream)
+                try:
+                    desk = lane.desks.get(kind)
+                    result = desk and desk.replay(given, out if out is None or type(out) in _LISTS else [out], stream)
+                except BaseException as error:
+                    pool.abandon(lane, error)
+                    raise
+                pool.give(lane)
+                if result is not None:
+                    return result
+            pool = self.open()
+            result = calls.call(pool, values, named, out)
+        except BaseException as error:
+            lane = desk = None
+            let_go_of_lanes(error)
+            raise
         if given and type(given[0]) is np.ndarray:
             if not any(spec.rows for spec in pool.signature.inputs):  # or each call's values have to be checked
                 self._routes[np.ndarray] = pool, ArrayDesk, None
@@ -103,7 +111,7 @@ class Engine:
             self._routes[type(given[0])] = pool, kind, torch_gpu.current_stream
         return result
 
-    def map(self, batches: Iterable[Any]) -> Iterator[Any]:
+    def map(self, batches: Iterable[Any], *, ahead: bool | None = None) -> Iterator[Any]:
         """Yields each batch's result, in order, while later batches already run on other lanes.
 
         A finished result is handed over before another batch is read. If a batch or the iterator raises, the results
@@ -111,15 +119,22 @@ class Engine:
 
         Args:
             batches: Each is one input, or a tuple, list or dict of them. The source may reuse its buffers.
+            ahead: Whether to read batches while results are still to come. Default: if the source has a length. Any
+                other may be waiting for those results, as a queue of requests is.
         """
-        yield from calls.map_batches(self.open(), batches, self)
+        reads_ahead = length_hint(batches) > 0 if ahead is None else ahead
+        try:
+            yield from calls.map_batches(self.open(), batches, self, reads_ahead)
+        except BaseException as error:
+            let_go_of_lanes(error)
+            raise
 
     def open(self) -> Pool:
         """Puts the engine on its GPU now. What it returns is for trtsafe's own use."""
         if driver.forked():
             raise EngineError(driver.FORKED)
         with self._opening:
-            if self._closed:
+            if self._closed or (_is_exiting and threading.current_thread() is not threading.main_thread()):
                 raise EngineError(CLOSED)
             if self._pool is None:
                 options = self._options
@@ -129,7 +144,9 @@ class Engine:
                     loaded = Loaded(self._plan, options["name"], device, options["allow_host_code"], options["graphs"])
                 self._pool = Pool(loaded, options["lanes"])
                 self._names = tuple(spec.name for spec in loaded.signature.inputs)
-                weakref.finalize(self, self._pool.close)
+                weakref.finalize(self, self._pool.close).atexit = False
+                if _is_exiting:  # nothing would close it in good order any more
+                    api.keep_forever(self)
                 _open_engines.add(self)
             return self._pool
 
@@ -251,6 +268,15 @@ def device_index(device: object) -> int:
     if not match:
         raise InputError(f"device= takes a GPU's number, such as 0 or 'cuda:0', not {device!r}.")
     return int(match[1] or 0)
+
+
+@atexit.register
+def _unload_all() -> None:
+    """Frees the engines while CUDA still works. An exit function of the user's that runs later loads its own again."""
+    global _is_exiting
+    _is_exiting = True
+    for engine in list(_open_engines):
+        engine.unload()
 
 
 def _after_fork() -> None:

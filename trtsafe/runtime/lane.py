@@ -14,10 +14,10 @@ from contextlib import suppress
 from typing import Any, Callable, Sequence, TypeVar
 
 from ..errors import EngineError, InputError, TrtsafeError
-from . import api, driver
+from . import api, cuda_graphs, driver
 from .contexts import Context, Loaded
 from .copying import HELPER_THREADS
-from .graphs import Graph, Key, Policy
+from .cuda_graphs import Graph, Key, Policy
 from .layout import Call, Layout
 from .memory import Memory
 from .signature import Shape
@@ -25,6 +25,7 @@ from .unsized import UnsizedOutput
 
 MOST_LAYOUTS = 8192
 TINY = 4 << 10  # bytes of results, which a kernel writes to pinned memory sooner than a copy would start
+_ROOM_FOR_OTHERS = 32 << 20  # bytes
 _Desk = TypeVar("_Desk")
 
 
@@ -39,6 +40,8 @@ class Lane:
         self.graphs: dict[Key, Graph] = {}
         self.desks: dict[object, Any] = {}  # what each kind of array keeps here
         self.is_exposed = False
+        self.is_promised = False  # to a batch of `map`'s
+        self.parking: list[bool] = []  # has an entry while `map` is not touching it. Whoever takes that owns the lane
         self._has_one_context = not loaded.signature.shares_profiles
         self._policy = Policy()
         self._workspace, self._staging = Memory(self.device), Memory(self.device)
@@ -119,7 +122,9 @@ class Lane:
         """The lane's own memory for a call. Not between `begin` and `end`."""
         if layout.total > self._staging.size:
             self.drop_graphs()
-            self._staging.reserve(layout.total)
+            # Growing costs all graphs, so it makes room for the other shapes so far too.
+            others = (known.total for known in list(self.loaded.layouts.values()) if known.total <= _ROOM_FOR_OTHERS)
+            self._staging.reserve(max(layout.total, *others, 0))
         return layout.addresses_at(self._staging.address)
 
     def run(self, layout: Layout, stream: int, mirror: int = 0) -> None:
@@ -130,9 +135,14 @@ class Lane:
         self._run_staged(key, stream, self._wants_graph(key))
 
     def _run_staged(self, key: Key, stream: int, capture: bool) -> None:
-        self._enqueue(self._context_for(key[0].call, stream), key, stream)
+        self._run_without_graph(key, stream)
         if capture:
             self._capture(key, stream)
+
+    def _run_without_graph(self, key: Key, stream: int) -> None:
+        start = cuda_graphs.now()
+        self._enqueue(self._context_for(key[0].call, stream), key, stream)
+        self._policy.spent((key[0], key[1], ()), cuda_graphs.now() - start)
 
     def run_in_place(self, layout: Layout, addresses: tuple[int, ...], stream: int) -> None:
         """On the caller's device memory, from `begin` to `end`."""
@@ -153,7 +163,7 @@ class Lane:
                 self._run_staged((layout, 0, ()), stream, capture)
                 self.copy_out(layout, addresses[layout.input_count :], stream)
             else:
-                self._enqueue(self._context_for(layout.call, stream), (layout, 0, addresses), stream)
+                self._run_without_graph((layout, 0, addresses), stream)
         finally:
             self.end(stream)
 
@@ -162,14 +172,16 @@ class Lane:
 
         Inputs are often new each time, while torch hands out the same few addresses for results.
         """
+        start = cuda_graphs.now()
         self.copy_in(layout, addresses, stream)
-        outputs = addresses[layout.input_count :]
+        copying, outputs = cuda_graphs.now() - start, addresses[layout.input_count :]
         graph = self.graphs.get((layout, 0, outputs))
         self.launch(graph or self.graphs[layout, 0, ()], stream)
         if not graph:
             self.copy_out(layout, outputs, stream)
         for theirs in (addresses,) if graph else (addresses, outputs):  # only now, while the GPU works, is there time
             key = (layout, 0, theirs)
+            self._policy.spent(key, copying)
             if self._wants_graph(key) and layout.usable_in_place(self._addresses(key)):
                 return self._capture(key, stream)
 
@@ -224,7 +236,7 @@ class Lane:
         idle = self._policy.idle(self.graphs.values())
         if idle:
             self.drop_graphs(idle)
-        return self._policy.wants(key, self.graphs.values())
+        return self._policy.wants(key, self.graphs.values(), is_only_shape=len(self.loaded.layouts) == 1)
 
     def _capture(self, key: Key, stream: int) -> None:
         """The staging memory holds this call's inputs, on which a new context can finish its lazy set-up."""
@@ -234,7 +246,7 @@ class Lane:
         with driver.beside_capture(), suppress(TrtsafeError):  # as for want of memory: calls work without
             if not self._can_capture():
                 return self._policy.postpone()
-            context = self._context
+            context, start = self._context, cuda_graphs.now()
             if not (self._has_one_context and context):
                 context = self._new_context(layout.call)
                 context.enqueue(layout, layout.addresses_at(self._staging.address), self.stream)
@@ -251,6 +263,7 @@ class Lane:
         if not handle:
             return self._policy.failed()
         self.graphs[key] = Graph(handle, context, key)
+        self._policy.captured(key, cuda_graphs.now() - start)
         if not layout.seconds and not theirs:
             layout.seconds = min(self._time(self.graphs[key]) for _ in range(3))
 
@@ -275,16 +288,18 @@ class Lane:
             del self.graphs[graph.key]
             driver.library().cuGraphExecDestroy(graph.handle)
 
-    def _new_context(self, call: Call) -> Context:
+    def _new_context(self, call: Call, for_a_graph: bool = False) -> Context:
         engine = self.loaded.deserialize() if self._has_one_context else None  # whose one context may be taken
-        context = Context(self.loaded, self._workspace.address, engine)
+        context = Context(self.loaded, self._workspace.address, engine, for_a_graph)
         context.set_to(call, self.stream)
         return context
 
     def _context_for(self, call: Call | None, stream: int | None = None) -> Context:
         """The context for calls without a graph. `stream` has work of this call's already."""
         if self._context is None:
+            start = cuda_graphs.now()
             self._context = Context(self.loaded, self._workspace.address)
+            self._policy.capture_seconds = max(self._policy.capture_seconds, cuda_graphs.now() - start)
         if self.graphs and self._has_one_context:  # the only context was lent to a graph
             self._wait(stream)
             self.drop_graphs()
@@ -317,7 +332,7 @@ class Lane:
         for name in names.values():
             if name not in self._unsized:
                 self._unsized[name] = UnsizedOutput(name, Memory(self.device), with_allocator)
-            self._unsized[name].prepare(context.trt)
+            self._unsized[name].prepare(context)
         try:
             context.enqueue(layout, layout.addresses_at(self._staging.address), self.stream)
         finally:
@@ -333,7 +348,7 @@ class Lane:
         """Adds the engine to a graph that the caller is capturing. Its context then stays as it is until `close`."""
         loaded, key = self.loaded, (layout, addresses, workspace)
         if key not in loaded.recorded:
-            context = self._new_context(layout.call)
+            context = self._new_context(layout.call, for_a_graph=True)
             # TensorRT needs one real run first, and the caller's inputs do not exist yet.
             staging = self.staging(layout)
             self.begin(self.stream)
@@ -366,6 +381,9 @@ class Lane:
             self.drop_graphs()
             self.desks.clear()
             self._context = None
+            if self.is_exposed and interrupted:  # the caller still has the context that works in it
+                api.keep_forever(self._workspace)
+                self._workspace = Memory(self.device)
             for memory in (self._workspace, self._staging, *(each.memory for each in self._unsized.values())):
                 memory.free()
             driver.call("cuEventDestroy_v2", self._event)

@@ -89,6 +89,8 @@ class Memory:
 class _Bytes:
     """Pinned memory as NumPy sees it. It goes back to `home` when the last array on it dies."""
 
+    _home: list[Memory] | None = None  # for one whose making was interrupted
+
     def __init__(self, memory: Memory, size: int, home: list[Memory] | None) -> None:
         self.__array_interface__ = {"data": (memory.address, False), "shape": (size,), "typestr": "|u1", "version": 3}
         self._memory, self._home = memory, home

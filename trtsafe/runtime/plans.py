@@ -89,6 +89,11 @@ def is_old(plan: bytes) -> bool:
 def deserialize(runtime: Any, plan: bytes, label: str, device: driver.Device) -> Any:
     with api.Listening() as heard:
         engine = runtime.deserialize_cuda_engine(plan)
+    if engine is not None and api.lacks_weights(engine, is_old(plan)):
+        raise EngineError(
+            f"{label} was stripped of its weights, and would give zeros. Build it without STRIP_PLAN, or refit it and "
+            "save it with its weights."
+        )
     if engine is not None:
         return engine
     said = str(heard).lower()

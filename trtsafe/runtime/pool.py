@@ -1,16 +1,22 @@
-"""Lends an engine's lanes. Whoever takes one off a list owns it. That is atomic, so a call takes no lock."""
+"""Lends an engine's lanes. Whoever takes one off the idle list owns it. That is atomic, so a call takes no lock.
+
+Only that list and an owner hold a lane. So one that an interrupt loses on the way closes itself, and leaves room.
+"""
 
 from __future__ import annotations
 
+import time
+import traceback
+import weakref
 from contextlib import contextmanager, suppress
-from threading import Condition, get_ident
+from queue import Empty, SimpleQueue
+from threading import RLock, get_ident
 from typing import Any, Iterator
-from weakref import WeakSet
 
 from ..errors import EngineError, TrtsafeError
 from . import api, driver
 from .contexts import Loaded
-from .graphs import Graph
+from .cuda_graphs import Graph
 from .lane import Lane
 from .memory import claim
 
@@ -24,16 +30,16 @@ class Pool:
         self.has_shape_tensors = any(spec.on_host for spec in loaded.signature.inputs)
         self.loaded: Loaded | None = loaded  # None once closed
         self._most = most if loaded.signature.shares_profiles else 1
-        self._lanes: WeakSet[Lane] = WeakSet()  # so that one which gets lost leaves room
+        self._made: list[weakref.ref[Lane]] = []
         self._idle: list[Lane] = []  # the one used last comes first, so that a lone caller stays on warm graphs
-        self._promised: list[Lane] = []  # those that hold a batch of `map`'s
-        self._parked: list[Lane] = []  # of those, the ones that it is not touching
         self._is_short_of_memory = False
         # CUDA deals out its few hardware queues in turn, to TensorRT's streams too. Those made in a row get one each.
         with self.device, driver.beside_capture():
             self._streams = [driver.create_stream() for _ in range(self._most)]
-        self._waiting = 0
-        self._changed = Condition()
+        # These are written in C, so an interrupt cannot leave one held, as it can a Condition.
+        self._growing, self._narrowing = RLock(), RLock()
+        self._returns: SimpleQueue[None] = SimpleQueue()
+        self._waiting: dict[int, None] = {}  # by thread
 
     def take(self, stream: int | None = None, contend: bool = True) -> Any:
         """A lane, for work on `stream` or on its own. `give` or `abandon` must follow.
@@ -51,13 +57,11 @@ class Pool:
             self._attend()
 
     def abandon(self, lane: Lane, error: BaseException) -> None:
-        """Our own errors leave a lane in order. After any other, such as Ctrl-C, nothing in it can be trusted."""
-        claim(self._promised, lane)
+        """Ends a call that raised. Our own errors leave a lane in order. After any other, it cannot be trusted."""
         if isinstance(error, TrtsafeError) or lane.is_exposed:
-            return self.give(lane)
-        claim(self._idle, lane)
-        lane.close(interrupted=True)
-        self._lanes.discard(lane)
+            self.give(lane)
+        else:
+            lane.close(interrupted=True)
 
     @contextmanager
     def using(self, lane: Lane) -> Iterator[Lane]:
@@ -68,35 +72,43 @@ class Pool:
             raise
         self.give(lane)
 
+    def lanes(self) -> list[Lane]:
+        """Those that are open."""
+        return [lane for lane in (reference() for reference in self._made[:]) if lane and lane.stream]
+
+    def _lanes_for_calls(self) -> int:
+        return sum(not lane.is_promised for lane in self.lanes())
+
     def take_to_park(self) -> Lane | None:
-        """For `map`. One lane always stays free, since the body of the caller's loop may call the engine too."""
-        with self._changed:
-            free = len(self._lanes) - len(self._promised)
+        """A lane for a batch of `map`'s. One always stays free, as the body of the caller's loop may call too."""
+        with self._growing:
+            free = self._lanes_for_calls()
             while free < 2 and self._most > 1 and (new := self._grow()):
                 self._idle.insert(0, new)
                 free += 1
             for lane in self._idle[::-1] if free >= 2 else ():
                 if claim(self._idle, lane):
-                    self._promised.append(lane)
+                    lane.is_promised = True
                     return lane
         return None
 
     def can_park_another(self) -> bool:
-        return len(self._promised) + 2 <= (len(self._lanes) if self._is_short_of_memory else self._most)
+        lanes = self.lanes()
+        return sum(lane.is_promised for lane in lanes) + 2 <= (len(lanes) if self._is_short_of_memory else self._most)
 
     def park(self, lane: Lane) -> None:
-        """While `map` is suspended, `close` may take the lane."""
-        self._parked.append(lane)
+        """Marks a lane that `map` is not touching, so that `close` may take it."""
+        lane.parking.append(True)
         if not self.loaded:
             self.release(lane)
 
     def release(self, lane: Lane) -> None:
-        if claim(self._parked, lane):
-            claim(self._promised, lane)
-            self.give(lane)
+        """Gives back a parked lane, unless another thread has."""
+        with suppress(EngineError):
+            self.give(self.unpark(lane))
 
     def has_finished(self, lane: Lane) -> bool:
-        if not claim(self._parked, lane):
+        if not claim(lane.parking, True):
             return True
         try:
             return lane.has_idle_stream()
@@ -104,26 +116,27 @@ class Pool:
             self.park(lane)
 
     def unpark(self, lane: Lane) -> Lane:
-        if not claim(self._parked, lane):
+        if not claim(lane.parking, True):
             raise EngineError(CLOSED)
-        claim(self._promised, lane)
+        lane.is_promised = False
         return lane
 
     def _contend(self, stream: int | None) -> Lane:
-        with self._changed:
-            self._waiting += 1
-            try:
-                while self.loaded:
+        try:
+            self._waiting[get_ident()] = None
+            while self.loaded:
+                with self._growing:
                     lane = self.take(stream, contend=False) or self._finished_or_new()
-                    if lane:
-                        return lane
-                    self._changed.wait(0.05)  # not for ever: a discarded lane leaves room, and tells no one
-            finally:
-                self._waiting -= 1
+                if lane:
+                    return lane
+                with suppress(Empty):  # not for ever: a lost lane leaves room, and tells no one
+                    self._returns.get(timeout=0.05)
+        finally:
+            self._waiting.pop(get_ident(), None)
         raise EngineError(CLOSED)
 
     def _finished_or_new(self) -> Lane | None:
-        """Failing both, the one that has been idle longest, behind whose work ours then waits."""
+        """A finished lane, else a new one, else the one that has been idle longest."""
         oldest = next((lane for lane in self._idle[:] if claim(self._idle, lane)), None)
         new = None if oldest and oldest.is_finished() else self._grow()
         if new and oldest:
@@ -131,39 +144,40 @@ class Pool:
         return new or oldest
 
     def _grow(self) -> Lane | None:
-        with self._changed:
-            loaded, is_needed = self.loaded, len(self._lanes) <= len(self._promised)
-            if not loaded or (len(self._lanes) >= self._most and not is_needed):
-                return None
-            with self.device, driver.beside_capture():
-                free, total = driver.free_and_total_memory()
-            buffers = max((layout.total for layout in list(loaded.layouts.values())), default=0)
-            self._is_short_of_memory = free - loaded.workspace_size - buffers < _RESERVE * total
-            if self._is_short_of_memory and not is_needed:
-                return None
-            self._lanes.add(lane := Lane(loaded, self._streams))
-            return lane
+        loaded, is_needed = self.loaded, not self._lanes_for_calls()
+        if not loaded or (len(self) >= self._most and not is_needed):
+            return None
+        with self.device, driver.beside_capture():
+            free, total = driver.free_and_total_memory()
+            if self._made and not self.signature.shares_profiles:  # a traceback may keep the one context alive
+                loaded.engine = loaded.deserialize()
+        buffers = max((layout.total for layout in list(loaded.layouts.values())), default=0)
+        self._is_short_of_memory = free - loaded.workspace_size - buffers < _RESERVE * total
+        if self._is_short_of_memory and not is_needed:
+            return None
+        lane = Lane(loaded, self._streams)
+        self._made = list(map(weakref.ref, (*self.lanes(), lane)))
+        return lane
 
     def _attend(self) -> None:
-        with self._changed:
-            self._changed.notify()
+        """Wakes a thread that waits for a lane. Once the pool is closed, it closes the lanes that come back."""
+        if self._returns.qsize() < len(self._waiting):
+            self._returns.put(None)
         while not self.loaded and self._idle:
             with suppress(IndexError):
-                lane = self._idle.pop()
-                self._lanes.discard(lane)
-                lane.close()
+                self._idle.pop().close()
 
     def sole_context(self) -> Any:
         """TensorRT's own context, on which every call runs from now on."""
-        with self._changed:
+        with self._narrowing:  # or two threads could each hold a lane, and wait for the other's
             self._most = 1
-        lane = self.take()
-        while len(self._lanes) - len(self._promised) > 1:
-            other = self.take()
-            self._lanes.discard(other)
-            other.close()
-        with self.using(lane), self.device:
-            return lane.expose_context()
+            with self.using(self.take()) as lane:
+                while self._lanes_for_calls() > 1:
+                    with suppress(IndexError):
+                        self._idle.pop().close()
+                    time.sleep(0.001)
+                with self.device:
+                    return lane.expose_context()
 
     def stop_using_graphs(self) -> None:
         if self.loaded and self.loaded.use_graphs:
@@ -172,22 +186,21 @@ class Pool:
                 lane.drop_graphs()
 
     def graphs(self) -> list[Graph]:
-        return [graph for lane in list(self._lanes) for graph in list(lane.graphs.values())]
+        return [graph for lane in self.lanes() for graph in list(lane.graphs.values())]
 
     def __len__(self) -> int:
-        return len(self._lanes)
+        return len(self.lanes())
 
     def close(self) -> None:
-        """A lane that is in use closes when it comes back."""
+        """Frees all. A lane that is in use closes when it comes back."""
         if driver.forked():  # the parent's resources: touching them here would crash
             api.keep_forever(self)
             return
-        with self._changed:
+        with self._growing:
             loaded, self.loaded = self.loaded, None
-            self._waiting += 1  # for good, so that every lane that comes back is attended to
-            self._changed.notify_all()
+            self._waiting[0] = None  # for good, so that every lane that comes back is attended to
         with suppress(EngineError), self.device, driver.beside_capture():
-            for lane in self._parked[:]:
+            for lane in self.lanes():
                 self.release(lane)
             self._attend()
             while self._streams:
@@ -196,3 +209,12 @@ class Pool:
                 loaded.recorded.clear()
                 loaded.lender.close()
                 del loaded
+
+
+def let_go_of_lanes(error: BaseException) -> None:
+    """Clears our frames in a traceback. A prompt or a notebook keeps that, and with it any lane that was on its way."""
+    for frame, _ in () if isinstance(error, TrtsafeError) else traceback.walk_tb(error.__traceback__):
+        if frame.f_globals.get("__name__", "").startswith((f"{__package__}.", "contextlib")):
+            with suppress(RuntimeError):  # it is still running
+                frame.clear()
+            frame.f_locals  # noqa: B018 (renews the copy that a debugger or a profiler has left)

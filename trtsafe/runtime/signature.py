@@ -47,19 +47,19 @@ class Signature(NamedTuple):
         return "trtsafe2:" + base64.b64encode(lzma.compress(text.encode(), lzma.FORMAT_ALONE, preset=1)).decode()
 
     def choose_profile(self, shapes: Sequence[Shape], values: dict[str, Shape]) -> int:
-        """Of the profiles that fit, the one tuned for the nearest shapes."""
+        """Of the profiles that fit, the one tuned for the nearest shapes, and of those a fixed one."""
         given = {}
         for spec, shape in zip(self.inputs, shapes):
             if len(shape) != len(spec.shape) or any(want not in (-1, got) for want, got in zip(spec.shape, shape)):
                 raise self._refusal(spec, shape)
             given[spec.name] = values[spec.name] if spec.on_host else shape
         fitting = [
-            (sum(abs(a - b) for name in profile for a, b in zip(profile[name][1], given[name])), index)
+            (_distance(profile, given), not is_fixed(profile), index)
             for index, profile in enumerate(self.profiles)
             if all(within(given[name], bounds) for name, bounds in profile.items())
         ]
         if fitting:
-            return min(fitting)[1]
+            return min(fitting)[2]
         for spec in self.inputs:
             if not any(spec.name not in each or within(given[spec.name], each[spec.name]) for each in self.profiles):
                 raise self._refusal(spec, given[spec.name], "values" if spec.on_host else "shape")
@@ -75,6 +75,14 @@ class Signature(NamedTuple):
         if not ranges or (spec.on_host and what == "shape"):
             takes = f"only {spec.shape}"
         return InputError(f"Input {spec.name!r} has {what} {got}, but the engine takes {takes}.")
+
+
+def _distance(profile: Profile, given: dict[str, Shape]) -> int:
+    return sum(abs(usual - size) for name in profile for usual, size in zip(profile[name][1], given[name]))
+
+
+def is_fixed(profile: Profile) -> bool:
+    return all(low == high for low, _, high in profile.values())
 
 
 def within(shape: Shape, bounds: tuple[Shape, ...]) -> bool:

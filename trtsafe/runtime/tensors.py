@@ -31,6 +31,7 @@ class TensorDesk:
         self._current, self._primary = c_void_p(), lane.device.context
         self._current_pointer, self._get_context = byref(self._current), driver.library().cuCtxGetCurrentWithGil
         self._checked: dict[tuple[Any, ...], Layout] = {}  # by each tensor's shape, dtype and device
+        self._has_other_gpus = driver.device_count() > 1
         self._spare: tuple[Any, Any, Any] = None, None, ()  # what the next results are meant for, those, and where
 
     def replay(self, tensors: Sequence[Any], out: Any, stream: int) -> Any:
@@ -95,7 +96,7 @@ class TensorDesk:
         values.fill(0)
         for place in wide:
             driver.copy(start + 2 * layout.offsets[place], addresses[place], 2 * layout.sizes[place], stream)
-        narrowed = torch_gpu.empty(len(values), dtype=torch.int32, device=self._device)
+        narrowed = self._empty(len(values), torch.int32)
         driver.synchronize(stream)
         converted, base = values.astype("int32"), narrowed.data_ptr()
         if (converted != values).any():
@@ -154,19 +155,22 @@ class TensorDesk:
         outputs = self._allocate(layout)
         # From the graph's own pool: its replays then share nothing with our other calls.
         size = max(self._lane.loaded.workspace_size, driver.ALIGNMENT)
-        workspace = torch_gpu.empty(size, dtype=torch.uint8, device=self._device)
+        workspace = self._empty(size, torch.uint8)
         where = tuple(tensor.data_ptr() or workspace.data_ptr() for tensor in (*tensors, *outputs))
         self._lane.record(layout, where, workspace.data_ptr(), stream)
         return pack(self._names, self._delivered(outputs, out))
 
     def _allocate(self, layout: Layout) -> list[Any]:
-        shapes, empty, device = layout.carried[layout.input_count :], torch_gpu.empty, self._device
+        return list(map(self._empty, layout.carried[layout.input_count :], self._stored))
+
+    def _empty(self, shape: Any, dtype: Any) -> Any:
         try:
-            if len(shapes) == 1:
-                return [empty(shapes[0], dtype=self._stored[0], device=device)]
-            return [empty(shape, dtype=dtype, device=device) for shape, dtype in zip(shapes, self._stored)]
+            tensor = torch_gpu.empty(shape, dtype=dtype, device=self._device)
         except torch.cuda.OutOfMemoryError as error:
             raise driver.out_of_memory("allocating the results") from error
+        if self._has_other_gpus:  # torch ends by making its own current GPU's context the current one
+            driver.call("cuCtxSetCurrent", self._primary)
+        return tensor
 
     def _widened(self, outputs: list[Any]) -> list[Any]:
         return [output.to(dtypes.for_torch(spec.dtype)) for spec, output in zip(self._specs, outputs)]

@@ -7,6 +7,7 @@ from typing import Any
 
 from ..errors import EngineError
 from . import api
+from .contexts import Context
 from .memory import Memory
 from .signature import Shape
 
@@ -22,15 +23,17 @@ class UnsizedOutput:
     def error(self) -> EngineError | None:
         return self._allocator.error if self._allocator else None
 
-    def prepare(self, context: Any) -> None:
+    def prepare(self, context: Context) -> None:
+        """Tells the context where the output goes. It attaches an allocator only once, as the bindings keep each."""
         if self._allocator:
             self._allocator.shape = self._allocator.error = None
-            attached = context.set_output_allocator(self.name, self._allocator)
+            attached = self in context.allocators or context.trt.set_output_allocator(self.name, self._allocator)
         else:
-            size = context.get_max_output_size(self.name)
-            attached = size >= 0 and context.set_tensor_address(self.name, self.memory.reserve(size))
+            size = context.trt.get_max_output_size(self.name)
+            attached = size >= 0 and context.trt.set_tensor_address(self.name, self.memory.reserve(size))
         if not attached:
             raise EngineError(f"TensorRT refused memory for output {self.name!r}.")
+        context.allocators.add(self)
 
     def result(self, context: Any) -> tuple[Shape, int]:
         shape = self._allocator.shape if self._allocator else api.shape_of(context.get_tensor_shape(self.name))

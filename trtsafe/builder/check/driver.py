@@ -9,6 +9,7 @@ from typing import Any, Callable, NamedTuple, Protocol, Sequence
 import numpy as np
 
 from ...errors import BuildError, InputError
+from ...runtime.results import Check
 from .inputs import Case, is_too_large
 from .rule import BITS, Finding, Rule
 
@@ -31,6 +32,13 @@ class Verdict(NamedTuple):
     errors: dict[str, dict[str, float]]  # by case, then by output
     faults: list[Fault]
     notes: list[str]  # what was not compared
+
+    def report(self, rule: Rule, ran: str) -> Check:
+        """What `engine.check` tells. `ran` is "engine" or "graph"."""
+        notes = [*self.notes, *(f"It differs {fault.case.where}: {fault.words}" for fault in self.faults)]
+        if not self.errors:
+            return Check(notes=(" ".join(["The engine is not checked.", *(notes or ["That takes examples."])]),))
+        return Check(ran, rule.tolerance, self.errors, (), tuple(notes))
 
 
 def check(run: Run, reference: Reference, cases: Sequence[Case], names: Sequence[str], rule: Rule) -> Verdict:

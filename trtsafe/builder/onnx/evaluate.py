@@ -101,7 +101,7 @@ class GraphReference:
 
     def __init__(self, source: Source) -> None:
         self._evaluator = Evaluator(source)
-        self._derived = graphs.derived(source.model.graph, (spec.name for spec in source.inputs))
+        self._derived = source.derived()
 
     def __call__(self, arrays: Arrays, noise: tuple[int, float] | None = None) -> Arrays:
         if noise is None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterable, Sequence
+from typing import Any, Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -41,6 +41,18 @@ def attribute(node: Any, name: str, default: Any = None) -> Any:
 
 def subgraphs(node: Any) -> list[Any]:
     return [item.g for item in node.attribute if item.HasField("g")]
+
+
+def scopes(graph: Any) -> list[Any]:
+    """The graph, and those of its loops and branches at any depth."""
+    return [graph, *(scope for node in graph.node for inner in subgraphs(node) for scope in scopes(inner))]
+
+
+def tensors(graph: Any) -> Iterator[Any]:
+    """All that it holds, as initializers or as its nodes' attributes."""
+    for scope in scopes(graph):
+        yield from scope.initializer
+        yield from (item.t for node in scope.node for item in node.attribute if item.HasField("t"))
 
 
 def reads(node: Any) -> list[str]:
@@ -104,12 +116,16 @@ def inferred(model: Any) -> dict[str, Any]:
         bare = onnx.shape_inference.infer_shapes(bare).graph
     except onnx.shape_inference.InferenceError as error:
         raise BuildError(f"The model's graph contradicts itself: {error}") from error
-    return {value.name: value.type.tensor_type for value in (*bare.value_info, *bare.input, *bare.output)}
+    return {
+        value.name: value.type.tensor_type
+        for scope in scopes(bare)
+        for value in (*scope.value_info, *scope.input, *scope.output)
+    }
 
 
 def types(model: Any) -> dict[str, int]:
     found = {name: kind.elem_type for name, kind in inferred(model).items()}
-    return {**found, **{tensor.name: tensor.data_type for tensor in model.graph.initializer}}
+    return {**found, **{tensor.name: tensor.data_type for scope in scopes(model.graph) for tensor in scope.initializer}}
 
 
 def ranks(model: Any) -> dict[str, int]:

@@ -24,7 +24,7 @@ def attempts(source: Source, batches: Iterable[Arrays]) -> list[set[str]]:
     at the node that causes it, and leaves alone a huge value that does no harm, such as an attention mask's.
     """
     evaluator, graph = Evaluator(source), source.model.graph
-    derived = graphs.derived(graph, (spec.name for spec in source.inputs))
+    derived = source.derived()
     found: list[set[str]] = [set() for _ in _ATTEMPTS]
     makers = {name: node for node in graph.node for name in node.output}
 
@@ -59,7 +59,7 @@ def attempts(source: Source, batches: Iterable[Arrays]) -> list[set[str]]:
 def all_but_products(source: Source) -> set[str]:
     """All but the products with weights. For an error of TensorRT's own, as in its fused attention."""
     graph = source.model.graph
-    derived = graphs.derived(graph, (spec.name for spec in source.inputs))
+    derived = source.derived()
     return {
         node.name for node in graph.node if node.op_type not in graphs.PRODUCTS or derived.issuperset(node.input[:2])
     }
@@ -104,7 +104,7 @@ def _with_their_kind(source: Source, names: set[str]) -> set[str]:
 def in_users_words(source: Source, names: Collection[str]) -> tuple[str, ...]:
     """As entries for `keep_fp32`: a submodule where all of it is meant, else the node."""
     graph = source.model.graph
-    derived = graphs.derived(graph, (spec.name for spec in source.inputs))
+    derived = source.derived()
     nodes = [node for node in graph.node if node.output[0] in derived]
     partly = {path for node in nodes if node.name not in names for path in source.owners(node)}
     owners = ((source.owner(node), node.name) for node in nodes if node.name in names)

@@ -147,9 +147,24 @@ def _best_few(editor: Editor, node: Any, source: Source) -> bool:
         ends += end
     if not ends:
         return False
-    count = editor.add("Min", node.input[1], editor.constant([max(ends)]))
+    if node.input[1] in known:
+        length = source.array(known[node.input[1]]).item()
+    else:  # a sort's, which is the length of the axis
+        axes = graphs.inferred(source.model).get(node.input[0])
+        is_whole = _is_length_of(graph, node.input[1], node.input[0])
+        length = axes.shape.dim[axis].dim_value if is_whole and axes and axes.HasField("shape") else 0
+    # TensorRT 8.5 takes only a constant.
+    count = editor.constant([min(length or max(ends), max(ends))])
+    count = count if length else editor.add("Min", node.input[1], count)
     editor.keep(node).input[1] = count
     return True
+
+
+def _is_length_of(graph: Any, count: str, value: str) -> bool:
+    """Whether `count` is picked from the shape of `value`, as the exporter spells a sort."""
+    makers = {node.output[0]: node for node in graph.node}
+    shape = makers.get(makers[count].input[0]) if count in makers and makers[count].op_type == "Gather" else None
+    return shape is not None and (shape.op_type, shape.input[0]) == ("Shape", value)
 
 
 def _spell_out_instance_norm(editor: Editor, node: Any, source: Source) -> bool:

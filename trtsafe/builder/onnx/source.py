@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import re
 import sys
@@ -52,6 +53,7 @@ class Source:
         self.has_optional_layers = False  # `keep_fp32` may name what only other parts or calls of its model have
         self.table_rows: dict[str, int] = {}  # by the input that is looked up in it
         self.needs_fp32: set[str] = set()  # nodes that a rewrite added
+        self.parsed_types: dict[str, int] = {}  # by value, as TensorRT tells them where ONNX cannot
         self.model = _parse(data, label) if isinstance(data, bytes) else data
         graph, taken = self.model.graph, {""}
         for index, node in enumerate(graph.node):
@@ -88,13 +90,23 @@ class Source:
         return [_spec(value) for value in self.model.graph.output]
 
     def array(self, tensor: Any) -> Any:
-        if tensor.data_location:  # loading would fill in the model's own
-            tensor = type(tensor).FromString(tensor.SerializeToString())
-        values = import_onnx().numpy_helper.to_array(tensor, os.path.dirname(self.path or ""))
+        """A constant's values."""
+        if tensor.data_location:
+            tensor = type(tensor)(data_type=tensor.data_type, dims=tensor.dims, raw_data=self.external_bytes(tensor))
         if tensor.data_type == ONNX_TYPES["bfloat16"]:  # which onnx misreads before 1.19
             bits = np.frombuffer(tensor.raw_data, "<u2") if tensor.raw_data else np.array(tensor.int32_data, "<u2")
             return bits.view(graphs.numpy_type(tensor.data_type)).reshape(tuple(tensor.dims))
-        return values
+        return import_onnx().numpy_helper.to_array(tensor)
+
+    def digest(self, tensor: Any) -> str:
+        return hashlib.sha256(self.array(tensor).tobytes()).hexdigest()
+
+    def external_bytes(self, tensor: Any) -> bytes:
+        """Reads a tensor's external data. onnx's own reader refuses links, which Hugging Face's cache is made of."""
+        entry = {item.key: item.value for item in tensor.external_data}
+        with open(os.path.join(os.path.dirname(str(self.path)), entry["location"]), "rb") as file:
+            file.seek(int(entry.get("offset", 0)))
+            return file.read(int(entry.get("length", 0)) or -1)
 
     @classmethod
     def of(cls, model: Any) -> Source:
@@ -120,24 +132,13 @@ class Source:
     def opset(self) -> int:
         return next((item.version for item in self.model.opset_import if item.domain in ("", "ai.onnx")), 1)
 
-    def nodes(self, graph: Any = None) -> Iterator[Any]:
-        """Those within loops and branches too."""
-        for node in (graph or self.model.graph).node:
-            yield node
-            for attribute in node.attribute:
-                if attribute.HasField("g"):
-                    yield from self.nodes(attribute.g)
-
-    def tensors(self) -> Iterator[Any]:
-        yield from self.model.graph.initializer
-        for attribute in (attribute for node in self.nodes() for attribute in node.attribute):
-            yield from attribute.g.initializer
-            if attribute.HasField("t"):
-                yield attribute.t
+    def nodes(self) -> Iterator[Any]:
+        """All nodes, also those within loops and branches."""
+        return (node for scope in graphs.scopes(self.model.graph) for node in scope.node)
 
     def _find_external_files(self) -> list[str]:
         ends: dict[str, int] = {}
-        for tensor in self.tensors():
+        for tensor in graphs.tensors(self.model.graph):
             entry = {item.key: item.value for item in tensor.external_data}
             if tensor.data_location and entry:
                 end = int(entry.get("offset", 0)) + int(entry.get("length", 1))
@@ -163,7 +164,10 @@ class Source:
     def float_types(self) -> set[str]:
         """The types of the weights, inputs and casts."""
         casts = (item.i for node in self.nodes() if node.op_type == "Cast" for item in node.attribute)
-        found = {_DTYPES.get(kind, "") for kind in (*casts, *(tensor.data_type for tensor in self.tensors()))}
+        found = {
+            _DTYPES.get(kind, "")
+            for kind in (*casts, *(tensor.data_type for tensor in graphs.tensors(self.model.graph)))
+        }
         return {name for name in found | {spec.dtype for spec in self.inputs} if "float" in name}
 
     def is_quantized(self) -> bool:
@@ -193,10 +197,18 @@ class Source:
             return f"{node.op_type} in {owner!r} ({self.classes[owner]})"
         return f"node {self.plain_name(node.name)!r} ({node.op_type})"
 
-    def select(self, patterns: Sequence[str]) -> list[int]:
-        """The places of the nodes that each pattern names, by node name, operator, submodule or its class."""
+    def derived(self) -> set[str]:
+        """The values that depend on those of the inputs, not just on their shapes."""
+        return graphs.derived(self.model.graph, (spec.name for spec in self.inputs))
+
+    def places_of(self, names: Collection[str]) -> list[int]:
+        """Where the named nodes stand in the graph."""
+        return [place for place, node in enumerate(self.model.graph.node) if node.name in names]
+
+    def select(self, patterns: Sequence[str]) -> set[str]:
+        """The nodes that the patterns name, by node name, operator, submodule or its class."""
         if not patterns:
-            return []
+            return set()
         names = [
             {node.name, self.plain_name(node.name), node.op_type, *owners, *filter(None, map(self.classes.get, owners))}
             for node in self.model.graph.node
@@ -208,7 +220,7 @@ class Source:
             if not found and (names_a_node(pattern) or not self.has_optional_layers):
                 raise UnknownLayer.among(set().union(*names), pattern, self.label)
             chosen |= found
-        return sorted(chosen)
+        return {self.model.graph.node[place].name for place in chosen}
 
 
 def is_module(model: object) -> bool:

@@ -19,49 +19,67 @@ _FLOAT = ONNX_TYPES["float32"]
 _STAY_FP32 = ("Cast", "CastLike", "Shape", "Size", "Range", "CumSum", "RoiAlign", "QuantizeLinear", "DequantizeLinear")
 _QUANTIZED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _BINS, _LEVELS = 2048, 128
+_LARGEST_INLINE = 1024  # bytes
 
 
 def narrowed(source: Source, precision: str, kept: Collection[str], folder: str) -> Source:
-    """In fp16 or bf16, but for the nodes named in `kept`, and for arithmetic on shapes and weights alone."""
-    graph, types = source.model.graph, graphs.types(source.model)
-    narrow = ONNX_TYPES["float16" if precision == "fp16" else "bfloat16"]
-    editor, known, weights = Editor(graph), graphs.constants(graph), []
-    derived = graphs.derived(graph, (spec.name for spec in source.inputs))
-    dequantized = {node.output[0] for node in graph.node if node.op_type == "DequantizeLinear"}
-    twins: dict[str, str] = {}  # each fp32 value's narrow one
+    """The graph in fp16 or bf16, but for the nodes named in `kept`, and for arithmetic on shapes and weights alone."""
+    narrowing = _Narrowing(source, precision, kept)
+    editor = narrowing.edit(source.model.graph, source.derived(), {})
+    return _assemble(source, editor, narrowing.weights, folder)
 
-    def twin(name: str) -> str:
-        if name not in twins and name in known:
-            twins[name] = editor.new_name(precision)
-            weights.append(_narrow_tensor(twins[name], source.array(known[name]), narrow))
-        elif name not in twins:
-            twins[name] = editor.add("Cast", name, to=narrow)
-        return twins[name]
 
-    for original in graph.node:
-        editor.beside = original.name
-        places = _narrowable_inputs(original, types, source.opset)
-        floats = [original.input[place] for place in places]
+class _Narrowing:
+    """Gives each fp32 value a narrow twin where a node can take one. `weights` collects the twins of constants."""
+
+    def __init__(self, source: Source, precision: str, kept: Collection[str]) -> None:
+        self.weights: list[Any] = []
+        self._source, self._precision, self._kept = source, precision, kept
+        self._type = ONNX_TYPES["float16" if precision == "fp16" else "bfloat16"]
+        self._types = {
+            **source.parsed_types,
+            **{name: kind for name, kind in graphs.types(source.model).items() if kind},
+        }
+        self._dequantized = {node.output[0] for node in source.nodes() if node.op_type == "DequantizeLinear"}
+
+    def edit(self, graph: Any, derived: set[str], outer_constants: dict[str, Any], prefix: str = "") -> Editor:
+        """Converts a graph, and those of its loops and branches. Each keeps the types of its inputs and outputs."""
+        editor, known = Editor(graph), {**outer_constants, **graphs.constants(graph)}
+        twins: dict[str, str] = {}
+
+        def twin(name: str) -> str:
+            if name not in twins and name in known:
+                twins[name] = editor.new_name(self._precision)
+                self.weights.append(_narrow_tensor(twins[name], self._source.array(known[name]), self._type))
+            elif name not in twins:
+                twins[name] = editor.add("Cast", name, to=self._type)
+            return twins[name]
+
+        for original in graph.node:
+            editor.beside = prefix + original.name
+            places = self._narrow_inputs(original, known) if not derived.isdisjoint(original.input) else []
+            inputs = [twin(name) if place in places else name for place, name in enumerate(original.input)]
+            node = editor.keep(original)
+            node.input[:] = inputs
+            for number, inner in enumerate(() if original.name in self._kept else graphs.subgraphs(node)):
+                inside = graphs.derived(inner, (*derived, *(value.name for value in inner.input)))
+                self.edit(inner, inside, known, f"{editor.beside}.{number}/").finish()
+            for place, name in enumerate(original.output if places else ()):
+                if self._types.get(name) == _FLOAT:
+                    node.output[place] = twins[name] = editor.new_name(self._precision)
+                    editor.add("Cast", twins[name], to=_FLOAT, output=name)  # dropped unless something reads it
+        return editor
+
+    def _narrow_inputs(self, node: Any, known: dict[str, Any]) -> list[int]:
+        """The places of the inputs that are to be narrow. There are none if the node stays as it is."""
+        places = [] if node.name in self._kept else _narrowable_inputs(node, self._types, self._source.opset)
+        floats = [node.input[place] for place in places]
+        constants = (self._source.array(known[name]) for name in floats if name in known)
         # What reads a dequantized value runs in int8, unless a cast comes between.
-        stays = (
-            original.name in kept
-            or not dequantized.isdisjoint(floats)
-            or derived.isdisjoint(original.input)
-            or not floats
+        stays = not self._dequantized.isdisjoint(floats) or (
+            self._precision == "fp16" and any(map(is_beyond_fp16, constants))
         )
-        if stays or (
-            precision == "fp16" and any(is_beyond_fp16(source.array(known[it])) for it in floats if it in known)
-        ):
-            editor.keep(original)
-            continue
-        inputs = [twin(name) if place in places else name for place, name in enumerate(original.input)]
-        node = editor.keep(original)
-        node.input[:] = inputs
-        for place, name in enumerate(original.output):
-            if types.get(name) == _FLOAT:
-                node.output[place] = twins[name] = editor.new_name(precision)
-                editor.add("Cast", twins[name], to=_FLOAT, output=name)  # dropped unless something reads it
-    return _assemble(source, editor, weights, folder)
+        return [] if stays else places
 
 
 def is_beyond_fp16(values: Any) -> bool:
@@ -75,10 +93,12 @@ def _narrowable_inputs(node: Any, types: dict[str, int], opset: int) -> list[int
     unknown = not all(types.get(name) for name in (*node.input, *node.output) if name)
     if unknown or node.op_type in _STAY_FP32 or graphs.subgraphs(node) or node.domain:
         return []
+    if not defs.has(node.op_type):  # a plugin's
+        return []
     try:
         formal = defs.get_schema(node.op_type, opset).inputs
-    except defs.SchemaError:  # a plugin's, or one from a later opset, which TensorRT takes all the same
-        return []
+    except defs.SchemaError:  # one from a later opset, which TensorRT takes all the same
+        formal = defs.get_schema(node.op_type).inputs
     floats = [place for place, name in enumerate(node.input) if types.get(name) == _FLOAT]
     places = [place for place in floats if "tensor(float16)" in formal[min(place, len(formal) - 1)].types]
     return [place for place in places if node.op_type != "Resize" or place == 0]
@@ -176,6 +196,13 @@ def _assemble(source: Source, editor: Editor, weights: list[Any], folder: str) -
     if not source.external_files:
         return source.with_model(model, None)
     path = os.path.join(folder, f"{len(os.listdir(folder))}.onnx")
-    onnx.load_external_data_for_model(model, os.path.dirname(str(source.path)))
-    onnx.save(model, path, save_as_external_data=True, location=f"{os.path.basename(path)}.data")
-    return source.with_model(onnx.load(path, load_external_data=False), path)
+    with open(f"{path}.data", "wb") as file:  # a model cannot hold more than 2 GiB itself
+        for tensor in graphs.tensors(model.graph):
+            data = source.external_bytes(tensor) if tensor.data_location else tensor.raw_data
+            if tensor.data_location or len(data) > _LARGEST_INLINE:
+                entry = {"location": os.path.basename(file.name), "offset": file.tell(), "length": file.write(data)}
+                tensor.CopyFrom(onnx.TensorProto(name=tensor.name, data_type=tensor.data_type, dims=list(tensor.dims)))
+                tensor.data_location = onnx.TensorProto.EXTERNAL
+                for key, value in entry.items():
+                    tensor.external_data.add(key=key, value=str(value))
+    return source.with_model(model, path)

@@ -1,0 +1,189 @@
+"""`trtsafe.compile` without examples, beside `torch.compile` with `reduce-overhead` and fixed shapes, in fp16.
+
+Each entry runs in a process of its own, twice. The first processes fill the caches. The second ones start together, and
+then have the GPU one after another: for the seconds until the first compiled result, and the median microseconds of a
+call with its wait.
+"""
+
+import argparse
+import copy
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import trtsafe
+
+import numpy as np
+import torch
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+NAMES = {
+    "minilm": "sentence-transformers/all-MiniLM-L6-v2",
+    "vit": "vit_small_patch16_224.augreg_in21k_ft_in1k",
+    "resnet50": "resnet50.a1_in1k",
+}
+CALLS = [f"{name}:{batch}" for name in NAMES for batch in (1, 32)]
+
+
+def pretrained(name):
+    if name == "minilm":
+        import transformers
+
+        return transformers.AutoModel.from_pretrained(NAMES[name]).eval().to(DEVICE)
+    import timm
+
+    return timm.create_model(NAMES[name], pretrained=True).eval().to(DEVICE)
+
+
+def tokens(dice, batch, length):
+    mask = np.arange(length) < dice.integers(length // 2, length, (batch, 1))
+    values = {"input_ids": dice.integers(1000, 30000, (batch, length)) * mask, "attention_mask": mask.astype("int64")}
+    return {name: torch.tensor(value, device=DEVICE) for name, value in values.items()}
+
+
+def inputs(name, batch, seed):
+    dice = np.random.default_rng(seed)
+    if name == "minilm":
+        return tokens(dice, batch, 128)
+    coarse = torch.tensor(dice.standard_normal((batch, 3, 14, 14), np.float32), device=DEVICE)
+    return {"x": torch.nn.functional.interpolate(coarse, 224, mode="bilinear")}
+
+
+def seconds_of(call):
+    start = time.perf_counter()
+    call()
+    torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def median_microseconds(call, seconds=1.0):
+    """After a warm-up of half as long."""
+    for duration in (seconds / 2, seconds):
+        times, end = [], time.perf_counter() + duration
+        while time.perf_counter() < end or len(times) < 20:
+            times.append(seconds_of(call))
+    return round(statistics.median(times) * 1e6, 1)
+
+
+def error(got, expected):
+    got, expected = (each if torch.is_tensor(each) else each[0] for each in (got, expected))
+    return float(f"{(got.float() - expected).norm() / expected.norm():.2g}")
+
+
+def until_an_engine_serves(fast, arguments):
+    served = trtsafe.report(fast).engine_calls
+    for _ in range(100):
+        fast(**arguments)
+        if trtsafe.report(fast).engine_calls > served:
+            return
+    raise RuntimeError(trtsafe.report(fast))
+
+
+def ours(name, batch, wait):
+    model, arguments, unseen = pretrained(name), inputs(name, batch, 0), inputs(name, batch, 1)
+    is_timed, start = wait(), time.perf_counter()
+    fast = trtsafe.compile(model, precision="fp16", progress=False)
+    seconds_of(lambda: until_an_engine_serves(fast, arguments))
+    engine, figures = trtsafe.engines(fast)[""], {"first result, s": round(time.perf_counter() - start, 2)}
+    figures.update(error=error(fast(**unseen), model(**unseen)), kept_fp32=len(engine.check.kept_fp32))
+    if is_timed:
+        figures["us"] = median_microseconds(lambda: fast(**unseen))
+        figures["us, its engine alone"] = median_microseconds(lambda: engine(unseen), 0.3)
+    return {**figures, "precision": engine.signature.precision, "calls in torch": trtsafe.report(fast).torch_calls}
+
+
+def peer(name, batch, wait):
+    model = pretrained(name).half()
+    arguments = {key: each.half() if each.is_floating_point() else each for key, each in inputs(name, batch, 1).items()}
+    is_timed, compiled = wait(), torch.compile(model, mode="reduce-overhead", dynamic=False)
+    figures = {"first result, s": round(seconds_of(lambda: compiled(**arguments)), 2), "torch": torch.__version__}
+    if is_timed:
+        figures["us"] = median_microseconds(lambda: compiled(**arguments))
+        figures["us, eager"] = median_microseconds(lambda: model(**arguments), 0.2)
+    return figures
+
+
+def shapes(name, _, wait):
+    """1,500 batches of some 500 shapes through a freshly loaded engine, and the same again after ten more rounds."""
+    model, dice = pretrained(name), np.random.default_rng(0)
+    sizes = zip(dice.choice([1, 2, 4, 8, 16, 32], 1500), dice.triangular(8, 32, 128, 1500).astype(int))
+    batches = [tokens(dice, *size) for size in sizes]
+    ranges = {"*": ((1, 1), (8, 64), (32, 128))}
+    plan = trtsafe.build(model, batches[0], precision="fp16", shapes=ranges, progress=False).plan
+    figures = {"shapes": len({batch["input_ids"].shape for batch in batches})}
+
+    def milliseconds(engine):
+        times = [seconds_of(lambda batch=batch: engine(batch)) * 1e3 for batch in batches]
+        return [round(float(each), 2) for each in (np.mean(times), np.percentile(times, 99), max(times))]
+
+    for graphs in (False, False, True) if wait() else ():  # the very first round loads the kernels
+        with trtsafe.load(plan, graphs=graphs) as engine:
+            figures[f"graphs={graphs}: mean, 99th percentile and worst, ms"] = milliseconds(engine)
+    return figures
+
+
+def weights(name, batch, wait):
+    """Seconds until an engine serves each of four sets of weights, with an empty cache."""
+    model, arguments, figures = pretrained(name), inputs(name, batch, 0), {"s": [], "us": [], "error": []}
+    if wait():
+        with tempfile.TemporaryDirectory() as os.environ["TRTSAFE_CACHE"]:
+            tuned, fast = copy.deepcopy(model), trtsafe.compile(model, precision="fp16", progress=False)
+            for _ in range(4):
+                figures["s"].append(round(seconds_of(lambda: until_an_engine_serves(fast, arguments)), 1))
+                figures["error"].append(error(fast(**arguments), tuned(**arguments)))
+                figures["us"].append(median_microseconds(lambda: fast(**arguments), 0.3))
+                for weight in tuned.parameters():
+                    weight.mul_(1 + 0.05 * torch.randn_like(weight))
+                fast.load_state_dict(tuned.state_dict())
+    return figures
+
+
+def work(entry, is_timed):
+    def wait():
+        if is_timed:
+            print("ready", flush=True)
+            input()
+        return is_timed
+
+    kind, name, batch = entry.split(":")
+    with torch.no_grad():
+        figures = {"trtsafe": ours, "torch.compile": peer, "shapes": shapes, "weights": weights}[kind](
+            name, int(batch), wait
+        )
+    print(entry, json.dumps(figures), flush=True)
+
+
+def main():
+    entries = [f"{kind}:{call}" for call in CALLS for kind in ("trtsafe", "torch.compile")]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("entries", nargs="*", default=[*entries, "shapes:minilm:0", "weights:minilm:1"])
+    parser.add_argument("--peer-python", default=sys.executable, help="the Python for torch.compile")
+    parser.add_argument("--jobs", type=int, default=1, help="how many fill the caches at once; 0 if they are full")
+    parser.add_argument("--worker", choices=("cold", "timed"), help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.worker:
+        return work(options.entries[0], options.worker == "timed")
+
+    def command(entry, stage):
+        python = options.peer_python if entry.startswith("torch.compile") else sys.executable
+        return [python, __file__, entry, "--worker", stage]
+
+    print(torch.cuda.get_device_name(), trtsafe.status().versions(), flush=True)
+    with ThreadPoolExecutor(options.jobs or 1) as pool:
+        list(pool.map(subprocess.run, (command(entry, "cold") for entry in options.entries if options.jobs)))
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    workers = [subprocess.Popen(command(entry, "timed"), **pipes) for entry in options.entries]
+    ready = [worker for worker in workers if "ready\n" in iter(worker.stdout.readline, "")]
+    print("From the caches:", flush=True)
+    for worker in ready:
+        print(worker.communicate("\n")[0], end="", flush=True)
+    return any(worker.wait() for worker in workers)
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,75 @@
+"""A capture must pay. The simulated GPU's clock has the costs that a text encoder has on an H100."""
+
+import random
+
+import trtsafe
+
+import numpy as np
+import pytest
+from simulation import WIDTH, plan
+
+ROWS = range(1, 65)
+
+
+@pytest.fixture
+def gpu(simulated, monkeypatch):
+    with simulated() as gpu:
+        gpu.context_seconds, gpu.launch_seconds = 0.12, 0.0004
+        monkeypatch.setattr("trtsafe.runtime.cuda_graphs._MISSES_PER_SWEEP", 1024)
+        yield gpu
+
+
+def call(gpu, engine, rows, work=0.0006):
+    engine(gpu.empty((rows, WIDTH)))
+    gpu.drain()
+    gpu.seconds += work
+
+
+def captured(engine):
+    return {graph.key[0].shapes[0][0] for graph in engine.open().graphs()}
+
+
+def test_shapes_that_vary_cost_no_more_than_without_graphs(gpu):
+    seconds = {}
+    for graphs in (False, True):
+        dice, start = random.Random(0), gpu.seconds
+        with trtsafe.load(plan(), graphs=graphs) as engine:
+            for _ in range(1500):
+                call(gpu, engine, dice.choice(ROWS))
+        seconds[graphs] = gpu.seconds - start
+    assert seconds[True] == pytest.approx(seconds[False])
+
+
+def test_batches_that_are_sorted_by_length_get_no_graph_for_each_burst(gpu):
+    with trtsafe.load(plan()) as engine:
+        for rows in (rows for rows in ROWS for _ in range(20)):
+            call(gpu, engine, rows)
+        assert captured(engine) == {1}
+
+
+@pytest.mark.parametrize("make", [np.ones, None])
+def test_a_program_with_one_shape_gets_its_graph_at_the_second_call(gpu, make):
+    with trtsafe.load(plan()) as engine:
+        for count in (0, 1):
+            engine(make((2, WIDTH), np.float32)) if make else call(gpu, engine, 2)
+            assert len(engine.open().graphs()) == count
+
+
+@pytest.mark.parametrize(("hot", "work"), [([7], 0.0006), ([7], 0.02), ([7, 30], 0.0006)])
+def test_a_hot_shape_gets_its_graph_within_a_second(gpu, hot, work):
+    with trtsafe.load(plan()) as engine:
+        for rows in ROWS:
+            call(gpu, engine, rows)
+        end = gpu.seconds + 1
+        while gpu.seconds < end:
+            for rows in hot:
+                call(gpu, engine, rows, work)
+        assert captured(engine) == set(hot)
+
+
+def test_a_shape_among_many_earns_its_graph_in_time(gpu):
+    dice = random.Random(0)
+    with trtsafe.load(plan()) as engine:
+        for step in range(4000):
+            call(gpu, engine, dice.choice(ROWS) if step % 10 else 7)
+        assert captured(engine) == {7}

@@ -1,0 +1,156 @@
+"""One graph for TensorRT, and its plan: from the cache, by a refit, or from the builder."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack, nullcontext, suppress
+from dataclasses import replace
+from typing import AbstractSet, Sequence
+
+from ..errors import BuildError, EngineError
+from ..runtime import api
+from ..runtime.engine import Engine, device_index
+from . import cache, precision, refit
+from . import compile as compiler
+from .blueprint import Blueprint
+from .check.driver import Run, Verdict, check
+from .check.inputs import Case
+from .onnx import typed
+from .onnx.source import Source
+from .runners import CannotRun, engine_runner, graph_runner
+
+
+class Unbuildable(BuildError):
+    """TensorRT refuses a graph that we have converted to fp16 or bf16."""
+
+
+class Attempt:
+    """The graph and the plan for one set of `repaired` nodes in fp32. Each is made only when it is asked for.
+
+    A probe is built quickly, only to learn something from it.
+    """
+
+    def __init__(self, blueprint: Blueprint, repaired: AbstractSet[str], is_a_probe: bool = False) -> None:
+        self.blueprint, self.repaired, self.kept = blueprint, set(repaired), blueprint.wanted | repaired
+        self._settings, self._is_a_probe = blueprint.settings, is_a_probe
+        if is_a_probe and hasattr(api.tensorrt().IBuilderConfig, "builder_optimization_level"):
+            self._settings = replace(self._settings, optimization_level=0)
+        terms = repr((blueprint.key, sorted(self.kept), is_a_probe, len(blueprint.source.outputs))).encode()
+        self._name = blueprint.key and cache.key(None, [terms]) + ".plan"
+        self._plan = cache.read(self._name) if self._name else None
+        self._graph: Source | None = None
+        self.is_cached = self._plan is not None
+        self._is_for_refitting = False
+
+    def graph(self) -> Source:
+        """What TensorRT gets. For a strongly typed network, the precision is in it."""
+        blueprint, wanted = self.blueprint, str(self._settings.precision)
+        if self._graph is None and not precision.needs_conversion(blueprint.source, self._settings):
+            self._graph = blueprint.source
+        elif self._graph is None and wanted == "int8":
+            entropy = self._settings.calibration_method in ("entropy", "entropy2")
+            self._graph = typed.quantized(blueprint.source, self.kept, blueprint.batches, entropy, blueprint.folder)
+        elif self._graph is None:
+            compiler.learn_missing_types(blueprint.source)
+            self._graph = typed.narrowed(blueprint.source, wanted, self.kept, blueprint.folder)
+        return self._graph
+
+    def plan(self) -> bytes:
+        if self._plan is None:
+            with cache.building(self._name) if self._name else nullcontext():  # another process may be at it
+                cached = cache.read(self._name) if self._name else None
+                self._plan = cached or self._by_precedent() or self._stored(self._compiled())
+        return self._plan
+
+    def engine(self, graphs: bool = True) -> Engine:
+        settings = self._settings
+        return Engine(
+            self.plan(),
+            device=device_index(self.blueprint.job.device or 0),
+            plugins=settings.plugins,
+            allow_host_code=settings.version_compatible or (settings.hook is not None and not settings.hook_key),
+            graphs=graphs,
+            name=f"The engine for {self.blueprint.source.label}",
+        )
+
+    def verdict(self, cases: Sequence[Case]) -> Verdict:
+        """Checks it. Refitting is not always faithful, so where that fails, an ordinary plan is built and checked."""
+        verdict = self._check(cases)
+        if self._is_for_refitting and not (verdict.errors and all(fault.case.is_made_up for fault in verdict.faults)):
+            self._plan, self._is_for_refitting = self._stored(self._compiled()), False
+            return self._check(cases)
+        if self._is_for_refitting:
+            self._stored(self.plan())
+        return verdict
+
+    def runner(self, stack: ExitStack) -> Run:
+        """Runs the engine, or without a GPU the graph that TensorRT gets. `stack` closes it."""
+        source = self.blueprint.source
+        if not self.blueprint.gpu:
+            return graph_runner(self.graph())
+        engine = stack.enter_context(self.engine(graphs=False))
+        try:
+            engine.open()
+        except EngineError:
+            if not self.is_cached:
+                raise
+            self._plan, self.is_cached = self._stored(self._compiled()), False
+            return self.runner(stack)
+        return engine_runner(engine, [spec.name for spec in source.inputs], [spec.name for spec in source.outputs])
+
+    def _check(self, cases: Sequence[Case]) -> Verdict:
+        blueprint, names = self.blueprint, [spec.name for spec in self.blueprint.source.outputs]
+        with ExitStack() as stack:
+            try:
+                run = self.runner(stack)
+            except EngineError as error:
+                if not blueprint.examples:  # it may be meant for another runtime
+                    return Verdict({}, [], [str(error)])
+                raise BuildError(f"{error}\nTo build for another GPU than this one, pass check=False.") from error
+            try:
+                return check(run, stack.enter_context(blueprint.original.running()), cases, names, blueprint.rule)
+            except EngineError as error:
+                raise BuildError(f"The engine for {blueprint.source.label} does not run. {error}") from error
+            except CannotRun as error:
+                return Verdict({}, [], [f"Its graph cannot run outside TensorRT: {error}"])
+
+    def _by_precedent(self) -> bytes | None:
+        """A plan for a graph that has come before with other weights: a refitted one, or else one that can be."""
+        blueprint, name = self.blueprint, self._name
+        is_ordinary = blueprint.rule.precision != "int8" and not self._settings.version_compatible
+        if not (name and blueprint.gpu and blueprint.job.check and is_ordinary) or self._is_a_probe:
+            return None
+        key = blueprint.key_for_any_weights(self.graph(), self.kept)
+        precedent, plan = refit.Precedent.read(key), None
+        if precedent is None or (precedent.plan == name and not precedent.digests):
+            refit.Precedent.write(key, name, None)
+        elif precedent.digests and (earlier := cache.read(precedent.plan)):
+            plan = refit.refitted(earlier, precedent.digests, self.graph(), blueprint.gpu)
+        else:
+            with suppress(BuildError):
+                plan = self._compiled(refittable=True)
+                refit.Precedent.write(key, name, self.graph())
+        self._is_for_refitting = plan is not None
+        return plan
+
+    def _compiled(self, refittable: bool = False) -> bytes:
+        blueprint, graph, job = self.blueprint, self.graph(), self.blueprint.job
+        request = compiler.Request(
+            self._settings,
+            blueprint.profiles,
+            blueprint.examples,
+            blueprint.batches if graph is blueprint.source else (),
+            self.kept,
+            blueprint.rule.precision,
+            refittable,
+        )
+        try:
+            return compiler.compile_plan(graph, request, blueprint.gpu, job.cache, job.progress)
+        except BuildError as error:
+            if graph is blueprint.source or self._settings.precision == "int8":
+                raise
+            raise Unbuildable(str(error)) from error
+
+    def _stored(self, plan: bytes) -> bytes:
+        if self._name:
+            cache.write(self._name, plan)
+        return plan

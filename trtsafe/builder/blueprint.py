@@ -1,0 +1,87 @@
+"""The facts of one build, which all attempts at its plan share."""
+
+from __future__ import annotations
+
+from itertools import chain
+from typing import Collection, Iterable, Sequence
+
+from ..errors import BuildError, EngineError
+from ..runtime import driver
+from ..runtime.engine import device_index
+from ..runtime.signature import Profile, TensorSpec
+from . import cache, calibration, precision
+from .check.rule import Rule
+from .job import Job, Original
+from .onnx import rewrite
+from .onnx.skeleton import skeleton
+from .onnx.source import Source
+
+
+class Blueprint:
+    """Making one refuses options that do not suit the graph, and rewrites that for TensorRT.
+
+    Attributes:
+        folder: For temporary files.
+        gpu: None where TensorRT-RTX builds without one.
+        specs: The inputs. A shape tensor is `on_host`.
+        batches: The calibration data.
+        wanted: The nodes that stay in fp32 in any attempt.
+        key: Names this graph, with its weights and options, in the cache. None if it is not to be cached.
+    """
+
+    def __init__(self, job: Job, source: Source, profiles: Sequence[Profile], original: Original, folder: str) -> None:
+        self.job, self.settings, self.source = job, job.settings, source
+        self.profiles, self.original, self.folder = profiles, original, folder
+        try:
+            self.gpu = driver.device(device_index(job.device or 0)) if driver.has_gpu() else None
+        except EngineError as error:
+            raise BuildError(str(error)) from error
+        precision.check(source, self.settings, job.calibration is not None, self.gpu)
+        self.specs = [spec._replace(on_host=_has_range_of_values(spec, profiles)) for spec in source.inputs]
+        self.examples = {spec.name: array for spec, array in zip(self.specs, next(iter(original.batches), ()))}
+        self.batches = self._calibration_batches()
+        self.rule = Rule(precision.loosest(source, self.settings), job.tolerance)
+        rewrite.rewrite(source)
+        self.wanted = precision.wanted_in_fp32(source, self.settings)
+        self.key = self._key([source.data], source.external_files) if self._can_be_cached() else None
+
+    def key_for_any_weights(self, graph: Source, kept: Collection[str]) -> str:
+        """Names a graph with its options and its nodes in fp32, whatever its weights and the names within it."""
+        return self._key([skeleton(graph), repr(graph.places_of(kept)).encode()])
+
+    def _can_be_cached(self) -> bool:
+        """Whether all that shapes the plan can be hashed. A hook cannot, nor a plugin that we did not load."""
+        settings = self.settings
+        if not self.job.cache or (settings.hook and settings.hook_key is None):
+            return False
+        cache.limit()  # a wrong setting must show now, not after the build
+        return bool(settings.plugins) or not self.source.has_custom_operators()
+
+    def _key(self, graph: Iterable[bytes], files: Iterable[str] = ()) -> str:
+        # An example stands in for a missing range: its shape, or for what may be a shape tensor its values.
+        stand_ins = [
+            (tuple(example.shape), example.tolist() if example.ndim < 2 and "int" in spec.dtype else None)
+            for spec, example in zip(self.specs, self.examples.values())
+            if not all(spec.name in profile for profile in self.profiles)
+        ]
+        options = repr((self.settings, self.profiles, stand_ins)).encode()
+        arrays = (array.tobytes() for batch in self.batches for array in batch)
+        return cache.key(self.gpu, chain([options], graph, arrays), (*files, *self.settings.plugins))
+
+    def _calibration_batches(self) -> list[calibration.Batch]:
+        if self.job.calibration is None:
+            return []
+        wanted, profile = [], self.profiles[0]
+        for spec in self.specs:
+            shape = tuple(self.examples[spec.name].shape) if spec.name in self.examples else spec.shape
+            wanted.append(profile[spec.name][1] if spec.name in profile and -1 in spec.shape else shape)
+            if -1 in wanted[-1]:
+                raise BuildError(
+                    f"Input {spec.name!r} of {self.source.label} is dynamic, and shapes= gives it no range."
+                )
+        return calibration.collect(self.job.calibration, self.specs, wanted)
+
+
+def _has_range_of_values(spec: TensorSpec, profiles: Sequence[Profile]) -> bool:
+    is_small = spec.dtype in ("int32", "int64") and len(spec.shape) < 2 and -1 not in spec.shape
+    return is_small and any(bound != spec.shape for profile in profiles for bound in profile.get(spec.name, ()))

@@ -1,0 +1,37 @@
+"""Tells a graph's weights from the rest of it, so that it is recognised when it comes with others."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from . import graphs
+from .source import ONNX_TYPES, Source
+
+_FLOATS = {ONNX_TYPES[name] for name in ("float32", "float16", "bfloat16")}
+
+
+def weights(source: Source) -> dict[str, Any]:
+    """The float constants by name. Graphs with the same skeleton have them in the same order."""
+    return {
+        name: tensor for name, tensor in graphs.constants(source.model.graph).items() if tensor.data_type in _FLOATS
+    }
+
+
+def skeleton(source: Source) -> bytes:
+    """Describes the graph, but for the values of its weights and the names within it, which an adapter changes."""
+    model, known = source.model, graphs.constants(source.model.graph)
+    ends = (*model.graph.input, *model.graph.output)
+    numbers: dict[str, object] = {"": "", **{value.name: value.name for value in ends}}
+
+    def number(name: str) -> object:
+        return numbers.setdefault(name, len(numbers))
+
+    lines: list[object] = [part.SerializeToString() for part in (*model.opset_import, *model.functions, *ends)]
+    for name, tensor in known.items():
+        values = None if tensor.data_type in _FLOATS else source.digest(tensor)
+        lines.append((number(name), tensor.data_type, list(tensor.dims), values))
+    for node in model.graph.node:
+        attributes = [] if node.output[0] in known else [item.SerializeToString() for item in node.attribute]
+        lines.append((node.domain, node.op_type, attributes, [*map(number, graphs.reads(node))]))
+        lines.append([*map(number, node.output)])
+    return repr(lines).encode()

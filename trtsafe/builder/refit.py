@@ -1,0 +1,65 @@
+"""Makes a plan for new weights from the cached one of the same graph, which takes seconds where a build takes minutes.
+
+A plan that can be refitted is slower. So the first for a graph is an ordinary one, and only the second can be.
+"""
+
+from __future__ import annotations
+
+import json
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..errors import EngineError
+from ..runtime import api, driver, plans
+from . import cache
+from .onnx.skeleton import weights
+from .onnx.source import Source
+
+
+class Precedent(NamedTuple):
+    """The cache's note of an earlier plan for a graph."""
+
+    plan: str  # its name in the cache
+    digests: dict[str, str] | None  # of its weights, by name. None if it cannot be refitted
+
+    @classmethod
+    def read(cls, key: str) -> Precedent | None:
+        content = cache.read(f"{key}.refit")
+        return cls(*json.loads(content)) if content else None
+
+    @classmethod
+    def write(cls, key: str, plan: str, refittable: Source | None) -> None:
+        """`refittable` is the plan's graph, if it was built for refitting."""
+        digests = refittable and {name: refittable.digest(tensor) for name, tensor in weights(refittable).items()}
+        cache.write(f"{key}.refit", json.dumps([plan, digests]).encode())
+
+
+def refitted(plan: bytes, digests: dict[str, str], graph: Source, device: driver.Device) -> bytes | None:
+    """The plan with the graph's weights. None if TensorRT has built in one that differs, or refuses them."""
+    tensors = dict(zip(digests, weights(graph).values()))  # by their names in the plan
+    with device, api.Listening():
+        runtime = api.create_runtime(allow_host_code=False)
+        try:
+            engine = plans.deserialize(runtime, plan, graph.label, device)
+        except EngineError:
+            return None
+        if not engine.refittable:  # that plan failed its check, and an ordinary one took its place
+            return None
+        refitter = api.tensorrt().Refitter(engine, api.logger())
+        offered = set(refitter.get_all_weights())
+        if any(graph.digest(tensor) != digests[name] for name, tensor in tensors.items() if name not in offered):
+            return None
+        arrays = {name: np.ascontiguousarray(graph.array(tensors[name])) for name in offered & tensors.keys()}
+        is_set = all(refitter.set_named_weights(name, _as_weights(array)) for name, array in arrays.items())
+        if not (is_set and refitter.refit_cuda_engine()):
+            return None
+        return bytes(engine.serialize())
+
+
+def _as_weights(array: Any) -> Any:
+    """TensorRT knows no NumPy type for bf16, so that goes by its address."""
+    trt = api.tensorrt()
+    if array.dtype.name == "bfloat16":
+        return trt.Weights(trt.DataType.BF16, array.ctypes.data, array.size)
+    return trt.Weights(array)

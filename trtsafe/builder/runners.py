@@ -1,0 +1,46 @@
+"""An engine or a graph as a function of arrays, for the check."""
+
+from __future__ import annotations
+
+from typing import Any, Sequence
+
+from ..errors import InputError
+from ..runtime.engine import Engine
+from ..runtime.results import unpack
+from .check.driver import Run
+from .onnx.evaluate import Evaluator
+from .onnx.source import Source
+
+
+class CannotRun(Exception):
+    """A graph does not run on the CPU at all, as with a plugin's operator."""
+
+
+def graph_runner(graph: Source) -> Run:
+    """Runs a graph on the CPU. Once it has run, a failure is put down to the inputs."""
+    evaluator, has_run = Evaluator(graph), False
+
+    def run(arrays: Sequence[Any]) -> Sequence[Any]:
+        nonlocal has_run
+        try:
+            results = evaluator(arrays)
+        except Exception as error:
+            kind = InputError if has_run else CannotRun
+            raise kind(str(error).rpartition("Status Message:")[2].strip()[:300]) from error
+        has_run = True
+        return results
+
+    return run
+
+
+def engine_runner(engine: Engine, input_names: Sequence[str], output_names: Sequence[str]) -> Run:
+    """Calls an engine with a source's arrays, and orders its results as the source's: by name, where names agree."""
+    takes, gives = [spec.name for spec in engine.inputs], [spec.name for spec in engine.outputs]
+
+    def run(arrays: Sequence[Any]) -> list[Any]:
+        results = unpack(engine(dict(zip(input_names, arrays))) if set(takes) == set(input_names) else engine(*arrays))
+        if len(gives) == len(output_names) and set(gives) != set(output_names):
+            return results
+        return list(map(dict(zip(gives, results)).get, output_names))
+
+    return run

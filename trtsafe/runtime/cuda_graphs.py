@@ -1,0 +1,98 @@
+"""When to capture a CUDA graph, and which to give up. Pure policy: it never touches the GPU."""
+
+from __future__ import annotations
+
+import math
+import time
+from typing import Any, Collection, Tuple
+
+from .layout import Layout
+
+now = time.perf_counter
+MOST_GRAPHS = 32  # in each lane
+MOST_IN_PLACE = 16  # of those, on the caller's own addresses
+_SIGHTINGS_STAGED, _SIGHTINGS_IN_PLACE = 2, 4
+_MISSES_PER_SWEEP = 1024
+_MISSES_PER_RETRY = 256
+_HOT_CALLS, _HOT_SECONDS = 16, 0.5  # in a row, at one shape
+# What runs, and where: the pinned block that it copies from and to, or 0; and the caller's own addresses for the last
+# of its tensors. The others lie in the lane's staging memory.
+Key = Tuple[Layout, int, Tuple[int, ...]]
+
+
+class Graph:
+    """A captured call. TensorRT leaves a graph undefined once its context changes, so each one holds its context."""
+
+    __slots__ = ("context", "handle", "key", "used")
+
+    def __init__(self, handle: int, context: Any, key: Key) -> None:
+        self.handle, self.context, self.key, self.used = handle, context, key, True
+
+    @property
+    def in_place(self) -> bool:
+        return bool(self.key[2])
+
+
+class Policy:
+    """A call gets a graph once one would have saved as much time as a capture takes. Only an idle graph gives way.
+
+    Attributes:
+        capture_seconds: What the latest capture took. Before the first, what it took to set up a context.
+    """
+
+    def __init__(self) -> None:
+        self.capture_seconds = 0.0
+        self._sightings: dict[Key, int] = {}
+        self._savings: dict[Key, float] = {}  # the least time that the host has spent on each without a graph
+        self._streak: tuple[Layout | None, int, float] = None, 0, 0.0  # a shape, and from which miss and time on
+        self._misses = self._not_before = self._failures = self._swept_at = 0
+
+    def wants(self, key: Key, graphs: Collection[Graph], is_only_shape: bool) -> bool:
+        """Counts a call that found no graph, and tells whether to capture it."""
+        self._misses += 1
+        in_place = bool(key[2])
+        seen = self._sightings[key] = self._sightings.get(key, 0) + 1
+        is_hot = is_only_shape or (not in_place and self._is_on_a_streak(key[0]))
+        pays = is_hot or seen * self._savings.get(key, 0) >= self.capture_seconds
+        recurs = seen >= (_SIGHTINGS_IN_PLACE if in_place else _SIGHTINGS_STAGED)
+        return pays and recurs and self._misses >= self._not_before and _has_room(graphs, in_place)
+
+    def _is_on_a_streak(self, layout: Layout) -> bool:
+        if layout is not self._streak[0]:
+            self._streak = layout, self._misses, now()
+        return self._misses - self._streak[1] >= _HOT_CALLS and now() - self._streak[2] >= _HOT_SECONDS
+
+    def spent(self, key: Key, seconds: float) -> None:
+        """Notes the host's time for a call without a graph. The very first has the context's lazy set-up in it."""
+        if not self._savings:
+            self.capture_seconds += seconds
+        self._savings[key] = min(seconds, self._savings.get(key, math.inf))
+
+    def captured(self, key: Key, seconds: float) -> None:
+        self.capture_seconds, self._sightings[key] = seconds, 0
+
+    def idle(self, graphs: Collection[Graph]) -> list[Graph]:
+        """Now and then, where room is short, the graphs that have not run since the last time."""
+        if self._misses - self._swept_at < _MISSES_PER_SWEEP:
+            return []
+        self._swept_at = self._misses
+        # Shapes are few, and may earn a graph slowly. Addresses come and go.
+        self._sightings = {key: seen for key, seen in self._sightings.items() if not key[2] or seen > _HOT_CALLS}
+        if len(self._savings) > 8 * _MISSES_PER_SWEEP:
+            self._sightings, self._savings = {}, dict([self._savings.popitem()])
+        unused = [] if _has_room(graphs, in_place=True) else [graph for graph in graphs if not graph.used]
+        for graph in graphs:
+            graph.used = False
+        return unused
+
+    def postpone(self) -> None:
+        self._not_before = self._misses + _MISSES_PER_RETRY
+
+    def failed(self) -> None:
+        """Pauses captures. Once may be bad luck, but loops and some plugins fail every time, so the pauses double."""
+        self._not_before = self._misses + (_MISSES_PER_RETRY << self._failures if self._failures else 0)
+        self._failures += 1
+
+
+def _has_room(graphs: Collection[Graph], in_place: bool) -> bool:
+    return len(graphs) < MOST_GRAPHS and not (in_place and sum(graph.in_place for graph in graphs) >= MOST_IN_PLACE)
