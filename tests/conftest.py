@@ -15,6 +15,15 @@ def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail a test that skips for anything but a missing GPU")
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """With a GPU, all run in one process, as some tests need it to themselves."""
+    if trtsafe.has_gpu():
+        return 0
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    return min(os.cpu_count(), 8)
+
+
 def pytest_collection_modifyitems(items):
     on_gpu = [item for item in items if item.get_closest_marker("gpu")]
     if on_gpu and not trtsafe.has_gpu():

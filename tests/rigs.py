@@ -6,9 +6,11 @@ import shutil
 import subprocess
 import sys
 import time
+from functools import lru_cache
 from pathlib import Path
 
 import platformdirs
+from filelock import FileLock
 
 HOME = Path(os.environ.get("TRTSAFE_TEST_RIGS") or platformdirs.user_cache_dir("trtsafe-tests"))
 ON_WINDOWS = sys.platform == "win32"
@@ -23,6 +25,8 @@ WHEELS = {
     ),
     "windows-torch": (*_WINDOWS, "torch==2.9.1"),
     "windows-rtx": (*_WINDOWS, "tensorrt-rtx-cu12-libs==1.7.1.116", "tensorrt-rtx-cu12-bindings==1.7.1.116"),
+    "windows-onnx": (*_WINDOWS, "onnx==1.17.0", "protobuf", "tqdm", "colorama"),
+    "windows-pyqt5": (*_WINDOWS, "PyQt5==5.15.11", "PyQt5-Qt5==5.15.2", "PyQt5-sip"),
     "windows-lean-libs": (*_WINDOWS, _LEAN.format("libs", "10.16.1.11")),
     "windows-lean-bindings": (*_WINDOWS, _LEAN.format("bindings", "10.16.1.11")),
     "windows-cublas-11.10": (*_WINDOWS, "nvidia-cublas-cu11==11.10.3.66"),
@@ -38,13 +42,20 @@ WHEELS = {
 }
 
 
+def _alone(name):
+    """A lock, as the tests run in several processes."""
+    HOME.mkdir(parents=True, exist_ok=True)
+    return FileLock(HOME / f"{name}.lock")
+
+
 def _once(name, command):
     folder = HOME / name
-    if not (folder / ".ready").exists():
-        shutil.rmtree(folder, ignore_errors=True)
-        done = subprocess.run([part.format(folder=folder) for part in command], capture_output=True, text=True)
-        assert done.returncode == 0, done.stdout + done.stderr
-        (folder / ".ready").touch()
+    with _alone(name):
+        if not (folder / ".ready").exists():
+            shutil.rmtree(folder, ignore_errors=True)
+            done = subprocess.run([part.format(folder=folder) for part in command], capture_output=True, text=True)
+            assert done.returncode == 0, done.stdout + done.stderr
+            (folder / ".ready").touch()
     return folder
 
 
@@ -79,7 +90,25 @@ def windows_home():
     return _once("python", (*create, "python=3.11"))
 
 
-def windows_python(arguments, env, cwd, search_path=()):
+@lru_cache(maxsize=None)
+def _wine_kept_running():
+    """Wine's server ends with its last program, and takes down one that starts just then, with status 1 and no word.
+
+    So one program stays, until this process closes its input.
+    """
+    command = [wine(), str(windows_home() / "python.exe"), "-S", "-c", "print(flush=True); open(0).read()"]
+    env = {**os.environ, "WINEPREFIX": str(HOME / "prefix"), "WINEDEBUG": "-all"}
+    with _alone("prefix"):
+        for _ in range(5):
+            keeper = subprocess.Popen(
+                command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+            )
+            if keeper.stdout.readline():
+                return keeper
+    raise RuntimeError(f"Wine does not start: status {keeper.wait()}")
+
+
+def windows_python(arguments, env, cwd, search_path=(), home=None):
     """Runs Windows Python. Wine only logs a missing symbol, so that log line becomes WinError 127 here."""
     search = ";".join(map(str, search_path))
     env = {**env, "PYTHONUTF8": "1"}
@@ -88,7 +117,8 @@ def windows_python(arguments, env, cwd, search_path=()):
         return subprocess.run(
             [sys.executable, "-S", *arguments], env=env, cwd=cwd, capture_output=True, encoding="utf-8"
         )
-    command = [wine(), str(windows_home() / "python.exe"), "-S", *arguments]
+    _wine_kept_running()
+    command = [wine(), str((home or windows_home()) / "python.exe"), "-S", *arguments]
     env.update(WINEPREFIX=str(HOME / "prefix"), WINEDEBUG="-all,warn+module", WINEPATH=search)
     env.update(KMP_AFFINITY="disabled", LC_ALL="C.UTF-8")
     for _ in range(3):  # Linux places Wine's heap at random, now and then on an address that Wine needs to start
@@ -96,8 +126,8 @@ def windows_python(arguments, env, cwd, search_path=()):
         if "wine: failed to map the shared user data" not in stderr:
             break
     lines = [line for line in stderr.splitlines() if ":module:" not in line and not line.startswith("wine: ")]
-    if status and not lines:
-        lines = [line for line in stderr.splitlines() if line.startswith("wine: ")]
+    if status:  # pytest shows it if the test fails
+        print(f"Wine ended with status {status}. The end of its log:", *stderr.splitlines()[-40:], sep="\n")
     for symbol in re.findall(r"No implementation for ((?:cu|nv)\S+)", stderr, re.IGNORECASE)[:3]:
         status, lines = status or 127, [*lines, f"WinError 127: {symbol}"]
     return subprocess.CompletedProcess(arguments, status, stdout, "\n".join(lines))

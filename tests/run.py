@@ -1,4 +1,4 @@
-"""Installs what the tests need into `.venv`, and runs them. Arguments go to pytest."""
+"""Installs what the tests need into `.venv`, and runs them on all cores. Arguments go to pytest."""
 
 import sys
 from pathlib import Path
@@ -7,4 +7,4 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "examples"))
 import bootstrap
 
 bootstrap.install("--requirement", "tests/requirements.txt")
-bootstrap.run("-m", "pytest", *sys.argv[1:])
+bootstrap.run("-m", "pytest", "--numprocesses=auto", "--dist=worksteal", *sys.argv[1:])

@@ -60,7 +60,9 @@ _HOMES = {
     "wrap": "torch2trt",
 }
 FLAVOURS = ("tensorrt", "tensorrt_rtx", "tensorrt_lean", "tensorrt_dispatch")
-_WATCHED = {"torch", "pycuda", "pycuda.driver", "onnxruntime"} | {
+# On Windows these bring an old C++ runtime, which would then serve torch too.
+QT_PACKAGES = ("PyQt5", "PyQt6", "PySide2", "PySide6", "shiboken2", "shiboken6") if sys.platform == "win32" else ()
+_WATCHED = {"torch", "pycuda", "pycuda.driver", "onnxruntime", *QT_PACKAGES} | {
     flavour + part for flavour in FLAVOURS for part in ("", "_libs", "_bindings")
 }
 

@@ -1,11 +1,13 @@
 """Every call and callback of ours, held against NVIDIA's real bindings of TensorRT 10 and 11."""
 
 import ast
+import atexit
 import json
 import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from functools import lru_cache
 from pathlib import Path
 
@@ -24,7 +26,9 @@ def importable(version):
     """The bindings, beside libraries that have the names they import and nothing behind them."""
     from elftools.elf.elffile import ELFFile
 
-    folder = rigs.wheels(f"bindings-{version.strip('.*')}")
+    folder = Path(tempfile.mkdtemp(prefix="bindings-"))
+    atexit.register(shutil.rmtree, folder)
+    shutil.copytree(rigs.wheels(f"bindings-{version.strip('.*')}"), folder, dirs_exist_ok=True)
     with next(folder.glob("tensorrt_bindings/tensorrt*.so")).open("rb") as file:
         image = ELFFile(file)
         needed = [tag.needed for tag in image.get_section_by_name(".dynamic").iter_tags("DT_NEEDED")]

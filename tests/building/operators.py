@@ -1,7 +1,8 @@
 """torch's own operator samples as a differential test: an engine is built on one set of values, and run on others.
 
 `python tests/building/operators.py [PATTERN ...]` prints a verdict for each operator, and then the counts. Without a
-GPU, the graph that TensorRT got runs on the CPU in the engine's place.
+GPU, the graph that TensorRT got runs on the CPU in the engine's place. With `--precisions`, it tells instead whether
+each builds in fp16 and bf16 too.
 """
 
 import sys
@@ -131,6 +132,23 @@ def runner_for(model):
     return (lambda arrays: unpack(engine(*arrays))) if trtsafe.has_gpu() else Evaluator(graphs[0])
 
 
+def precisions_that_fail(name):
+    """Those of fp16 and bf16 in which TensorRT does not build an operator that it builds in fp32, with the reasons."""
+    info, failures = operators()[name], {}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for model in samples_of(info, torch.float32)[:1] if torch.float32 in info.supported_dtypes("cpu") else ():
+            for precision in ("fp32", "fp16", "bf16"):
+                try:
+                    trtsafe.build(model, model.examples(), precision=precision, check=False, cache=False)
+                except trtsafe.BuildError as error:
+                    if precision == "fp32":
+                        return None
+                    failures[precision] = " ".join(str(error).split())[:200]
+            return failures
+    return None
+
+
 def verdict(name, dtype=None):
     """ "right", "refused", "wrong" or "untried", with the reason. An operator is right if any sample builds."""
     info = operators()[name]
@@ -163,8 +181,13 @@ def verdict(name, dtype=None):
 
 if __name__ == "__main__":
     counts = Counter()
-    for name in (name for name in operators() if matches(name, sys.argv[1:] or ["*"])):
-        state, reason = verdict(name)
+    patterns = [argument for argument in sys.argv[1:] if argument != "--precisions"] or ["*"]
+    for name in (name for name in operators() if matches(name, patterns)):
+        if "--precisions" in sys.argv:
+            reason = precisions_that_fail(name)
+            state = "untried" if reason is None else "fails" if reason else "builds"
+        else:
+            state, reason = verdict(name)
         counts[state] += 1
         print(name, state, reason, flush=True)
     print(dict(counts))

@@ -73,6 +73,7 @@ class Lab:
         self.extra_sites = []
         self.search_path = []
         self.env = {}
+        self.home = None  # of another Python for Windows
         self.beside = [] if windows else ["-Wl,-rpath,$ORIGIN"]
 
     def file_name(self, name):
@@ -196,6 +197,16 @@ class Lab:
         self.write("site/torch/__init__.py", _TORCH)
         self.write("site/torch/version.py", f"__version__ = '{version}'")
 
+    def driver_without_a_gpu(self, rtx_site):
+        """For Windows: it has all that TensorRT-RTX imports, and each function says that there is no device."""
+        import pefile
+
+        image = pefile.PE(rtx_site / "tensorrt_rtx_libs/tensorrt_rtx_1_7.dll", fast_load=True)
+        image.parse_data_directories([1])
+        imports = next(entry.imports for entry in image.DIRECTORY_ENTRY_IMPORT if entry.dll == b"nvcuda.dll")
+        names = {"cuInit", "cuGetErrorString", *(symbol.name.decode() for symbol in imports)}
+        return self.library("driver", "nvcuda.dll", code="".join(f"int {name}() {{ return 100; }}" for name in names))
+
     def onnxruntime(self, needs, body=""):
         """`onnxruntime.session()` opens the TensorRT provider, as a real session does."""
         name = "onnxruntime_providers_tensorrt.dll" if self.windows else "libonnxruntime_providers_tensorrt.so"
@@ -211,7 +222,7 @@ class Lab:
         env = {**env, "PYTHONPATH": (";" if self.windows else ":").join(sites), **self.env}
         search = [entry if entry in ("", ".") else self.native(entry) for entry in self.search_path]
         if self.windows:
-            return rigs.windows_python(arguments, env, self.root / cwd, search)
+            return rigs.windows_python(arguments, env, self.root / cwd, search, self.home)
         env.update({"LD_LIBRARY_PATH": ":".join(search)} if search else {})
         # A virtual environment's Python would bring its own packages along.
         command = [os.path.realpath(sys.executable), *([] if "run" in arguments else ["-S"]), *arguments]

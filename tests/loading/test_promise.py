@@ -197,3 +197,13 @@ def test_a_frozen_application_stays_small_and_is_checked(linux):
     status, has_torch = json.loads(process.stdout)
     assert (has_torch, status["packages"]["tensorrt"]["version"]) == (False, "8.6.1")
     assert "is version 8.5.1, but the Python bindings are 8.6.1" in process.stderr
+
+
+@pytest.mark.parametrize(("qts", "has_torch"), [("14.99.1", True), ("14.26.1", False)])
+def test_qt_keeps_its_cpp_runtime_if_that_is_the_newer_or_there_is_no_torch(windows, qts, has_torch):
+    windows.library("site/torch/lib", "msvcp140.dll", version="14.42.1")
+    if has_torch:
+        windows.torch({}, "2.9.1")
+    windows.library("site/PyQt5/Qt5/bin", "msvcp140.dll", version=qts)
+    windows.write("site/PyQt5/__init__.py", "")
+    assert windows.loads("import PyQt5")("msvcp140.dll") == []

@@ -49,19 +49,11 @@ def test_a_zip_that_is_pinned_but_not_on_path(windows):
 
 
 def test_tensorrt_rtx_for_windows_builds_or_asks_for_a_driver(windows):
-    import pefile
-
     site = rigs.wheels("windows-rtx")
     windows.extra_sites.append(site)
     if not rigs.ON_WINDOWS:
         windows.explains("import tensorrt_rtx_bindings", "nvcuda.dll", "Install the NVIDIA driver")
-    image = pefile.PE(site / "tensorrt_rtx_libs/tensorrt_rtx_1_7.dll", fast_load=True)
-    image.parse_data_directories([1])
-    names = [
-        it.name.decode() for entry in image.DIRECTORY_ENTRY_IMPORT if entry.dll == b"nvcuda.dll" for it in entry.imports
-    ]
-    no_device = "".join(f"int {name}(void) {{ return 100; }}\n" for name in {*names, "cuInit", "cuGetErrorString"})
-    driver = windows.native(windows.library("driver", "nvcuda.dll", code=no_device))
+    driver = windows.native(windows.driver_without_a_gpu(site))
     code = "from trtsafe.cli.trial import main; main()"
     process = windows.python("-c", f"import trtsafe, ctypes; ctypes.CDLL({driver!r}); {code}")
     assert '"build an engine", "result": "ok"' in process.stdout, process.stdout + process.stderr
@@ -97,3 +89,19 @@ def test_real_tensorrt_8_with_only_cudnn_9(linux):
     linux.search_path.append("cuda")
     linux.fails_alone("import tensorrt", "libcudnn.so.8")
     linux.explains("import tensorrt", "libcudnn.so.8", "libnvinfer_plugin.so.8", "cuDNN 9 in", "Install cuDNN 8")
+
+
+def test_pyqt_before_torch(windows):
+    """As with python.org's Python, the folder of python.exe has no C++ runtime. Here torch's has the newer one."""
+    windows.home = windows.root / "python"
+    link_tree(rigs.windows_home(), windows.home)
+    link_tree(rigs.wheels("windows-torch"), windows.site)
+    for path in windows.home.glob("msvcp140*.dll"):
+        path.rename(windows.site / "torch/lib" / path.name)
+    for path in list(windows.home.rglob("msvcp140*.dll")):
+        path.unlink()
+    windows.extra_sites.append(rigs.wheels("windows-pyqt5"))
+    windows.env["WINEDLLOVERRIDES"] = "msvcp140,msvcp140_1,msvcp140_2=n"
+    code = f"from PyQt5 import QtCore; assert QtCore.QDate(2024, 2, 29).isValid(); import torch{CHECK_TORCH}"
+    windows.fails_alone(code, "c10.dll")  # WinError 1114 on Windows, and 998 under Wine
+    assert windows.loads(code)("msvcp140.dll") == ["site/torch/lib"]

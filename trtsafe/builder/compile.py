@@ -36,6 +36,10 @@ _ADVICE = {
     "If": "TensorRT cannot build this branch on the input. Do that step outside, as trtsafe.compile would. It says: {}",
     "SequenceAt": "TensorRT has no lists whose length depends on the input. Index a stacked tensor instead.",
 }
+_TURING = (
+    'On Turing GPUs it multiplies matrices only in fp16, so pass precision="fp16". A plan without portable=True '
+    "runs on Ampere and later."
+)
 _first_builder: list[Any] = []
 
 
@@ -206,7 +210,8 @@ def _compile(
         if calibrator and calibrator.error:
             raise BuildError(f"Calibration of {source.label} failed: {calibrator.error}") from calibrator.error
         if plan is None:
-            raise BuildError(f"{api.title()} cannot build {source.label}. {heard}")
+            advice = f"\n{_TURING}" if "for Turing" in str(heard) else ""
+            raise BuildError(f"{api.title()} cannot build {source.label}. {heard}{advice}")
         if timing_name and timings:
             _store_timings(config, timings, timing_name)
         return bytes(plan)

@@ -13,9 +13,9 @@ from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Callable, Iterable, Iterator, Sequence
 
-from .. import FLAVOURS, hook
+from .. import FLAVOURS, QT_PACKAGES, hook
 from ..errors import LoadError
-from . import apply, packages, pins, system
+from . import apply, cpp_runtime, packages, pins, system
 from .catalog import WINDOWS, group_of
 from .checks import damaged_files
 from .folders import forget
@@ -59,7 +59,11 @@ def configure(
 
 def status() -> Status:
     """The libraries in use, or those that would be, with the reasons and any problems. Loads nothing."""
-    return assess(survey(_flavour_in_use()))
+    from .records import contradictions
+
+    found = assess(survey(_flavour_in_use()))
+    found.problems += contradictions(found.survey)
+    return found
 
 
 def activate() -> Status:
@@ -81,17 +85,30 @@ def import_tensorrt() -> ModuleType:
 
 
 def before_import(module: str) -> Runner:
+    """Prepares the libraries of a watched module, and returns what runs its import."""
     name = flavour_of(module)
+    if name in QT_PACKAGES:
+        forget()
+        cpp_runtime.prefer_newer_than_that_of(name)
+        return hook.unchanged
     if name in FLAVOURS:
         return _tensorrt_runner(module, _applied.get(name) or Status(survey(name), name))
     if name not in _applied:
         {"torch": _before_torch, "pycuda": _before_pycuda, ONNX_RUNTIME: _before_onnx_runtime}[name]()
 
     def run(_: ModuleType, body: Callable[[], None]) -> None:
-        with _diagnosed(module, (ImportError, OSError), lambda: Status(survey(), name).blocking(name)):
+        with _diagnosed(module, (ImportError, OSError), lambda: _why_it_failed(name)):
             body()
 
     return run
+
+
+def _why_it_failed(name: str) -> list[Problem]:
+    from .records import overwritten_wheels
+
+    found = Status(survey(), name)
+    torch = found.survey.packages.get("torch") if name == "torch" else None
+    return [*found.blocking(name), *(overwritten_wheels(torch) if torch else ())]
 
 
 def _flavour_in_use() -> str | None:

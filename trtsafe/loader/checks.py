@@ -8,7 +8,7 @@ import sys
 from typing import Iterator, Mapping
 
 from .. import FLAVOURS
-from . import system
+from . import cpp_runtime, system
 from .catalog import BUILDER_RESOURCE, BUILDER_RESOURCE_SINCE, DRIVER, FAMILIES, OLDEST_DRIVER, WINDOWS, numbers
 from .choose import Selection
 from .library import CUT_OFF
@@ -30,7 +30,7 @@ def problems_of(selection: Selection, user: str | None) -> Iterator[Problem]:
     for package in selection.admitted.values() if survey.pins.paths else ():
         yield from _ignored_pins(selection, package)
     if "torch" in survey.packages and not torch_is_loaded:
-        yield from _old_cpp_runtime(selection, survey.packages["torch"])
+        yield from cpp_runtime.too_old_for(survey.packages["torch"])
     for flavour in survey.flavours:
         yield from _incomplete(survey.packages[flavour])
     if user:
@@ -111,23 +111,6 @@ def _old_driver(selection: Selection, package: Package) -> Iterator[Problem]:
             f"     and then: {pip(f'install {name}-cu{driver[0]}')}",
             UNSOUND,
         )
-
-
-def _old_cpp_runtime(selection: Selection, torch: Package) -> Iterator[Problem]:
-    """torch 2.9 is built with a compiler whose mutexes crash in older runtimes, as WinError 1114."""
-    if not WINDOWS or numbers(torch.version) < (2, 9):
-        return
-    name = "msvcp140.dll"
-    loaded = [path for path in system.loaded_files() if os.path.basename(path).lower() == name]
-    folders = (*torch.own_folders, *system.system_folders())
-    path = next(filter(os.path.isfile, [*loaded, *(os.path.join(folder, name) for folder in folders)]), None)
-    version = selection.survey.read(path).version if path else None
-    if version and numbers(version) < (14, 40):
-        fix = "Install the current Microsoft Visual C++ Redistributable (x64)."
-        if os.path.basename(os.path.dirname(str(path))).lower() != "system32":
-            fix = "Update the package that brought this copy" + (", or import torch before it." if loaded else ".")
-        cause = f"{path} is version {version}, and torch {torch.version} needs 14.40 or later (WinError 1114)."
-        yield Problem(("torch",), cause, fix)
 
 
 def builder_resource(selection: Selection, name: str) -> tuple[str | None, list[Problem]]:

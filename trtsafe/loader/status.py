@@ -50,7 +50,8 @@ class Status:
     def tensorrt_build(self) -> tuple[str | None, int | None]:
         """The version of TensorRT's library, and the CUDA major version that it was built for."""
         copy = self.selection.in_use(self.flavour) if self.flavour else None
-        return self.versions().get("tensorrt"), self.survey.read(copy.main_file).cuda if copy else None
+        cuda = copy and (self.survey.read(copy.main_file).cuda or self.survey.packages[str(self.flavour)].cuda)
+        return self.versions().get("tensorrt"), cuda or None
 
     def as_dict(self) -> dict[str, Any]:
         from .report import as_dict

@@ -1,0 +1,78 @@
+"""Builds with the real TensorRT-RTX for Windows, under a folder with a Chinese name."""
+
+import textwrap
+
+import pytest
+import rigs
+
+FOLDER = "用户 模型"
+START = """
+import trtsafe, ctypes, os, sys, tempfile
+ctypes.CDLL({driver!r})
+import numpy as np, onnx
+
+def save(name, nodes):
+    head = '<ir_version: 8, opset_import: ["": 17]> g (float[2,64] x) => (float[2,64] y)'
+    model = onnx.parser.parse_model(head + nodes)
+    weight = model.graph.initializer.add(name="w", data_type=1, dims=[64, 64], data_location=1)
+    weight.external_data.add(key="location", value=name + ".data")
+    np.random.default_rng(0).random((64, 64), "f").tofile(name + ".data")
+    open(name, "wb").write(model.SerializeToString())
+    return os.path.abspath(name)
+
+def fails(*arguments, **options):
+    try:
+        trtsafe.build(*arguments, **options)
+    except trtsafe.BuildError as error:
+        return error  # with its traceback, as a notebook keeps it
+    sys.exit("it builds")
+"""
+END = """
+assert not tempfile.gettempdir().isascii()
+print([name for name in os.listdir(tempfile.gettempdir()) if name.startswith("trtsafe")])
+"""
+
+
+@pytest.fixture
+def run(windows):
+    windows.extra_sites += map(rigs.wheels, ("windows-rtx", "windows-onnx", "windows-torch"))
+    start = START.format(driver=windows.native(windows.driver_without_a_gpu(rigs.wheels("windows-rtx"))))
+    windows.write(f"{FOLDER}/temp/keep", "")
+    windows.env["TRTSAFE_CACHE"] = windows.native(f"{FOLDER}/cache")
+    start += f"tempfile.tempdir = {windows.native(f'{FOLDER}/temp')!r}\n"
+
+    def run(code):
+        path = windows.write(f"{FOLDER}/program.py", start + textwrap.dedent(code) + END)
+        process = windows.python(windows.native(path), cwd=FOLDER)
+        assert (process.returncode, process.stdout.splitlines()[-1:]) == (0, ["[]"]), process.stdout + process.stderr
+        return process.stdout
+
+    return run
+
+
+def test_an_onnx_file_with_external_data(run):
+    code = """
+        good, bad = save("good.onnx", "{ y = MatMul(x, w) }"), save("bad.onnx", "{ t = MatMul(x, w) y = Unknown(t) }")
+        for precision in ("fp32", "fp16"):
+            engine = trtsafe.build(good, [np.ones((2, 64), "f")], precision=precision)
+            engine.save("引擎.engine")
+            error = fails(bad, precision=precision)
+            print(engine.check.ran, trtsafe.load("引擎.engine").plan == engine.plan, "is not supported" in str(error))
+        os.remove("good.onnx.data"), os.remove("bad.onnx.data")
+    """
+    assert run(code).splitlines()[:2] == ["graph True True"] * 2
+
+
+def test_a_torch_module(run):
+    code = """
+        import torch
+
+        class Picking(torch.nn.Linear):
+            def forward(self, x):
+                return super().forward(x)[x > 0]
+
+        x = torch.randn(2, 64)
+        print(trtsafe.build(torch.nn.Linear(64, 64), [x], precision="fp16").check.ran)
+        print("no indexing by a mask" in str(fails(Picking(64, 64), [x], precision="fp16")))
+    """
+    assert run(code).splitlines()[:2] == ["graph", "True"]
