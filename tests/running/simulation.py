@@ -279,6 +279,12 @@ class Gpu:
         weakref.finalize(view, spare.append, block)
         return torch.from_numpy(view).view(dtype).view(shape)
 
+    def to_int32(self, tensor):
+        narrowed = self.empty(tensor.shape, torch.int32)
+        values = floats(narrowed.data_ptr(), tensor.numel(), ctypes.c_int32)
+        self.queue(self.current_stream(), lambda: np.copyto(values, tensor.numpy().ravel(), "unsafe"))
+        return narrowed
+
     def write(self, tensor, values):
         address, values = tensor.data_ptr(), np.array(values, np.float32)
         self.queue(self.current_stream(), lambda: np.copyto(floats(address, values.size), values.ravel()))
@@ -442,6 +448,7 @@ def install(patch, gpu, **kind):
             "is_capturing": lambda: gpu.current_stream() in gpu.captures,
             "empty": gpu.empty,
             "empty_like": lambda tensor: gpu.empty(tensor.shape, tensor.dtype),
+            "to_int32": gpu.to_int32,
             "device": lambda _: None,
         },
     }

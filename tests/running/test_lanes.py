@@ -8,7 +8,7 @@ import random
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
 
@@ -166,7 +166,7 @@ def waits_in_the_source():
 
 # Only a real GPU has other libraries' arrays, and the clocks that these wait for.
 NOT_SIMULATED = {"general.view_device_array", "general._download", "timing._measure", "lane.layer_times"}
-FOR_TOKENS = next(place for place, name in waits_in_the_source() if name == "tensors._narrow")
+FOR_TOKENS = next(place for place, name in waits_in_the_source() if name == "lane.wait_for_mark")
 
 
 @pytest.mark.parametrize(
@@ -197,11 +197,12 @@ def test_int64_tokens_that_their_stream_is_still_writing(simulated, without_wait
             gpu.queue(0, partial(tokens.copy_, values))
             gpu.expect(engine(tokens), expected(values))
         gpu.drain()
-        assert bool(gpu.faults) == bool(without_wait)
-        tokens[-1, -1] = 2**31
-        if not without_wait:
-            with pytest.raises(trtsafe.InputError, match="holds 2147483648, which does not fit"):
-                engine(tokens)
+        assert gpu.faults == []
+        gpu.queue(0, partial(tokens.fill_, 2**31))
+        with (
+            nullcontext() if without_wait else pytest.raises(trtsafe.InputError, match="2147483648, which does not fit")
+        ):
+            engine(tokens)
 
 
 @pytest.mark.parametrize("seed", range(6))

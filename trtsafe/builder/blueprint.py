@@ -12,7 +12,7 @@ from ..runtime.signature import Profile, TensorSpec
 from . import cache, calibration, precision
 from .check.rule import Rule
 from .job import Job, Original
-from .onnx import rewrite
+from .onnx import fusions, rewrite
 from .onnx.skeleton import skeleton
 from .onnx.source import Source
 
@@ -42,6 +42,8 @@ class Blueprint:
         self.batches = self._calibration_batches()
         self.rule = Rule(precision.loosest(source, self.settings), job.tolerance)
         rewrite.rewrite(source)
+        if not self.settings.keep_fp32 and self.settings.precision != "int8":  # those count on the layers as they are
+            fusions.rearrange(source, folder)
         self.wanted = precision.wanted_in_fp32(source, self.settings)
         self.key = self._key([source.data], source.external_files) if self._can_be_cached() else None
 

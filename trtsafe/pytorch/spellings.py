@@ -65,7 +65,7 @@ def _attention(
 ) -> Any:
     """A wholly masked row gives zeros, as in torch. The exporter finds it by a NaN, which TensorRT loses.
 
-    Without a mask the exporter's form stays. For this one, TensorRT 8.6.0 then picks a fused kernel that can be wrong.
+    TensorRT fuses this form, and without a mask the exporter's own.
     """
     if attn_mask is None or dropout_p or is_causal:
         return None
@@ -79,7 +79,11 @@ def _attention(
     is_allowed = attn_mask if attn_mask.dtype == torch.bool else attn_mask > -math.inf
     is_open = is_allowed.to(query.dtype).amax(-1, keepdim=True)
     bias = (~attn_mask).to(query.dtype) * lowest if attn_mask.dtype == torch.bool else attn_mask.clamp(min=lowest)
-    return ((scores + bias * is_open).softmax(-1) @ value) * is_open
+    weights = (scores + bias * is_open).softmax(-1)
+    if is_open.dim() == query.dim() == 4 and int(is_open.size(1)) == 1:  # shows the builder that all heads agree
+        rows = query.size(0), 1, query.size(2), 1
+        is_open = is_open.expand(rows).reshape(rows)
+    return (weights @ value) * is_open
 
 
 def _as_tensors(left: Any, right: Any) -> list[Any]:

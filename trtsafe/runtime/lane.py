@@ -52,10 +52,10 @@ class Lane:
         cuda = driver.library()
         self._launch, self._record, self._copy = cuda.cuGraphLaunch, cuda.cuEventRecord, cuda.cuMemcpyDtoDAsync_v2
         self._launch_with_gil, self._query = cuda.cuGraphLaunchWithGil, cuda.cuStreamQueryWithGil
-        self.stream = self._event = 0
+        self.stream = self._event = self._mark = 0
         with self.device, driver.beside_capture():
             self._workspace.reserve(loaded.workspace_size)
-            self._event = driver.create_event()
+            self._event, self._mark = driver.create_event(), driver.create_event()
             self.stream = streams.pop() if streams else driver.create_stream()
 
     def desk(self, kind: Callable[[Lane], _Desk]) -> _Desk:
@@ -84,6 +84,13 @@ class Lane:
         if self.last is not None:
             driver.call("cuEventSynchronize", self._event)
             self.last = None
+
+    def mark(self, stream: int) -> None:
+        """Notes a place in a stream, for `wait_for_mark`, which then does not wait for what is queued later."""
+        driver.call("cuEventRecord", self._mark, stream)
+
+    def wait_for_mark(self) -> None:
+        driver.call("cuEventSynchronize", self._mark)
 
     def launch(self, graph: Graph, stream: int, keep_gil: bool = False) -> None:
         graph.used = True
@@ -386,7 +393,8 @@ class Lane:
                 self._workspace = Memory(self.device)
             for memory in (self._workspace, self._staging, *(each.memory for each in self._unsized.values())):
                 memory.free()
-            driver.call("cuEventDestroy_v2", self._event)
+            for event in (self._event, self._mark):
+                driver.call("cuEventDestroy_v2", event)
             for each in (stream, *self._capture_streams):
                 driver.call("cuStreamDestroy_v2", each)
         del self.loaded

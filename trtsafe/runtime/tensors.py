@@ -13,7 +13,7 @@ from .memory import Memory, as_bytes
 from .results import pack
 
 _LARGEST_SPARE = 1 << 20
-_MOST_TOKEN_BYTES = 1 << 17
+_MOST_TOKEN_BYTES = 1 << 18
 _Tensor = torch.Tensor
 _in_inference_mode = torch.is_inference_mode_enabled
 _address_of = torch.Tensor.data_ptr
@@ -26,7 +26,7 @@ class TensorDesk:
         self._stored = [dtypes.for_torch(spec.stored) for spec in self._specs]
         self._widens = any(spec.dtype != spec.stored for spec in self._specs)
         self._int32_places = [place for place, it in enumerate(lane.loaded.signature.inputs) if it.stored == "int32"]
-        self._tokens: tuple[int, Any] | None = None  # pinned memory, by its address and as an array
+        self._tokens: tuple[int, Any] | None = None  # pinned memory, by its address and as an array of int64
         self._device = torch_gpu.device(lane.device.index)
         self._current, self._primary = c_void_p(), lane.device.context
         self._current_pointer, self._get_context = byref(self._current), driver.library().cuCtxGetCurrentWithGil
@@ -52,9 +52,7 @@ class TensorDesk:
         if stream and torch_gpu.is_capturing():
             return None
         if layout is None:
-            layout, _narrowed = self._narrow(key, addresses, stream)  # held until the run is queued
-            if layout is None:
-                return None
+            return None if out is not None else self._replay_narrowed(tensors, key, stream)
         if out is not None:
             lane.run_in_place(layout, tuple(addresses), stream)
             for target in out:
@@ -78,33 +76,30 @@ class TensorDesk:
             outputs = self._widened(outputs)
         return outputs[0] if len(outputs) == 1 else pack(self._names, outputs)
 
-    def _narrow(self, key: list[Any], addresses: list[int], stream: int) -> tuple[Layout | None, Any]:
-        """Tokens are int64, and TensorRT 8 takes int32. The host converts a few sooner than torch's kernels start.
-
-        If they fit, `addresses` then point into the tensor that comes with the layout.
-        """
+    def _replay_narrowed(self, tensors: Sequence[Any], key: list[Any], stream: int) -> Any:
+        """Tokens are int64, and TensorRT 8 takes int32. Whether they fit is seen on the host, while the engine runs."""
         wide = [place for place in self._int32_places if place < key[0] and key[3 * place + 2] is torch.int64]
         for place in wide:
             key[3 * place + 2] = torch.int32
-        layout = self._checked.get(tuple(key))
-        if layout is None or layout.split > _MOST_TOKEN_BYTES:
-            return None, None
+        lane, layout = self._lane, self._checked.get(tuple(key))
+        if layout is None or 2 * layout.split > _MOST_TOKEN_BYTES:
+            return None
         if self._tokens is None:
-            pinned = Memory(self._lane.device, pinned=True)
-            self._tokens = pinned.reserve(2 * _MOST_TOKEN_BYTES), as_bytes(pinned).view("int64")
-        start, values = self._tokens[0], self._tokens[1][: layout.split // 4]
-        values.fill(0)
+            pinned = Memory(lane.device, pinned=True)
+            self._tokens = pinned.reserve(_MOST_TOKEN_BYTES), as_bytes(pinned).view("int64")
+        (address, values), narrowed, size = self._tokens, list(tensors), 0
         for place in wide:
-            driver.copy(start + 2 * layout.offsets[place], addresses[place], 2 * layout.sizes[place], stream)
-        narrowed = self._empty(len(values), torch.int32)
-        driver.synchronize(stream)
-        converted, base = values.astype("int32"), narrowed.data_ptr()
-        if (converted != values).any():
-            return None, None
-        driver.copy(base, converted.ctypes.data, layout.split, stream)
+            driver.copy(address + size, tensors[place].data_ptr(), 2 * layout.sizes[place], stream)
+            size += 2 * layout.sizes[place]
+        lane.mark(stream)
         for place in wide:
-            addresses[place] = base + layout.offsets[place]
-        return layout, narrowed
+            narrowed[place] = torch_gpu.to_int32(tensors[place])
+        try:
+            result = self.replay(narrowed, None, stream)
+        finally:
+            lane.wait_for_mark()
+        values = values[: size // 8]
+        return result if (values.astype("int32") == values).all() else None
 
     def call(self, layout: Layout, tensors: Sequence[Any], out: Sequence[Any] | None, stream: int) -> Any:
         """Takes inputs that are converted already."""

@@ -134,6 +134,20 @@ def ranks(model: Any) -> dict[str, int]:
     return {**found, **{tensor.name: len(tensor.dims) for tensor in model.graph.initializer}}
 
 
+def fixed_shapes(model: Any) -> dict[str, tuple[int, ...]]:
+    """The shape of each value for which ONNX can tell all sizes."""
+    shapes = {name: tuple(axis.dim_value for axis in kind.shape.dim) for name, kind in inferred(model).items()}
+    return {name: shape for name, shape in shapes.items() if all(shape)}
+
+
+def drop_unused_weights(graph: Any) -> None:
+    used = {name for node in graph.node for name in reads(node)} | {
+        value.name for value in (*graph.input, *graph.output)
+    }
+    for place in reversed([place for place, tensor in enumerate(graph.initializer) if tensor.name not in used]):
+        del graph.initializer[place]
+
+
 class Editor:
     """Collects a graph's new list of nodes. Those that it adds are named after the node at hand."""
 

@@ -103,10 +103,27 @@ class Source:
 
     def external_bytes(self, tensor: Any) -> bytes:
         """Reads a tensor's external data. onnx's own reader refuses links, which Hugging Face's cache is made of."""
+        path, offset, length = self._place_of(tensor)
+        with open(path, "rb") as file:
+            file.seek(offset)
+            return file.read(length or -1)
+
+    def overwrite(self, tensor: Any, values: Any) -> None:
+        """Gives a constant other values of the same type and count: in its external file, if it has one."""
+        if not tensor.data_location:
+            tensor.CopyFrom(type(tensor)(name=tensor.name, data_type=tensor.data_type, dims=list(tensor.dims)))
+            tensor.raw_data = values.tobytes()
+            return
+        path, offset, _ = self._place_of(tensor)
+        with open(path, "r+b") as file:
+            file.seek(offset)
+            file.write(values.tobytes())
+
+    def _place_of(self, tensor: Any) -> tuple[str, int, int]:
+        """The file, offset and length of a tensor's external data. A length of 0 reaches to the end."""
         entry = {item.key: item.value for item in tensor.external_data}
-        with open(os.path.join(os.path.dirname(str(self.path)), entry["location"]), "rb") as file:
-            file.seek(int(entry.get("offset", 0)))
-            return file.read(int(entry.get("length", 0)) or -1)
+        path = os.path.join(os.path.dirname(str(self.path)), entry["location"])
+        return path, int(entry.get("offset", 0)), int(entry.get("length", 0))
 
     @classmethod
     def of(cls, model: Any) -> Source:

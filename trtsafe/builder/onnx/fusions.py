@@ -1,0 +1,191 @@
+"""Rearranges arithmetic, without changing its result, into forms that TensorRT runs faster or fuses rightly."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from ...runtime import api
+from . import graphs
+from .graphs import Editor, attribute
+from .source import ONNX_TYPES, Source
+
+_FLOATS = {ONNX_TYPES[name] for name in ("float32", "float16", "bfloat16")}
+_LAYERS = ("MatMul", "Gemm", "Conv")
+
+
+def rearrange(source: Source, folder: str) -> None:
+    """Edits the graph in place. It may write files only in `folder`."""
+    _merge_adapters(source, folder)
+    _zero_rows_after_the_projection(source)
+    if api.is_before(9):
+        _scale_packed_queries(source)
+
+
+class _Flow:
+    """Tells where a graph's values come from."""
+
+    def __init__(self, source: Source) -> None:
+        self.source, self.graph = source, source.model.graph
+        self.known = graphs.constants(self.graph)
+        self.makers = {name: node for node in self.graph.node for name in node.output}
+        self.readers = Counter(name for node in self.graph.node for name in graphs.reads(node))
+        self.readers.update(value.name for value in self.graph.output)
+
+    def sole(self, name: str, *operators: str) -> Any:
+        """The node that makes a value, if it is one of the operators and the value has just one reader."""
+        node = self.makers.get(name)
+        return node if node is not None and node.op_type in operators and self.readers[name] == 1 else None
+
+    def before_casts(self, name: str, only_sole: bool = True) -> str:
+        """The value from which this one is cast to a float."""
+        node = self.sole(name, "Cast") if only_sole else self.makers.get(name)
+        if node is None or node.op_type != "Cast" or attribute(node, "to") not in _FLOATS:
+            return name
+        return self.before_casts(node.input[0], only_sole)
+
+    def bypass(self, node: Any) -> str:
+        """Lets the maker of a node's first input, which nothing else reads, make its output. Returns its name."""
+        maker = self.makers[node.output[0]] = self.makers[node.input[0]]
+        maker.output[0] = node.output[0]
+        return node.name
+
+    def scalar(self, name: str) -> float | None:
+        tensor = self.known.get(name)
+        return None if tensor is None or tensor.dims else float(self.source.array(tensor))
+
+
+def _merge_adapters(source: Source, folder: str) -> None:
+    """Makes one layer of `layer(x) + up(down(x)) * scale`. A LoRA then costs no time, and fits the model's own plan."""
+    flow = _Flow(source)
+    sums = (node for node in flow.graph.node if node.op_type == "Add")
+    dropped = [flow.bypass(node) for node in sums if _merge(flow, node.input[0], node.input[1], folder)]
+    if not dropped:
+        return
+    for cast in (node for node in flow.graph.node if node.op_type == "Cast"):  # PEFT ends each of its layers in one
+        layer = flow.sole(cast.input[0], "Add", *_LAYERS)
+        if layer and {flow.known[name].data_type for name in layer.input if name in flow.known} == {
+            attribute(cast, "to")
+        }:
+            dropped.append(flow.bypass(cast))
+    editor = Editor(flow.graph)
+    for node in (node for node in flow.graph.node if node.name not in dropped):
+        editor.keep(node)
+    editor.finish()
+    graphs.drop_unused_weights(flow.graph)
+
+
+def _merge(flow: _Flow, base: str, addition: str, folder: str) -> bool:
+    """Adds an adapter's product to its layer's weight, if these two values are such a pair."""
+    base, addition = flow.before_casts(base), flow.before_casts(addition)
+    scaling, bias = flow.sole(addition, "Mul"), flow.sole(base, "Add")
+    scale = flow.scalar(scaling.input[1]) if scaling else 1.0
+    up = flow.sole(scaling.input[0] if scaling else addition, *_LAYERS)
+    down = up and flow.sole(up.input[0], *_LAYERS)
+    varying = [name for name in bias.input if name not in flow.known] if bias else [base]
+    layer = flow.sole(varying[0], *_LAYERS) if len(varying) == 1 else None
+    if not (layer and down and scale is not None and _are_a_layer_and_its_adapter(flow, layer, down, up)):
+        return False
+    tensor, source = flow.known[layer.input[1]], flow.source
+    if tensor.data_location and os.path.dirname(str(source.path)) != folder:  # the file is the user's
+        return False
+    weight = source.array(tensor)
+    merged = _as_matrix(flow, layer) + scale * (_as_matrix(flow, down) @ _as_matrix(flow, up))
+    source.overwrite(tensor, (merged.T if _has_outputs_first(layer) else merged).astype(weight.dtype))
+    return True
+
+
+def _are_a_layer_and_its_adapter(flow: _Flow, layer: Any, down: Any, up: Any) -> bool:
+    def settings(node: Any) -> dict[str, Any]:
+        """Those that are not the defaults. A transposed weight is allowed for."""
+        defaults = {"group": [1], "alpha": [1], "beta": [1], "transA": [0], "transB": [0, 1], "pads": [0]}
+        values = {item.name: np.ravel(attribute(node, item.name)).tolist() for item in node.attribute}
+        return {name: each for name, each in values.items() if not set(each) <= set(defaults.get(name, [1]))}
+
+    nodes, weight = (layer, down, up), layer.input[1]
+    if not all(node.input[1] in flow.known and len(flow.known[node.input[1]].dims) > 1 for node in nodes):
+        return False
+    shapes = [_as_matrix_shape(flow, node) for node in nodes]
+    return (
+        flow.before_casts(layer.input[0], only_sole=False) == flow.before_casts(down.input[0], only_sole=False)
+        and flow.readers[weight] == 1
+        and flow.known[weight].name == weight
+        and flow.known[weight].data_type in _FLOATS
+        and len(down.input) == len(up.input) == 2
+        and len({(node.op_type == "Conv", len(flow.known[node.input[1]].dims)) for node in nodes}) == 1
+        and (layer.op_type == "Conv" or len(flow.known[weight].dims) == 2)
+        and shapes[0] == (shapes[1][0], shapes[2][1])
+        and shapes[1][1] == shapes[2][0]
+        and settings(layer) == settings(down)
+        and settings(layer).keys() <= {"kernel_shape", "strides", "dilations", "pads"}
+        and not settings(up)
+    )
+
+
+def _has_outputs_first(layer: Any) -> bool:
+    return layer.op_type == "Conv" or bool(attribute(layer, "transB"))
+
+
+def _as_matrix_shape(flow: _Flow, layer: Any) -> tuple[int, int]:
+    """The counts of a layer's inputs and outputs."""
+    first, *rest = flow.known[layer.input[1]].dims
+    return (int(np.prod(rest)), first) if _has_outputs_first(layer) else (first, int(np.prod(rest)))
+
+
+def _as_matrix(flow: _Flow, layer: Any) -> Any:
+    weight = flow.source.array(flow.known[layer.input[1]]).astype(np.float32)
+    return weight.reshape(len(weight), -1).T if _has_outputs_first(layer) else weight
+
+
+def _zero_rows_after_the_projection(source: Source) -> None:
+    """Our attention multiplies wholly masked rows by zero. After the projection, that needs no kernel of its own."""
+    flow = _Flow(source)
+    if not any(node.op_type == "ReduceMax" for node in flow.graph.node):  # which finds such rows
+        return
+    editor, shapes, factors = Editor(flow.graph), graphs.fixed_shapes(source.model), {}
+    for projection in (node for node in flow.graph.node if node.op_type == "MatMul" and node.input[1] in flow.known):
+        joined = flow.sole(projection.input[0], "Reshape")
+        turned = joined and flow.sole(joined.input[0], "Transpose")
+        if not (turned and attribute(turned, "perm") == [0, 2, 1, 3] and turned.input[0] in shapes):
+            continue
+        batch, heads, length, width = shape = shapes[turned.input[0]]
+        same = flow.sole(turned.input[0], "Reshape")
+        zeroed = flow.sole(same.input[0] if same else turned.input[0], "Mul")
+        expected = [shape, (batch, 1, length, 1), (batch, length, heads * width)]
+        if zeroed and [shapes.get(name) for name in (*zeroed.input, projection.input[0])] == expected:
+            turned.input[0], factors[projection.name] = zeroed.input[0], (zeroed.input[1], (batch, length, 1))
+    for original in flow.graph.node if factors else ():
+        editor.beside, node = original.name, editor.keep(original)
+        if original.name in factors:
+            factor, shape = factors[original.name]
+            node.output[0] = editor.new_name("rows")
+            editor.add(
+                "Mul", node.output[0], editor.add("Reshape", factor, editor.constant(shape)), output=original.output[0]
+            )
+    if factors:
+        editor.finish()
+
+
+def _scale_packed_queries(source: Source) -> None:
+    """Turns `q @ k * scale` into `(q * scale) @ k`.
+
+    At batch 1, TensorRT 8.6.0 misreads queries that go straight from a packed projection into their product.
+    """
+    flow = _Flow(source)
+    editor, scalings = Editor(flow.graph), {}
+    for node in flow.graph.node:
+        product = node.op_type in ("Mul", "Div") and flow.scalar(node.input[1]) and flow.sole(node.input[0], "MatMul")
+        if product and product.input[1] not in flow.known and flow.sole(product.input[0], "Squeeze", "Gather"):
+            scalings[node.name] = product
+    for node in flow.graph.node if scalings else ():
+        editor.beside = node.name
+        if node.name in scalings:
+            queries, keys = scalings[node.name].input
+            editor.add("MatMul", editor.add(node.op_type, queries, node.input[1]), keys, output=node.output[0])
+        else:
+            editor.keep(node)
+    if scalings:
+        editor.finish()
