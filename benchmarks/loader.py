@@ -13,7 +13,7 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-sys.path[:0] = [str(ROOT), str(ROOT / "tests"), str(ROOT / "tests/loading")]
+sys.path[:0] = [str(ROOT), str(ROOT / "tests"), str(ROOT / "tests/loader")]
 
 import rigs  # noqa: E402
 from lab import Lab  # noqa: E402

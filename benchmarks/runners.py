@@ -15,7 +15,7 @@ from contextlib import ExitStack
 from importlib.util import find_spec
 
 import trtsafe
-from trtsafe.runtime import api, driver
+from trtsafe.runtime import driver, tensorrt
 
 import numpy as np
 import pycuda.driver as cuda
@@ -23,7 +23,7 @@ import torch
 import torchvision
 from torch import nn
 
-trt = api.tensorrt()
+trt = tensorrt.bindings()
 CLEAN_UP = ExitStack()
 ROUNDS, TURNS = 5, 25
 IMAGE = (3, 224, 224)
@@ -41,7 +41,7 @@ BATCHES = (1, 2, 4, 8)
 
 
 def deserialize(engine):
-    return trt.Runtime(api.logger()).deserialize_cuda_engine(engine.plan)
+    return trt.Runtime(tensorrt.logger()).deserialize_cuda_engine(engine.plan)
 
 
 def bare_replay(engine, x, stream):

@@ -3,7 +3,7 @@
 import sys
 
 import trtsafe
-from trtsafe.runtime import api, dtypes, inputs
+from trtsafe.runtime import dtypes, inputs, tensorrt
 from trtsafe.runtime.signature import Signature, TensorSpec
 
 import numpy as np
@@ -41,7 +41,7 @@ def test_a_conversion_is_refused_exactly_when_it_would_change_kind_or_not_fit(ar
 
 
 def test_every_dtype_of_the_installed_tensorrt_has_a_carrier():
-    for dtype in api.tensorrt().DataType.__members__.values():
+    for dtype in tensorrt.bindings().DataType.__members__.values():
         name = dtypes.from_tensorrt(dtype)
         if name == "float8_e8m0fnu" and sys.version_info < (3, 9):  # the last ml_dtypes for it predates this type
             with pytest.raises(trtsafe.EngineError, match="ml_dtypes"):

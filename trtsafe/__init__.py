@@ -13,15 +13,15 @@ __version__ = "0.2.0"
 
 TYPE_CHECKING = False  # importing `typing` would take most of the start-up budget
 if TYPE_CHECKING:
-    from .building import build
+    from .api.build import build
+    from .api.verify import verify
+    from .bench.timing import benchmark
     from .loader.activation import activate, configure, status
     from .pytorch.compile import compile
     from .pytorch.report import engines, report
     from .runtime.driver import has_gpu
     from .runtime.engine import Engine, load
-    from .runtime.timing import benchmark
     from .torch2trt import wrap
-    from .verifying import verify
 
 __all__ = [
     "BuildError",
@@ -51,12 +51,12 @@ _HOMES = {
     "has_gpu": "runtime.driver",
     "Engine": "runtime.engine",
     "load": "runtime.engine",
-    "benchmark": "runtime.timing",
-    "build": "building",
+    "benchmark": "bench.timing",
+    "build": "api.build",
     "compile": "pytorch.compile",
     "engines": "pytorch.report",
     "report": "pytorch.report",
-    "verify": "verifying",
+    "verify": "api.verify",
     "wrap": "torch2trt",
 }
 FLAVOURS = ("tensorrt", "tensorrt_rtx", "tensorrt_lean", "tensorrt_dispatch")
@@ -94,6 +94,6 @@ def _before_import(name: str) -> "hook.Runner":
 if os.environ.get("TRTSAFE_DISABLE") != "1" and sys.platform in ("linux", "win32"):
     hook.install(_WATCHED, _before_import)
 if os.environ.get("TRTSAFE_TORCH2TRT") == "1":
-    from .shim import install as _serve_torch2trt
+    from .torch2trt.shim import install as _serve_torch2trt
 
     _serve_torch2trt()

@@ -8,9 +8,9 @@ from functools import partial
 from typing import Any
 
 from .optional import torch
-from .pytorch.interface import Interface
-from .pytorch.objects import submodule
-from .pytorch.sealed import Hollow, Sealed, after_loading
+from .pytorch.compiled.interface import Interface
+from .pytorch.compiled.sealed import Hollow, Sealed, after_loading
+from .pytorch.state.objects import submodule
 
 __all__ = ["EngineModule", "Hollow", "Interface"]
 

@@ -47,4 +47,4 @@ jobs:
           python-version: "3.11"
       - run: pip install . pytest pytest-timeout hypothesis
       # The tests that run under Wine elsewhere use the real loader here. The runner comes with mingw-w64.
-      - run: python -m pytest -q -m wine --no-skips tests/loading
+      - run: python -m pytest -q -m wine --no-skips tests/loader

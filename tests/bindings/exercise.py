@@ -13,11 +13,10 @@ from contextlib import suppress
 from pathlib import Path
 
 import trtsafe
-from trtsafe.builder import compile as compiler
-from trtsafe.builder import refit
+from trtsafe.builder import planner, refit
 from trtsafe.builder.onnx import typed
 from trtsafe.builder.onnx.source import Source
-from trtsafe.runtime import api, driver, memory
+from trtsafe.runtime import driver, memory, tensorrt
 
 import numpy as np
 import onnx
@@ -53,7 +52,7 @@ def call_back(value):
             for name, arguments in methods.items():
                 getattr(base, name)(value, *arguments)
             if title == "IErrorRecorder":
-                with api.Listening() as heard:
+                with tensorrt.Listening() as heard:
                     base.report_error(value, real.ErrorCodeTRT.INTERNAL_ERROR, "heard")
                 assert heard.errors == ["heard"]
             if title == "IOutputAllocator":
@@ -109,7 +108,7 @@ answers = {
     "node_name": "MatMul_0",
 }
 trt, gpu, patch = shadow.Bindings(real, answers, call_back), simulation.Gpu(0), pytest.MonkeyPatch()
-patch.setattr(api, "import_tensorrt", lambda: trt)
+patch.setattr(tensorrt, "import_tensorrt", lambda: trt)
 patch.setattr(driver, "library", lambda: gpu.library)
 patch.setattr(memory, "_pycuda", lambda _: (None, None))
 driver.device(0).capability = (9, 0)
@@ -154,17 +153,17 @@ def refitting():
 
 
 def for_rtx():
-    compiler._set_gpus(trt.new("IBuilderConfig"), True, None)
-    api.runtime_config(trt.new("ICudaEngine"), is_captured=True)
+    planner._set_gpus(trt.new("IBuilderConfig"), True, None)
+    tensorrt.runtime_config(trt.new("ICudaEngine"), is_captured=True)
 
 
 def plugins():
     """A library that registered itself as it loaded, and has `getCreators` too."""
-    answers["load_library"] = lambda _: api.logger().log(real.ILogger.ERROR, "creator already registered")
-    api.load_plugins([os.environ["PLUGIN"].replace("/lib", "//lib")])
+    answers["load_library"] = lambda _: tensorrt.logger().log(real.ILogger.ERROR, "creator already registered")
+    tensorrt.load_plugins([os.environ["PLUGIN"].replace("/lib", "//lib")])
     answers["load_library"] = None
     with pytest.raises(trtsafe.EngineError, match="cannot be registered"):
-        api.load_plugins([os.environ["PLUGIN"].replace("/lib", "/./lib")])
+        tensorrt.load_plugins([os.environ["PLUGIN"].replace("/lib", "/./lib")])
 
 
 def handles():
@@ -191,8 +190,8 @@ def running():
                 engine(X)
             trtsafe.benchmark(engine, seconds=0.001, warm_up=0, layers=1)
     failing = trt.new("IExecutionContext", set_optimization_profile_async=refuse)
-    assert api.select_profile(failing, 1, 0) is False
-    api.profile_range(trt.new("ICudaEngine"), "x", 0, of_values=True)
+    assert tensorrt.select_profile(failing, 1, 0) is False
+    tensorrt.profile_range(trt.new("ICudaEngine"), "x", 0, of_values=True)
 
 
 def converting():

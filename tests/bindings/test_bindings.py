@@ -16,8 +16,8 @@ import rigs
 from support import ROOT, SOURCE, output_of, python
 
 VERSIONS = ("10.0.1", "10.16.1.11", "11.*")
-CALLERS = ("runtime/api", "runtime/contexts", "runtime/plans", "runtime/signature", "runtime/unsized")
-CALLERS += ("builder/compile", "builder/precision", "builder/progress", "builder/refit", "torch2trt/convert")
+CALLERS = ("runtime/tensorrt", "runtime/contexts", "runtime/plans", "runtime/signature", "runtime/unsized")
+CALLERS += ("builder/planner", "builder/precision", "builder/progress", "builder/refit", "torch2trt/convert")
 pytestmark = pytest.mark.skipif(sys.platform != "linux" or not shutil.which("gcc"), reason="needs Linux and gcc")
 
 
@@ -64,7 +64,7 @@ def importable(version):
 
 def exercise(version, source=SOURCE):
     folder = importable(VERSIONS[0] if version == "rtx" else version)
-    path = os.pathsep.join(map(str, (source, folder, ROOT / "tests", ROOT / "tests/running")))
+    path = os.pathsep.join(map(str, (source, folder, ROOT / "tests", ROOT / "tests/runtime")))
     env = {"PYTHONPATH": path, "LD_LIBRARY_PATH": str(folder), "TRTSAFE_DISABLE": "1", "TRTSAFE_CACHE_GIB": "0"}
     return python(
         Path(__file__).with_name("exercise.py"),
@@ -90,9 +90,9 @@ def test_every_call_and_callback_fits_each_version():
 @pytest.mark.parametrize(
     ("file", "right", "wrong", "sign"),
     [
-        ("runtime/api.py", "def get_num_errors", "def num_errors", "pure virtual"),
+        ("runtime/tensorrt.py", "def get_num_errors", "def num_errors", "pure virtual"),
         (
-            "runtime/api.py",
+            "runtime/tensorrt.py",
             'if old_plan and hasattr(engine, "create_',
             'if old_plan or hasattr(engine, "create_',
             "has no attribute",

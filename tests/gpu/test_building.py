@@ -1,7 +1,7 @@
 """Built engines beside their sources."""
 
 import trtsafe
-from trtsafe.runtime import api
+from trtsafe.runtime import tensorrt
 
 import numpy as np
 import pytest
@@ -84,8 +84,8 @@ def test_an_onnx_model_is_checked_too():
 
     def spoil(network, config):
         layer = next(it for it in network if it.type.name == "UNARY")
-        layer.__class__ = api.tensorrt().IUnaryLayer
-        layer.op = api.tensorrt().UnaryOperation.ABS
+        layer.__class__ = tensorrt.bindings().IUnaryLayer
+        layer.op = tensorrt.bindings().UnaryOperation.ABS
 
     assert build(model, [x])(x).tolist() == (-x).tolist()
     with pytest.raises(trtsafe.BuildError, match=r"output 'y' has a relative error of 2, where 0.00195 is allowed"):
@@ -118,7 +118,7 @@ def test_a_cached_engine_is_checked_again():
 
 def test_bf16_is_honoured_or_refused():
     model, x = models.mlp().cuda(), torch.randn(64, 256, device="cuda")
-    if api.version() < (9,) and not api.is_rtx():
+    if tensorrt.version() < (9,) and not tensorrt.is_rtx():
         with pytest.raises(trtsafe.BuildError, match="has no bf16"):
             build(model, [x], precision="bf16")
     else:
@@ -159,10 +159,10 @@ def test_unused_inputs_repeated_outputs_and_int64_keep_their_places(tmp_path):
 def test_library_tactics_are_off_and_timings_are_kept(tmp_path, monkeypatch):
     monkeypatch.setenv("TRTSAFE_CACHE", str(tmp_path))
     engine = build(models.mlp(), [torch.randn(1, 256)])
-    sources = api.tensorrt().TacticSource
+    sources = tensorrt.bindings().TacticSource
     for name in {"CUBLAS", "CUBLAS_LT", "CUDNN"} & set(dir(sources)):
         assert not engine.open().loaded.engine.tactic_sources & 1 << int(getattr(sources, name))
-    assert list(tmp_path.glob("engines/*.timing")) or api.is_rtx()
+    assert list(tmp_path.glob("engines/*.timing")) or tensorrt.is_rtx()
 
 
 def test_group_and_instance_norm_need_no_cudnn_and_do_not_overflow():
@@ -177,4 +177,4 @@ def test_a_portable_plan_runs_on_the_gpu_that_built_it():
     model, x = models.mlp().cuda(), torch.randn(4, 256, device="cuda")
     engine = build(model, [x], precision="fp16", portable=True)
     assert relative_error(engine(x), model(x)) < 1e-2
-    assert api.is_rtx() or engine.open().loaded.engine.hardware_compatibility_level.name == "AMPERE_PLUS"
+    assert tensorrt.is_rtx() or engine.open().loaded.engine.hardware_compatibility_level.name == "AMPERE_PLUS"

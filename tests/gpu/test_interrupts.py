@@ -12,7 +12,7 @@ def run(folder, name, code, first=""):
     start = f"""
         {first}
         import sys, trtsafe, numpy
-        sys.path += {[str(ROOT / "tests" / each) for each in ("gpu", "running")]}
+        sys.path += {[str(ROOT / "tests" / each) for each in ("gpu", "runtime")]}
         from interrupts import answers, at_each_step
         from zoo import dense
         engine, x = trtsafe.load("e", allow_host_code={bool(zoo.PREBUILT)}), numpy.ones((2, 64), "float32")

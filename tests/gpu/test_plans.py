@@ -6,7 +6,7 @@ import subprocess
 from pathlib import Path
 
 import trtsafe
-from trtsafe.runtime import api
+from trtsafe.runtime import tensorrt
 
 import numpy as np
 import pytest
@@ -21,7 +21,7 @@ NEGATE = "g (float[4] x) => (float[4] y) { y = Neg(x) }"
 def test_a_plan_from_another_version_names_both():
     ours = zoo.plan("static")
     plan = ours[:24] + bytes([7, 1, 3]) + bytes(len(ours) - 27)
-    with pytest.raises(trtsafe.EngineError, match=rf"built by TensorRT\S* 7\.1\.3.*this is {api.title()}"):
+    with pytest.raises(trtsafe.EngineError, match=rf"built by TensorRT\S* 7\.1\.3.*this is {tensorrt.title()}"):
         trtsafe.load(plan)
 
 
@@ -40,7 +40,7 @@ def test_host_code_loads_only_when_allowed():
 
 def test_a_vectorized_format_is_refused_rather_than_misread():
     def vectorize(network, config):
-        network.get_input(0).allowed_formats = 1 << int(api.tensorrt().TensorFormat.CHW32)
+        network.get_input(0).allowed_formats = 1 << int(tensorrt.bindings().TensorFormat.CHW32)
 
     model = onnx_model("g (float[1,32,2,2] x) => (float[1,32,2,2] y) { y = Relu(x) }")
     with pytest.raises(trtsafe.EngineError, match="only row-major"):

@@ -119,7 +119,7 @@ def test_an_engine_pickles_and_works_in_spawn_workers(program):
 
 
 def test_tensorrts_message_arrives_though_the_program_has_its_own_logger(program):
-    first = "trt = trtsafe.runtime.api.tensorrt(); mine = trt.Runtime(trt.Logger())"
+    first = "trt = trtsafe.runtime.tensorrt.bindings(); mine = trt.Runtime(trt.Logger())"
     process = program("trtsafe.load(engine.plan[:32] + bytes(len(engine.plan) - 32))", f"trtsafe.Engine; {first}")
     assert "EngineError" in process.stderr
     assert "TensorRT says: nothing" not in process.stderr

@@ -1,8 +1,7 @@
 """A graph that comes again with other weights gets its plan by a refit."""
 
 import trtsafe
-from trtsafe.builder import compile as compiler
-from trtsafe.builder import refit
+from trtsafe.builder import planner, refit
 
 import pytest
 from support import relative_error
@@ -16,8 +15,8 @@ pytestmark = pytest.mark.gpu
 def builds(monkeypatch, tmp_path):
     """For each plan that TensorRT's builder makes, whether it can be refitted."""
     monkeypatch.setenv("TRTSAFE_CACHE", str(tmp_path))
-    flags, real = [], compiler.compile_plan
-    monkeypatch.setattr(compiler, "compile_plan", lambda *each: flags.append(each[1].refittable) or real(*each))
+    flags, real = [], planner.make_plan
+    monkeypatch.setattr(planner, "make_plan", lambda *each: flags.append(each[1].refittable) or real(*each))
     return flags
 
 
@@ -81,7 +80,7 @@ def test_weights_that_the_parser_folds_together_are_still_right(builds):
 
 
 def test_a_compiled_module_follows_load_state_dict_by_refits(builds, monkeypatch):
-    monkeypatch.setattr("trtsafe.pytorch.building.pays", lambda *_: True)
+    monkeypatch.setattr("trtsafe.pytorch.compiled.substitutes.pays", lambda *_: True)
     model, x = scrambled(attention()), torch.randn(2, 8, 8, 16, device="cuda")
     fast = trtsafe.compile(model, precision="fp16", optimization_level=0, progress=False)
     for count in range(1, 5):

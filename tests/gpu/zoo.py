@@ -26,9 +26,9 @@ def dense(x):
 
 def _unshared(network, config):
     """As trtexec and torch2trt build with TensorRT 8: one context for each profile."""
-    from trtsafe.runtime.api import tensorrt
+    from trtsafe.runtime.tensorrt import bindings
 
-    feature = getattr(tensorrt().PreviewFeature, "PROFILE_SHARING_0806", None)
+    feature = getattr(bindings().PreviewFeature, "PROFILE_SHARING_0806", None)
     if feature is not None:
         config.set_preview_feature(feature, False)
 

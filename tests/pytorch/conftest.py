@@ -1,7 +1,7 @@
 import trtsafe
-from trtsafe.builder import compile as compiler
+from trtsafe.builder import planner
 from trtsafe.builder.onnx.evaluate import Evaluator
-from trtsafe.pytorch import building, calls
+from trtsafe.pytorch.compiled import calls, substitutes
 from trtsafe.runtime.results import pack
 
 import pytest
@@ -14,7 +14,7 @@ _graphs = {}  # by plan
 def builds(monkeypatch, tmp_path):
     """The graphs that go to TensorRT. Without a GPU, each then runs on the CPU in its engine's place."""
     monkeypatch.setenv("TRTSAFE_CACHE", str(tmp_path / "cache"))
-    sources, real = [], compiler.compile_plan
+    sources, real = [], planner.make_plan
 
     def remembering(source, *rest):
         plan = real(source, *rest)
@@ -30,11 +30,11 @@ def builds(monkeypatch, tmp_path):
             raise trtsafe.InputError(f"The inputs' shapes do not fit each other or the model. {error}") from error
         return pack([spec.name for spec in engine.outputs], [torch.tensor(result) for result in results])
 
-    monkeypatch.setattr(compiler, "compile_plan", remembering)
+    monkeypatch.setattr(planner, "make_plan", remembering)
     if not trtsafe.has_gpu():
         monkeypatch.setattr(trtsafe.Engine, "__call__", call)
         monkeypatch.setattr(calls, "is_on_gpu", lambda *_: True)
-        monkeypatch.setattr(building, "pays", lambda *_: True)
+        monkeypatch.setattr(substitutes, "pays", lambda *_: True)
     yield sources
     _graphs.clear()
 
@@ -42,4 +42,4 @@ def builds(monkeypatch, tmp_path):
 @pytest.fixture
 def any_engine_pays(monkeypatch):
     """For models so small that torch may well be faster."""
-    monkeypatch.setattr(building, "pays", lambda *_: True)
+    monkeypatch.setattr(substitutes, "pays", lambda *_: True)

@@ -8,9 +8,9 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import trtsafe
-from trtsafe.builder import compile as compiler
+from trtsafe.builder import planner
 from trtsafe.builder.check.rule import TOLERANCES
-from trtsafe.pytorch import building, demand
+from trtsafe.pytorch.compiled import demand, substitutes
 
 import pytest
 import torch
@@ -139,7 +139,7 @@ def test_a_build_that_fails_does_not_fail_the_call(monkeypatch, caplog, failure)
     def fail(*_):
         raise failure
 
-    monkeypatch.setattr(compiler, "compile_plan", fail)
+    monkeypatch.setattr(planner, "make_plan", fail)
     model, x = mlp(), rows()
     fast = compiled(model)
     with caplog.at_level(logging.WARNING, "trtsafe"), served(fast, 0):
@@ -158,7 +158,7 @@ def test_where_fp16_is_too_far_off_an_engine_in_fp32_serves(monkeypatch):
 
 
 def test_an_engine_that_is_no_faster_is_dropped(monkeypatch, builds):
-    monkeypatch.setattr(building, "pays", lambda *_: False)
+    monkeypatch.setattr(substitutes, "pays", lambda *_: False)
     fast = compiled(Scaled())
     with served(fast, 0):
         for _ in range(60):
@@ -209,7 +209,7 @@ def test_saving_and_copying_keep_what_was_learnt(monkeypatch):
     for scale in (1.0, 2.0):
         fast.scale = model.scale = scale
         settle(fast, model, x)
-    monkeypatch.setattr(building, "build", None)
+    monkeypatch.setattr(substitutes, "build", None)
     for twin in (reloaded(fast), copy.deepcopy(fast)):
         for scale in (2.0, 1.0):
             twin.scale = model.scale = scale
@@ -234,7 +234,7 @@ def test_another_process_knows_the_saved_state(tmp_path):
 
 def test_other_threads_are_served_during_a_build(monkeypatch, builds):
     model, is_building, may_finish = mlp(), threading.Event(), threading.Event()
-    fast, real = compiled(model), compiler.compile_plan
+    fast, real = compiled(model), planner.make_plan
 
     def slowly(*arguments):
         is_building.set()
@@ -245,7 +245,7 @@ def test_other_threads_are_served_during_a_build(monkeypatch, builds):
         for x in (rows() for _ in range(count)):
             assert_agree(fast(x), model(x))
 
-    monkeypatch.setattr(compiler, "compile_plan", slowly)
+    monkeypatch.setattr(planner, "make_plan", slowly)
     with ThreadPoolExecutor(5) as threads:
         builder = threads.submit(work, 3)
         assert is_building.wait(60)
@@ -259,15 +259,15 @@ def test_other_threads_are_served_during_a_build(monkeypatch, builds):
 
 
 def test_weights_that_change_during_a_build_do_not_get_its_engine(monkeypatch):
-    model, x, real = mlp(), rows(), building.build
+    model, x, real = mlp(), rows(), substitutes.build
     fast, first = compiled(model), copy.deepcopy(model.state_dict())
 
     def disturbed(*arguments):
-        monkeypatch.setattr(building, "build", real)
+        monkeypatch.setattr(substitutes, "build", real)
         fast[0].weight.mul_(1.002)
         return real(*arguments)
 
-    monkeypatch.setattr(building, "build", disturbed)
+    monkeypatch.setattr(substitutes, "build", disturbed)
     for _ in range(3):
         fast(x)
     fast.load_state_dict(first)
@@ -332,7 +332,7 @@ def test_where_a_fixed_profile_does_not_build_the_range_goes_on_serving(builds, 
     fast = compiled(model)
     for size in range(5, 13):
         fast(rows(size, 64))
-    monkeypatch.setattr(compiler, "compile_plan", lambda *_: tries.append(None) or 1 / 0)
+    monkeypatch.setattr(planner, "make_plan", lambda *_: tries.append(None) or 1 / 0)
     settle(fast, model, rows(7, 64), calls=50)
     settle(fast, model, rows(3, 64), calls=1)
     assert len(tries) == 1

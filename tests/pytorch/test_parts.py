@@ -89,8 +89,8 @@ def test_errors_that_add_up_over_the_parts_are_seen(with_examples, finish):
 
 def insist_on_fp16(network, config):
     """With precision flags, TensorRT is free to stay in fp32."""
-    if trtsafe.runtime.api.has_precision_flags():
-        trt = trtsafe.runtime.api.tensorrt()
+    if trtsafe.runtime.tensorrt.has_precision_flags():
+        trt = trtsafe.runtime.tensorrt.bindings()
         config.set_flag(trt.BuilderFlag.PREFER_PRECISION_CONSTRAINTS)
         for layer in network:
             layer.precision = trt.float16 if layer.type.name == "MATRIX_MULTIPLY" else layer.precision

@@ -5,7 +5,7 @@ import gc
 import weakref
 
 import trtsafe
-from trtsafe.builder import compile as compiler
+from trtsafe.builder import planner
 
 import pytest
 import torch
@@ -60,7 +60,7 @@ def test_it_raises_after_a_change(name, twin):
 def test_a_change_that_is_undone_does_no_harm(monkeypatch):
     model, x = Scaled(), rows()
     fast = sealed(model, [x])
-    monkeypatch.setattr(compiler, "compile_plan", None)
+    monkeypatch.setattr(planner, "make_plan", None)
     for twin in (fast.train().eval().cpu().to(DEVICE), reloaded(fast), copy.deepcopy(fast)):
         settle(twin, model, x, calls=0)
 

@@ -7,10 +7,9 @@ from dataclasses import replace
 from typing import AbstractSet, Sequence
 
 from ..errors import BuildError, EngineError
-from ..runtime import api
+from ..runtime import tensorrt
 from ..runtime.engine import Engine, device_index
-from . import cache, precision, refit
-from . import compile as compiler
+from . import cache, planner, precision, refit
 from .blueprint import Blueprint
 from .check.driver import Run, Verdict, check
 from .check.inputs import Case
@@ -32,7 +31,7 @@ class Attempt:
     def __init__(self, blueprint: Blueprint, repaired: AbstractSet[str], is_a_probe: bool = False) -> None:
         self.blueprint, self.repaired, self.kept = blueprint, set(repaired), blueprint.wanted | repaired
         self._settings, self._is_a_probe = blueprint.settings, is_a_probe
-        if is_a_probe and hasattr(api.tensorrt().IBuilderConfig, "builder_optimization_level"):
+        if is_a_probe and hasattr(tensorrt.bindings().IBuilderConfig, "builder_optimization_level"):
             self._settings = replace(self._settings, optimization_level=0)
         terms = repr((blueprint.key, sorted(self.kept), is_a_probe, len(blueprint.source.outputs))).encode()
         self._name = blueprint.key and cache.key(None, [terms]) + ".plan"
@@ -50,7 +49,7 @@ class Attempt:
             entropy = self._settings.calibration_method in ("entropy", "entropy2")
             self._graph = typed.quantized(blueprint.source, self.kept, blueprint.batches, entropy, blueprint.folder)
         elif self._graph is None:
-            compiler.learn_missing_types(blueprint.source)
+            planner.learn_missing_types(blueprint.source)
             self._graph = typed.narrowed(blueprint.source, wanted, self.kept, blueprint.folder)
         return self._graph
 
@@ -134,7 +133,7 @@ class Attempt:
 
     def _compiled(self, refittable: bool = False) -> bytes:
         blueprint, graph, job = self.blueprint, self.graph(), self.blueprint.job
-        request = compiler.Request(
+        request = planner.Request(
             self._settings,
             blueprint.profiles,
             blueprint.examples,
@@ -144,7 +143,7 @@ class Attempt:
             refittable,
         )
         try:
-            return compiler.compile_plan(graph, request, blueprint.gpu, job.cache, job.progress)
+            return planner.make_plan(graph, request, blueprint.gpu, job.cache, job.progress)
         except BuildError as error:
             if graph is blueprint.source or self._settings.precision == "int8":
                 raise

@@ -70,7 +70,7 @@ class Blueprint:
         arrays = (array.tobytes() for batch in self.batches for array in batch)
         return cache.key(self.gpu, chain([options], graph, arrays), (*files, *self.settings.plugins))
 
-    def _calibration_batches(self) -> list[calibration.Batch]:
+    def _calibration_batches(self) -> list[calibration.Arrays]:
         if self.job.calibration is None:
             return []
         wanted, profile = [], self.profiles[0]

@@ -15,7 +15,7 @@ from filelock import FileLock
 from .. import __version__
 from ..errors import BuildError
 from ..loader.activation import status
-from ..runtime import api, driver
+from ..runtime import driver, tensorrt
 from ..storage import cache_folder, write_atomically
 
 _DEFAULT_GIB = 8
@@ -43,7 +43,7 @@ def key(device: driver.Device | None, parts: Iterable[bytes], files: Iterable[st
 
 @lru_cache(maxsize=None)
 def _software() -> object:
-    return __version__, api.title(), status().tensorrt_build(), platform.system(), platform.machine()
+    return __version__, tensorrt.title(), status().tensorrt_build(), platform.system(), platform.machine()
 
 
 def limit() -> int:

@@ -8,7 +8,7 @@ from typing import Any, Iterable, Mapping, Sequence
 import numpy as np
 
 from ..errors import BuildError, InputError
-from ..runtime import api, driver, inputs
+from ..runtime import driver, inputs, tensorrt
 from ..runtime.memory import Memory
 from ..runtime.signature import Shape, TensorSpec
 from .shapes import resized
@@ -16,7 +16,7 @@ from .shapes import resized
 MOST_BATCHES = 100_000
 MOST_BYTES = 8 << 30
 _MOST_SAMPLES = 1000
-Batch = Sequence[Any]
+Arrays = Sequence[Any]
 
 
 def batches_of(data: Any, input_count: int | None, what: str) -> list[Any]:
@@ -48,12 +48,12 @@ def to_host(value: Any) -> Any:
     return (value.float() if "bfloat" in str(value.dtype) or "float8" in str(value.dtype) else value).numpy()
 
 
-def collect(data: Iterable[Any], specs: Sequence[TensorSpec], wanted: Sequence[Shape]) -> list[Batch]:
+def collect(data: Iterable[Any], specs: Sequence[TensorSpec], wanted: Sequence[Shape]) -> list[Arrays]:
     """Read once and kept, so that the cache's key covers exactly what the build sees. All have the `wanted` shapes."""
     if isinstance(data, (str, bytes)) or not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
         raise BuildError("calibration= takes batches of inputs: a list, an array or any other iterable.")
     stacked = hasattr(data, "shape") and len(data.shape) == len(wanted[0])
-    batches: list[Batch] = []
+    batches: list[Arrays] = []
     size = 0
     for number, batch in enumerate([data] if stacked or isinstance(data, Mapping) else data):
         try:
@@ -81,9 +81,9 @@ def collect(data: Iterable[Any], specs: Sequence[TensorSpec], wanted: Sequence[S
     return batches
 
 
-def calibrator(batches: Sequence[Batch], names: Sequence[str], method: str | None, memory: Memory) -> Any:
+def calibrator(batches: Sequence[Arrays], names: Sequence[str], method: str | None, memory: Memory) -> Any:
     """For the TensorRT versions that calibrate by themselves. The batches have the network's own types."""
-    trt = api.tensorrt()
+    trt = tensorrt.bindings()
     bases = {"entropy": "IInt8EntropyCalibrator", "minmax": "IInt8MinMaxCalibrator"}
     remaining = iter(batches)
 

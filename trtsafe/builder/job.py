@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any, Callable, ContextManager, NamedTuple, Sequence
 
 from ..errors import BuildError, EngineError, InputError
-from ..runtime import api, driver, inputs
+from ..runtime import driver, inputs, tensorrt
 from ..runtime.engine import device_index
-from . import compile as compiler
+from . import planner
 from .check.driver import Fault, Reference, Run
 from .check.rule import Rule
 from .settings import Settings, require_tolerance
@@ -52,13 +52,13 @@ class Job:
 
     def __post_init__(self) -> None:
         require_tolerance(self.tolerance)
-        compiler.require_builder()
-        if not api.is_rtx() and not driver.has_gpu():
+        planner.require_builder()
+        if not tensorrt.is_rtx() and not driver.has_gpu():
             raise BuildError(
-                f"{api.title()} times its kernels on a GPU, and there is none. TensorRT-RTX builds without one."
+                f"{tensorrt.title()} times its kernels on a GPU, and there is none. TensorRT-RTX builds without one."
             )
         try:
-            api.load_plugins(self.settings.plugins)
+            tensorrt.load_plugins(self.settings.plugins)
             device_index(self.device or 0)
         except (EngineError, InputError) as error:
             raise BuildError(str(error)) from error

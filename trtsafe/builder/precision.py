@@ -6,7 +6,7 @@ from math import prod
 from typing import Any, Collection
 
 from ..errors import BuildError
-from ..runtime import api, driver
+from ..runtime import driver, tensorrt
 from .onnx import graphs
 from .onnx.source import Source
 from .settings import Settings
@@ -30,7 +30,7 @@ def check(source: Source, settings: Settings, has_calibration: bool, device: dri
     narrow = source.float_types() & set(_DTYPES.values())
     if calibrates and narrow and is_strongly_typed(source):
         raise BuildError(
-            f"int8 is calibrated from an fp32 model with {api.title()}, and {source.label} has {min(narrow)}."
+            f"int8 is calibrated from an fp32 model with {tensorrt.title()}, and {source.label} has {min(narrow)}."
         )
     clashing = narrow - {_DTYPES.get(str(precision))} if precision in ("fp32", "fp16", "bf16") else set()
     if clashing or (quantized and precision == "fp32"):
@@ -40,24 +40,24 @@ def check(source: Source, settings: Settings, has_calibration: bool, device: dri
         )
     if (
         (precision == "bf16" or "bfloat16" in narrow)
-        and api.has_precision_flags()
-        and not hasattr(api.tensorrt().BuilderFlag, "BF16")
+        and tensorrt.has_precision_flags()
+        and not hasattr(tensorrt.bindings().BuilderFlag, "BF16")
     ):
-        raise BuildError(f"{api.title()} has no bf16. Use fp16, or TensorRT 10 or later.")
+        raise BuildError(f"{tensorrt.title()} has no bf16. Use fp16, or TensorRT 10 or later.")
     if precision == "bf16" and device and device.capability < (8, 0):
         raise BuildError(f"The {device.name} has no bf16, which came with Ampere. Use fp16.")
-    if settings.portable and device and device.capability < (8, 0) and not api.is_rtx():
+    if settings.portable and device and device.capability < (8, 0) and not tensorrt.is_rtx():
         raise BuildError(f"A portable plan is for Ampere and later, and cannot be built on the {device.name}.")
     if source.select(settings.keep_fp32) and narrow and is_strongly_typed(source):
         raise BuildError(
-            f"keep_fp32 needs an fp32 model with {api.title()}, and {source.label} has {min(narrow)} in it."
+            f"keep_fp32 needs an fp32 model with {tensorrt.title()}, and {source.label} has {min(narrow)} in it."
         )
 
 
 def is_strongly_typed(source: Source) -> bool:
     """With flags, TensorRT may ignore a model's own casts. So where it can, such a model goes without them."""
     has_own_types = bool(source.float_types() & set(_DTYPES.values())) or source.is_quantized()
-    return not api.has_precision_flags() or (has_own_types and not api.is_before(10))
+    return not tensorrt.has_precision_flags() or (has_own_types and not tensorrt.is_before(10))
 
 
 def needs_conversion(source: Source, settings: Settings) -> bool:
@@ -109,7 +109,7 @@ def loosest(source: Source, settings: Settings) -> str:
 
 def configure(network: Any, config: Any, source: Source, settings: Settings, kept: Collection[str]) -> None:
     """`kept` names the nodes that are to stay in fp32."""
-    flags = api.tensorrt().BuilderFlag
+    flags = tensorrt.bindings().BuilderFlag
     if settings.precision in (None, "fp32"):
         config.clear_flag(flags.TF32)  # on by default, and it keeps only 10 bits
     if is_strongly_typed(source):
@@ -131,7 +131,7 @@ def configure(network: Any, config: Any, source: Source, settings: Settings, kep
 
 def _keep_in_fp32(network: Any, source: Source, names: list[str]) -> None:
     """One node becomes several layers: those between its outputs and the values of other nodes."""
-    trt = api.tensorrt()
+    trt = tensorrt.bindings()
     nodes = source.model.graph.node
     values = {name for node in nodes if node.op_type != "Constant" for name in node.output}
     layers = [network.get_layer(index) for index in range(network.num_layers)]

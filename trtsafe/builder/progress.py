@@ -8,12 +8,12 @@ import threading
 from contextlib import ExitStack, contextmanager
 from typing import Any, Iterator
 
-from ..runtime import api
+from ..runtime import tensorrt
 
 
 @contextmanager
 def monitored(config: Any, label: str, show: bool | None) -> Iterator[None]:
-    trt = api.tensorrt()
+    trt = tensorrt.bindings()
     can_stop = hasattr(trt, "IProgressMonitor")
     interrupted = threading.Event()
 
@@ -21,7 +21,7 @@ def monitored(config: Any, label: str, show: bool | None) -> Iterator[None]:
         """An exception raised here would land in a callback of TensorRT's, which swallows it."""
         interrupted.set()
         if not can_stop:
-            print(f"\n{api.title()} cannot stop a build. Press Ctrl-C again to end the process.", file=sys.stderr)
+            print(f"\n{tensorrt.title()} cannot stop a build. Press Ctrl-C again to end the process.", file=sys.stderr)
             signal.signal(signal.SIGINT, signal.SIG_DFL)
 
     with ExitStack() as stack:

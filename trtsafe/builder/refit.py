@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..errors import EngineError
-from ..runtime import api, driver, plans
+from ..runtime import driver, plans, tensorrt
 from . import cache
 from .onnx.skeleton import weights
 from .onnx.source import Source
@@ -38,15 +38,15 @@ class Precedent(NamedTuple):
 def refitted(plan: bytes, digests: dict[str, str], graph: Source, device: driver.Device) -> bytes | None:
     """The plan with the graph's weights. None if TensorRT has built in one that differs, or refuses them."""
     tensors = dict(zip(digests, weights(graph).values()))  # by their names in the plan
-    with device, api.Listening():
-        runtime = api.create_runtime(allow_host_code=False)
+    with device, tensorrt.Listening():
+        runtime = tensorrt.create_runtime(allow_host_code=False)
         try:
             engine = plans.deserialize(runtime, plan, graph.label, device)
         except EngineError:
             return None
         if not engine.refittable:  # that plan failed its check, and an ordinary one took its place
             return None
-        refitter = api.tensorrt().Refitter(engine, api.logger())
+        refitter = tensorrt.bindings().Refitter(engine, tensorrt.logger())
         offered = set(refitter.get_all_weights())
         if any(graph.digest(tensor) != digests[name] for name, tensor in tensors.items() if name not in offered):
             return None
@@ -59,7 +59,7 @@ def refitted(plan: bytes, digests: dict[str, str], graph: Source, device: driver
 
 def _as_weights(array: Any) -> Any:
     """TensorRT knows no NumPy type for bf16, so that goes by its address."""
-    trt = api.tensorrt()
+    trt = tensorrt.bindings()
     if array.dtype.name == "bfloat16":
         return trt.Weights(trt.DataType.BF16, array.ctypes.data, array.size)
     return trt.Weights(array)

@@ -7,7 +7,7 @@ from typing import Any, Callable, Iterable, Mapping, Sequence, TypedDict
 
 from ..errors import BuildError
 from ..kinds import Batch, Device, Path, Precision, Shapes
-from ..runtime import api
+from ..runtime import tensorrt
 
 PRECISIONS = ("fp32", "fp16", "bf16", "int8")
 Hook = Callable[[Any, Any], object]
@@ -54,7 +54,9 @@ class Settings:
     def of(cls, options: Mapping[str, Any]) -> Settings:
         """Takes them from `build`'s options."""
         given = {name: value for name, value in options.items() if name in cls.__annotations__}
-        given.update(keep_fp32=patterns(given.get("keep_fp32", ())), plugins=api.plugin_paths(given.get("plugins", ())))
+        given.update(
+            keep_fp32=patterns(given.get("keep_fp32", ())), plugins=tensorrt.plugin_paths(given.get("plugins", ()))
+        )
         return cls(**given)
 
     def __post_init__(self) -> None:

@@ -9,7 +9,6 @@ import signal
 import subprocess
 import sys
 
-from .. import shim
 from ..errors import LoadError, TrtsafeError
 from ..loader import apply, discover, pins, system
 from ..loader.catalog import WINDOWS
@@ -19,6 +18,7 @@ from ..loader.packages import ONNX_RUNTIME, from_binaries
 from ..loader.resolve import search_orders
 from ..loader.status import Status, assess
 from ..loader.survey import survey
+from ..torch2trt import shim
 
 _NOT_FOUND, _NOT_RUNNABLE = 127, 126
 

@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from ..builder import compile as compiler
+from ..builder import planner
 from ..loader import system
 from ..loader.activation import import_tensorrt, status
 from ..loader.catalog import WINDOWS, group_of
-from ..runtime import api, driver
+from ..runtime import driver, tensorrt
 from ..runtime.engine import Engine
 from .doctor import MARK, STEPS
 
@@ -59,11 +59,11 @@ class _Trial:
             raise _Skipped("there is no TensorRT with a builder")
         if not hasattr(self.trt.IExecutionContext, "execute_async_v3"):
             raise _Skipped("trtsafe builds with TensorRT 8.5 or later")
-        if not self.device and not api.is_rtx():
+        if not self.device and not tensorrt.is_rtx():
             raise _Skipped("this TensorRT needs a GPU to build")
-        with self.device or nullcontext(), api.Listening() as heard:
-            builder = compiler.create_builder()
-            network = compiler.create_network(builder, not api.has_precision_flags())
+        with self.device or nullcontext(), tensorrt.Listening() as heard:
+            builder = planner.create_builder()
+            network = planner.create_network(builder, not tensorrt.has_precision_flags())
             x = network.add_input("x", self.trt.float32, _INPUT.shape)
             network.mark_output(network.add_activation(x, self.trt.ActivationType.RELU).get_output(0))
             plan = builder.build_serialized_network(network, builder.create_builder_config())

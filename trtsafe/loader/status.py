@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
+import os
+from typing import Any, Iterator
 
 from .. import FLAVOURS
 from . import binaries, checks
-from .choose import choose
+from .choose import Selection, choose
 from .packages import ONNX_RUNTIME
-from .problems import BUILDER, Problem
+from .problems import BUILDER, Problem, describe
 from .survey import Survey
 
 
@@ -54,9 +55,32 @@ class Status:
         return self.versions().get("tensorrt"), cuda or None
 
     def as_dict(self) -> dict[str, Any]:
-        from .report import as_dict
-
-        return as_dict(self)
+        """All of it, in plain values that JSON can hold."""
+        survey, selection = self.survey, self.selection
+        used = {name: selection.files(name) for name in survey.packages}
+        chosen = [
+            {
+                "library": str(copy.group),
+                "version": survey.version(copy),
+                "folder": copy.folder,
+                "files": [path for name, path in copy.files.items() if any(name in files for files in used.values())],
+                "why": copy.origin,
+                "for": [name for name, files in used.items() if files.keys() & copy.files.keys()],
+            }
+            for copy in selection.choice.values()
+            if copy
+        ]
+        return {
+            "ok": self.ok,
+            "flavour": self.flavour,
+            "packages": {name: {"version": it.version, "folder": it.folder} for name, it in survey.packages.items()},
+            "versions": self.versions(),
+            "pin_file": survey.pins.file,
+            "pins": {kind: {"path": pin.path, "source": pin.source} for kind, pin in survey.pins.paths.items()},
+            "chosen": [entry for entry in chosen if entry["files"]],
+            "passed_over": [{"file": file, "why": why} for file, why in _passed_over(selection)],
+            "problems": [problem._asdict() for problem in self.problems],
+        }
 
     def __str__(self) -> str:
         from .report import render
@@ -64,6 +88,20 @@ class Status:
         return render(self.as_dict())
 
     __repr__ = __str__
+
+
+def _passed_over(selection: Selection) -> Iterator[tuple[str, str]]:
+    """Each other copy of a chosen library, with the reason."""
+    read = selection.survey.read
+    for group, chosen in selection.choice.items():
+        for copy in selection.survey.copies.get(group, ()):
+            if chosen and os.path.normcase(copy.folder) == os.path.normcase(chosen.folder):
+                continue
+            flaws = (flaw for tried, flaw in selection.outcome.rejected if tried is copy)
+            defects = (f"{path}: {read(path).defect}" for path in copy.files.values() if read(path).defect)
+            reason = next(map(describe, flaws), None) or next(defects, None)
+            outranked = f"{copy.origin}; the chosen copy is {chosen.origin}" if chosen else "not needed"
+            yield copy.main_file, reason or outranked
 
 
 def assess(survey: Survey) -> Status:

@@ -14,16 +14,17 @@ from ..errors import BuildError
 from ..kinds import Batch, Module
 from ..optional import torch
 from ..runtime import driver
-from . import building, copies, rehearsal
-from .dispatcher import Dispatcher
-from .learner import Learner
-from .objects import submodule, wrappers
-from .parts import worthwhile
-from .recipe import Recipe
+from .compiled import rehearsal, substitutes
+from .compiled.dispatcher import Dispatcher
+from .compiled.learner import Learner
+from .compiled.parts import worthwhile
+from .compiled.recipe import Recipe
+from .compiled.sealed import Sealed
+from .export.subject import in_eval_mode
 from .report import engines
-from .sealed import Sealed
-from .snapshot import Snapshot
-from .subject import in_eval_mode
+from .state import copies
+from .state.objects import submodule, wrappers
+from .state.snapshot import Snapshot
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -137,7 +138,7 @@ def _checked_options(model: Any, given: Mapping[str, Any]) -> dict[str, Any]:
     layers = {label for name, part in model.named_modules() for label in (name, type(part).__name__)}
     for pattern in options["keep_fp32"]:
         is_layer = any(fnmatchcase(layer, pattern) for layer in layers)
-        if not (is_layer or names_a_node(pattern) or building.names_an_operator(pattern)):
+        if not (is_layer or names_a_node(pattern) or substitutes.names_an_operator(pattern)):
             raise UnknownLayer.among(layers, pattern, type(model).__name__)
     return options
 

@@ -7,9 +7,9 @@ from typing import Mapping, NamedTuple
 from ..kinds import Module
 from ..runtime.engine import Engine
 from ..runtime.signature import Signature
-from .dispatcher import Dispatcher
-from .objects import wrappers
-from .sealed import Sealed
+from .compiled.dispatcher import Dispatcher
+from .compiled.sealed import Sealed
+from .state.objects import wrappers
 
 
 class Report(NamedTuple):

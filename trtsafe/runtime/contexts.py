@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any, Collection, Sequence
 
 from ..errors import EngineError, InputError
-from . import api, driver, plans, signature
-from .layout import Call, Layout
+from . import driver, plans, signature, tensorrt
+from .layout import InputShapes, Layout
 from .memory import Lender
 from .signature import Shape
 
@@ -17,17 +17,18 @@ class Loaded:
     def __init__(self, plan: bytes, label: str, device: driver.Device, allow_host_code: bool, graphs: bool) -> None:
         self.device, self.old_plan = device, plans.is_old(plan)
         self._plan, self._label = plan, label
-        self._runtime = api.create_runtime(allow_host_code)
+        self._runtime = tensorrt.create_runtime(allow_host_code)
         self.engine = self.deserialize()
         self.signature = signature.of_engine(self.engine, self.old_plan)
-        self.workspace_size = api.workspace_size(self.engine, self.old_plan)
+        self.workspace_size = tensorrt.workspace_size(self.engine, self.old_plan)
         # TensorRT-RTX swaps in faster kernels for each shape as it goes, which a graph of ours would not see.
-        specializes = api.is_rtx() and any(self.signature.profiles)
+        specializes = tensorrt.is_rtx() and any(self.signature.profiles)
         self.use_graphs = graphs and not specializes
-        self.runtime_config = api.runtime_config(self.engine, own_graphs=graphs and specializes)
+        self.runtime_config = tensorrt.runtime_config(self.engine, own_graphs=graphs and specializes)
         names = [spec.name for spec in self.signature.inputs + self.signature.outputs]
         aliased = (
-            (name, api.aliased_input(self.engine, name, self.old_plan)) for name in names[len(self.signature.inputs) :]
+            (name, tensorrt.aliased_input(self.engine, name, self.old_plan))
+            for name in names[len(self.signature.inputs) :]
         )
         self.aliases = {names.index(output): names.index(name) for output, name in aliased if name}
         self.lender = Lender(device)
@@ -43,29 +44,29 @@ class Context:
     def __init__(self, loaded: Loaded, workspace: int, engine: Any = None, for_a_graph: bool = False) -> None:
         """One that is `for_a_graph` of the caller's makes no graphs of its own."""
         engine = engine or loaded.engine
-        config = api.runtime_config(engine, is_captured=True) if for_a_graph else loaded.runtime_config
-        with api.Listening() as heard:
-            self.trt = api.create_context(engine, loaded.old_plan, config)
+        config = tensorrt.runtime_config(engine, is_captured=True) if for_a_graph else loaded.runtime_config
+        with tensorrt.Listening() as heard:
+            self.trt = tensorrt.create_context(engine, loaded.old_plan, config)
             if self.trt is not None:
-                api.set_workspace(self.trt, workspace, loaded.workspace_size, loaded.old_plan)
+                tensorrt.set_workspace(self.trt, workspace, loaded.workspace_size, loaded.old_plan)
         if self.trt is None or heard.errors:
             if "out of memory" in str(heard).lower():
                 raise driver.out_of_memory("creating an execution context")
             raise EngineError(f"An execution context could not be created. {heard}")
         self._outlives_it = (config, engine)  # attributes die in the order of their making
-        self.call: Call | None = None
+        self.call: InputShapes | None = None
         self.host: dict[str, Any] = {}  # shape tensors, for as long as the context points at them
         self.allocators: set[object] = set()  # those that are attached
 
-    def has_profile(self, call: Call) -> bool:
+    def has_profile(self, call: InputShapes) -> bool:
         return bool(self.trt.active_optimization_profile == call.profile)
 
-    def set_to(self, call: Call, stream: int) -> None:
+    def set_to(self, call: InputShapes, stream: int) -> None:
         """For another profile, the context must be idle."""
         self.call = None
-        with api.Listening() as heard:
+        with tensorrt.Listening() as heard:
             if not self.has_profile(call):
-                if not api.select_profile(self.trt, call.profile, stream):
+                if not tensorrt.select_profile(self.trt, call.profile, stream):
                     raise EngineError(f"Profile {call.profile} could not be selected. {heard}")
                 driver.synchronize(stream)
             for spec, shape in zip(call.specs, call.input_shapes):
@@ -77,10 +78,10 @@ class Context:
                     raise EngineError(f"The address of {name!r} was refused. {heard}")
         self.call = call
 
-    def output_shapes(self, call: Call, data_dependent: Collection[str] = ()) -> list[Shape]:
-        with api.Listening() as heard:
+    def output_shapes(self, call: InputShapes, data_dependent: Collection[str] = ()) -> list[Shape]:
+        with tensorrt.Listening() as heard:
             shapes = [
-                (-1,) if spec.name in data_dependent else api.shape_of(self.trt.get_tensor_shape(spec.name))
+                (-1,) if spec.name in data_dependent else tensorrt.shape_of(self.trt.get_tensor_shape(spec.name))
                 for spec in call.specs[call.input_count :]
             ]
         if heard.errors:
@@ -91,7 +92,7 @@ class Context:
 
     def enqueue(self, layout: Layout, addresses: Sequence[int], stream: int) -> None:
         context = self.trt
-        with api.Listening() as heard:
+        with tensorrt.Listening() as heard:
             for spec, shape, address in zip(layout.specs, layout.shapes, addresses):
                 if not (spec.on_host or -1 in shape or context.set_tensor_address(spec.name, address)):
                     raise EngineError(f"The address of {spec.name!r} was refused. {heard}")

@@ -15,7 +15,7 @@ import numpy as np
 from ..errors import EngineError, InputError
 from ..kinds import Device, Path
 from ..storage import write_atomically
-from . import api, calls, driver, inputs, plans, signature
+from . import calls, driver, inputs, plans, signature, tensorrt
 from .arrays import ArrayDesk
 from .contexts import Loaded
 from .pool import CLOSED, Pool, let_go_of_lanes
@@ -57,7 +57,7 @@ class Engine:
         self.device = device_index(device)
         self.check = Check()
         self._options: dict[str, Any] = {
-            "plugins": api.plugin_paths(plugins),
+            "plugins": tensorrt.plugin_paths(plugins),
             "allow_host_code": allow_host_code,
             "graphs": graphs,
             "lanes": lanes,
@@ -67,7 +67,7 @@ class Engine:
         self._opening = threading.RLock()
         self._pool: Pool | None = None
         self._names: tuple[str, ...] = ()
-        self._routes: dict[type, tuple[Pool, type, Callable[[int], int] | None]] = {}  # by the first input's type
+        self._shortcuts: dict[type, tuple[Pool, type, Callable[[int], int] | None]] = {}  # by the first input's type
 
     def __call__(self, /, *values: Any, out: Any = None, **named: Any) -> Any:
         """Runs the engine. Several results come as a tuple that also answers to their names.
@@ -82,10 +82,12 @@ class Engine:
             by_name, first = (named, values) if named else (values[0], ())
             fits = len(first) + len(by_name) == len(self._names)
             given = [*first, *map(by_name.get, self._names[len(first) :])] if fits else ()
-        route = self._routes.get(type(given[0])) if given else None
+        shortcut = self._shortcuts.get(type(given[0])) if given else None
         try:
-            if route and route[0] is self._pool:  # the hot path: a desk knows the inputs that passed all checks there
-                pool, kind, current_stream = route
+            if (
+                shortcut and shortcut[0] is self._pool
+            ):  # the hot path: a desk knows the inputs that passed all checks there
+                pool, kind, current_stream = shortcut
                 stream = current_stream and current_stream(self.device)
                 lane = pool.take(stream)
                 try:
@@ -105,10 +107,10 @@ class Engine:
             raise
         if given and type(given[0]) is np.ndarray:
             if not any(spec.rows for spec in pool.signature.inputs):  # or each call's values have to be checked
-                self._routes[np.ndarray] = pool, ArrayDesk, None
-        elif given and not (route and route[0] is pool) and inputs.is_gpu_tensor(given[0]):
+                self._shortcuts[np.ndarray] = pool, ArrayDesk, None
+        elif given and not (shortcut and shortcut[0] is pool) and inputs.is_gpu_tensor(given[0]):
             kind, torch_gpu = calls.torch_side()
-            self._routes[type(given[0])] = pool, kind, torch_gpu.current_stream
+            self._shortcuts[type(given[0])] = pool, kind, torch_gpu.current_stream
         return result
 
     def map(self, batches: Iterable[Any], *, ahead: bool | None = None) -> Iterator[Any]:
@@ -138,7 +140,7 @@ class Engine:
                 raise EngineError(CLOSED)
             if self._pool is None:
                 options = self._options
-                api.load_plugins(options["plugins"])
+                tensorrt.load_plugins(options["plugins"])
                 device = driver.device(self.device)
                 with device, driver.beside_capture():
                     loaded = Loaded(self._plan, options["name"], device, options["allow_host_code"], options["graphs"])
@@ -146,7 +148,7 @@ class Engine:
                 self._names = tuple(spec.name for spec in loaded.signature.inputs)
                 weakref.finalize(self, self._pool.close).atexit = False
                 if _is_exiting:  # nothing would close it in good order any more
-                    api.keep_forever(self)
+                    tensorrt.keep_forever(self)
                 _open_engines.add(self)
             return self._pool
 
@@ -190,7 +192,7 @@ class Engine:
     def unload(self) -> None:
         """Frees its memory on the GPU. The next call loads the plan again."""
         with self._opening:
-            self._routes.clear()
+            self._shortcuts.clear()
             if self._pool is not None:
                 self._pool.close()
             if not self._closed:
@@ -282,7 +284,7 @@ def _unload_all() -> None:
 def _after_fork() -> None:
     """Sends the child's calls to the checked path, which explains; and another thread may have held a lock."""
     for engine in _open_engines:
-        engine._routes.clear()
+        engine._shortcuts.clear()
         engine._opening = threading.RLock()
 
 

@@ -14,11 +14,11 @@ from contextlib import suppress
 from typing import Any, Callable, Sequence, TypeVar
 
 from ..errors import EngineError, InputError, TrtsafeError
-from . import api, cuda_graphs, driver
+from . import cuda_graphs, driver, tensorrt
 from .contexts import Context, Loaded
 from .copying import HELPER_THREADS
 from .cuda_graphs import Graph, Key, Policy
-from .layout import Call, Layout
+from .layout import InputShapes, Layout
 from .memory import Memory
 from .signature import Shape
 from .unsized import UnsizedOutput
@@ -103,7 +103,7 @@ class Lane:
         loaded, key = self.loaded, (*shapes, *(values or {}).values())
         layout = loaded.layouts.get(key)
         if layout is None:
-            call, data_dependent = Call(loaded.signature, shapes, values or {}), self._find_data_dependent()
+            call, data_dependent = InputShapes(loaded.signature, shapes, values or {}), self._find_data_dependent()
             layout = Layout(call, self._context_for(call).output_shapes(call, data_dependent), loaded.aliases)
             if len(loaded.layouts) >= MOST_LAYOUTS:
                 loaded.layouts = {known: kept for known, kept in list(loaded.layouts.items()) if kept.seconds}
@@ -119,7 +119,7 @@ class Lane:
             shapes = [spec.shape if spec.on_host else given.get(spec.name, spec.shape) for spec in signature.inputs]
             values = {spec.name: _filled(given[spec.name], spec.shape) for spec in signature.inputs if spec.on_host}
             with suppress(InputError):  # then all count as data-dependent, which is only slower
-                call = Call(signature, shapes, values)
+                call = InputShapes(signature, shapes, values)
                 results = zip(signature.outputs, self._context_for(call).output_shapes(call) if found else ())
                 found = {spec.name for spec, shape in results if -1 in shape}
             self.loaded.data_dependent = found
@@ -259,7 +259,7 @@ class Lane:
                 context.enqueue(layout, layout.addresses_at(self._staging.address), self.stream)
                 self._wait(self.stream)
             main, *others = self._capture_streams
-            api.set_aux_streams(context.trt, others)
+            tensorrt.set_aux_streams(context.trt, others)
             driver.begin_capture(main)
             try:
                 self._enqueue(context, key, main)
@@ -282,7 +282,7 @@ class Lane:
 
     def _can_capture(self) -> bool:
         """Without a sheltered stream, another thread's device-wide wait could meet the capture, so none may exist."""
-        while len(self._capture_streams) <= api.aux_stream_count(self.loaded.engine):
+        while len(self._capture_streams) <= tensorrt.aux_stream_count(self.loaded.engine):
             self._capture_streams.append(self.device.create_capture_stream())
         # Neither our helpers nor the monitor that any tqdm bar leaves running ever touch the GPU.
         threads = (each for each in threading.enumerate() if not each.name.startswith(HELPER_THREADS))
@@ -295,13 +295,13 @@ class Lane:
             del self.graphs[graph.key]
             driver.library().cuGraphExecDestroy(graph.handle)
 
-    def _new_context(self, call: Call, for_a_graph: bool = False) -> Context:
+    def _new_context(self, call: InputShapes, for_a_graph: bool = False) -> Context:
         engine = self.loaded.deserialize() if self._has_one_context else None  # whose one context may be taken
         context = Context(self.loaded, self._workspace.address, engine, for_a_graph)
         context.set_to(call, self.stream)
         return context
 
-    def _context_for(self, call: Call | None, stream: int | None = None) -> Context:
+    def _context_for(self, call: InputShapes | None, stream: int | None = None) -> Context:
         """The context for calls without a graph. `stream` has work of this call's already."""
         if self._context is None:
             start = cuda_graphs.now()
@@ -329,7 +329,7 @@ class Lane:
         """For a layout that is not plain. Returns, by place, the shape and address of outputs that lie elsewhere."""
         # A TensorRT 8 plan crashes on calling the allocator of a later runtime. And it sizes its results by what its
         # context ran before, and then writes past the end, so other shapes need a new context.
-        with_allocator = not self.loaded.old_plan or api.is_before(10)
+        with_allocator = not self.loaded.old_plan or tensorrt.is_before(10)
         if layout.data_dependent and self.loaded.old_plan and layout is not self._ran_unsized:
             if self.is_exposed:
                 raise EngineError("This TensorRT 8 plan needs a new context for each shape, and its context is in use.")
@@ -362,14 +362,14 @@ class Lane:
             driver.call("cuMemsetD8Async", staging[0], 0, layout.total, self.stream)
             context.enqueue(layout, staging, self.stream)
             self._wait(self.stream)
-            api.set_workspace(context.trt, workspace, loaded.workspace_size, loaded.old_plan)
+            tensorrt.set_workspace(context.trt, workspace, loaded.workspace_size, loaded.old_plan)
             loaded.recorded[key] = context
         loaded.recorded[key].enqueue(layout, addresses, stream)
 
     def layer_times(self, layout: Layout, runs: int) -> dict[str, list[float]]:
         """Milliseconds, run by run, on what the staging memory holds."""
         context = self._new_context(layout.call)
-        times = api.attach_profiler(context.trt)
+        times = tensorrt.attach_profiler(context.trt)
         self.settle()
         for _ in range(runs):
             context.enqueue(layout, layout.addresses_at(self._staging.address), self.stream)
@@ -389,7 +389,7 @@ class Lane:
             self.desks.clear()
             self._context = None
             if self.is_exposed and interrupted:  # the caller still has the context that works in it
-                api.keep_forever(self._workspace)
+                tensorrt.keep_forever(self._workspace)
                 self._workspace = Memory(self.device)
             for memory in (self._workspace, self._staging, *(each.memory for each in self._unsized.values())):
                 memory.free()

@@ -13,8 +13,8 @@ from .signature import Shape, Signature
 BRIEF_SECONDS = 80e-6  # an engine this quick is held back by Python, not by the GPU, and gains nothing from overlap
 
 
-class Call:
-    """The inputs' side, which a context is set to."""
+class InputShapes:
+    """One call's input shapes, with their profile. A context is set to these."""
 
     def __init__(self, signature: Signature, shapes: Sequence[Shape], values: dict[str, Shape]) -> None:
         self.profile = signature.choose_profile(shapes, values)
@@ -33,7 +33,7 @@ class Call:
 class Layout:
     """Shapes, sizes and offsets run over the inputs, then the outputs. All lanes share it."""
 
-    def __init__(self, call: Call, output_shapes: Sequence[Shape], aliases: dict[int, int]) -> None:
+    def __init__(self, call: InputShapes, output_shapes: Sequence[Shape], aliases: dict[int, int]) -> None:
         """`aliases` gives, by place, the input whose memory an output must have."""
         self.call, self.specs, self.input_count = call, call.specs, call.input_count
         self.shapes = (*call.input_shapes, *output_shapes)

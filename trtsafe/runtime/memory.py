@@ -10,7 +10,7 @@ from typing import Any, Iterator
 import numpy as np
 
 from ..errors import EngineError
-from . import api, driver
+from . import driver, tensorrt
 
 MOST_LENT = 512 << 20  # pinned bytes that one engine's results may hold
 
@@ -23,7 +23,7 @@ def _pycuda(index: int) -> tuple[Any, Any]:
     except (ImportError, OSError):
         return None, None
     cuda.init()
-    return cuda, api.keep_forever(cuda.Device(index).retain_primary_context())
+    return cuda, tensorrt.keep_forever(cuda.Device(index).retain_primary_context())
 
 
 @contextmanager
@@ -73,7 +73,7 @@ class Memory:
     def free(self) -> None:
         address, owner, self.address, self.size, self._owner = self.address, self._owner, 0, 0, None
         if address and (driver.forked() or sys.is_finalizing()):  # the parent's, or the system takes it back
-            api.keep_forever(owner)
+            tensorrt.keep_forever(owner)
         elif address:
             with suppress(EngineError), _allocating(self._device):  # without it, pycuda leaks on any other thread
                 if owner is None:

@@ -8,7 +8,7 @@ import struct
 from typing import Any
 
 from ..errors import EngineError
-from . import api, driver
+from . import driver, tensorrt
 
 # From TensorRT 8.6 on: magic, 12 bytes that we skip, the plan's size, and the version that built it.
 _HEADER = struct.Struct("<4s12xQ4B")
@@ -87,9 +87,9 @@ def is_old(plan: bytes) -> bool:
 
 
 def deserialize(runtime: Any, plan: bytes, label: str, device: driver.Device) -> Any:
-    with api.Listening() as heard:
+    with tensorrt.Listening() as heard:
         engine = runtime.deserialize_cuda_engine(plan)
-    if engine is not None and api.lacks_weights(engine, is_old(plan)):
+    if engine is not None and tensorrt.lacks_weights(engine, is_old(plan)):
         raise EngineError(
             f"{label} was stripped of its weights, and would give zeros. Build it without STRIP_PLAN, or refit it and "
             "save it with its weights."
@@ -102,8 +102,8 @@ def deserialize(runtime: Any, plan: bytes, label: str, device: driver.Device) ->
         raise driver.out_of_memory(f"loading {label}")
     if "host code" in said or "hostcode" in said or "host_code" in said:
         cause = "It embeds code that would run on the host. If you trust its source, pass allow_host_code=True."
-    elif version[:3] != api.version()[: len(version[:3])] or (plan[:4] == _RTX_MAGIC) != api.is_rtx():
-        cause = f"It was built by {builder_title(plan)}, and this is {api.title()}. Build it again here."
+    elif version[:3] != tensorrt.version()[: len(version[:3])] or (plan[:4] == _RTX_MAGIC) != tensorrt.is_rtx():
+        cause = f"It was built by {builder_title(plan)}, and this is {tensorrt.title()}. Build it again here."
     elif "plugin" in said:
         cause = "It needs a plugin that is not loaded. Name the plugin's library with plugins=[...]."
     else:

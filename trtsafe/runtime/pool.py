@@ -14,7 +14,7 @@ from threading import RLock, get_ident
 from typing import Any, Iterator
 
 from ..errors import EngineError, TrtsafeError
-from . import api, driver
+from . import driver, tensorrt
 from .contexts import Loaded
 from .cuda_graphs import Graph
 from .lane import Lane
@@ -194,7 +194,7 @@ class Pool:
     def close(self) -> None:
         """Frees all. A lane that is in use closes when it comes back."""
         if driver.forked():  # the parent's resources: touching them here would crash
-            api.keep_forever(self)
+            tensorrt.keep_forever(self)
             return
         with self._growing:
             loaded, self.loaded = self.loaded, None

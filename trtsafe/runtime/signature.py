@@ -10,7 +10,7 @@ import zlib
 from typing import Any, Dict, NamedTuple, Sequence, Tuple
 
 from ..errors import EngineError, InputError
-from . import api, dtypes
+from . import dtypes, tensorrt
 
 Shape = Tuple[int, ...]
 Profile = Dict[str, Tuple[Shape, ...]]  # lowest, usual and highest, by input name
@@ -112,7 +112,7 @@ def embedded_in(data: bytes) -> Signature | None:
 
 def of_engine(engine: Any, old_plan: bool) -> Signature:
     """TensorRT is the authority. What `build` noted adds the order, wider dtypes, and shape tensors' ranges."""
-    trt = api.tensorrt()
+    trt = tensorrt.bindings()
     noted = embedded_in((engine.name or "").encode())
     source = {spec.name: spec.dtype for spec in noted.inputs + noted.outputs} if noted else {}
     rows = {spec.name: spec.rows for spec in noted.inputs} if noted else {}
@@ -123,9 +123,9 @@ def of_engine(engine: Any, old_plan: bool) -> Signature:
     for name in names:
         dims = engine.get_tensor_shape(name)
         if dims.__len__() < 0:  # TensorRT 8.6, for fixed inputs beside a data-dependent output
-            dims = api.create_context(engine, old_plan).get_tensor_shape(name)
-        shape = api.shape_of(dims)
-        for layout in api.tensor_formats(engine, name, old_plan):
+            dims = tensorrt.create_context(engine, old_plan).get_tensor_shape(name)
+        shape = tensorrt.shape_of(dims)
+        for layout in tensorrt.tensor_formats(engine, name, old_plan):
             if re.search("channel|stride|vector", layout.lower()):
                 raise EngineError(
                     f"Tensor {name!r} has the format {layout!r}, and trtsafe passes only row-major "
@@ -140,7 +140,7 @@ def of_engine(engine: Any, old_plan: bool) -> Signature:
     described = all(spec.name in profile for profile in profiles for spec in varying)
     if len(profiles) != engine.num_optimization_profiles or not described or not any(it.on_host for it in varying):
         profiles = tuple(
-            {spec.name: api.profile_range(engine, spec.name, index, spec.on_host) for spec in varying}
+            {spec.name: tensorrt.profile_range(engine, spec.name, index, spec.on_host) for spec in varying}
             for index in range(engine.num_optimization_profiles)
         )
     shares = not old_plan or not varying or bool(noted and noted.shares_profiles)

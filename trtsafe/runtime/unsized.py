@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from ..errors import EngineError
-from . import api
+from . import tensorrt
 from .contexts import Context
 from .memory import Memory
 from .signature import Shape
@@ -36,7 +36,7 @@ class UnsizedOutput:
         context.allocators.add(self)
 
     def result(self, context: Any) -> tuple[Shape, int]:
-        shape = self._allocator.shape if self._allocator else api.shape_of(context.get_tensor_shape(self.name))
+        shape = self._allocator.shape if self._allocator else tensorrt.shape_of(context.get_tensor_shape(self.name))
         if shape is None or -1 in shape:
             raise EngineError(f"TensorRT reported no shape for output {self.name!r}.")
         return shape, self.memory.address
@@ -44,7 +44,7 @@ class UnsizedOutput:
 
 @lru_cache(maxsize=None)
 def _allocator_class() -> Any:
-    class Allocator(api.tensorrt().IOutputAllocator):  # type: ignore[misc]
+    class Allocator(tensorrt.bindings().IOutputAllocator):  # type: ignore[misc]
         def __init__(self, memory: Memory) -> None:
             super().__init__()
             self.memory = memory

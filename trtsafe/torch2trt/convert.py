@@ -7,21 +7,20 @@ from functools import partial
 from typing import Any, Callable, Iterator, NoReturn, Sequence
 
 from .. import trees
-from ..builder import compile as compiler
-from ..builder import shapes
+from ..builder import planner, shapes
 from ..builder.job import Job
 from ..builder.onnx.source import Source
 from ..builder.settings import Settings, patterns
 from ..errors import BuildError, InputError
 from ..optional import torch
-from ..pytorch.module_build import build_module
-from ..pytorch.subject import Subject
-from ..runtime import api, driver
+from ..pytorch.export.steps import build_module
+from ..pytorch.export.subject import Subject
+from ..runtime import driver, tensorrt
 from .dataset import Dataset, ListDataset
 from .flattener import Flattener
 from .module import TRTModule
 
-trt = api.tensorrt()
+trt = tensorrt.bindings()
 SizeWrapper = torch.Size  # what `Tensor.size()` returns during conversion
 
 _METHODS = {"ENTROPY_CALIBRATION": "entropy", "ENTROPY_CALIBRATION_2": "entropy2", "MINMAX_CALIBRATION": "minmax"}
@@ -138,8 +137,8 @@ def torch2trt(
     method = _METHODS.get(getattr(int8_calib_algorithm, "name", int8_calib_algorithm))
     if int8_mode and not method:
         raise BuildError(f"int8_calib_algorithm={int8_calib_algorithm} is not one of {', '.join(_METHODS)}.")
-    if int8_mode and fp16_mode and not api.has_precision_flags():
-        raise BuildError(f"int8_mode with fp16_mode cannot be honoured with {api.title()}. Choose one.")
+    if int8_mode and fp16_mode and not tensorrt.has_precision_flags():
+        raise BuildError(f"int8_mode with fp16_mode cannot be honoured with {tensorrt.title()}. Choose one.")
 
     dataset: Any = inputs if hasattr(inputs, "median_numel_shapes") else ListDataset([inputs])
     if not len(dataset):
@@ -153,11 +152,11 @@ def torch2trt(
 
     tuning = (fp16_mode, strict_type_constraints, default_device_type, dla_core, gpu_fallback, avg_timing_iterations)
     # torch2trt applies its 32 MiB only before TensorRT 10, and later versions often need more.
-    unlimited = max_workspace_size == _DEFAULT_WORKSPACE and (api.is_rtx() or api.version() >= (10,))
+    unlimited = max_workspace_size == _DEFAULT_WORKSPACE and (tensorrt.is_rtx() or tensorrt.version() >= (10,))
     settings = Settings(
         "int8" if int8_mode else "fp16" if fp16_mode else None,
         patterns(kwargs.pop("keep_fp32", ())),
-        api.plugin_paths(kwargs.pop("plugins", ())),
+        tensorrt.plugin_paths(kwargs.pop("plugins", ())),
         None if unlimited else int(max_workspace_size),
         kwargs.pop("optimization_level", None),
         calibration_method=method if int8_mode else None,
@@ -170,7 +169,7 @@ def torch2trt(
     profiles = shapes.parse(
         ranges, {name: tuple(it.shape) for name, it in zip(flat.input_names, flat.examples)}, flat.label
     )
-    with api.Listening(echo_level=int(log_level)):
+    with tensorrt.Listening(echo_level=int(log_level)):
         runner, source = build_module(job, flat, profiles, (), output_names, onnx_opset)
 
     outputs = [spec.name for spec in runner.outputs]
@@ -224,7 +223,7 @@ def _tune(
 ) -> None:
     flags = trt.BuilderFlag
     config.set_flag(flags.TF32)  # torch2trt leaves it on
-    if api.has_precision_flags() and not api.is_strongly_typed(
+    if tensorrt.has_precision_flags() and not tensorrt.is_strongly_typed(
         network
     ):  # otherwise the types are in the graph, and always strict
         if fp16:
@@ -246,4 +245,4 @@ def _parse(model: bytes | None, label: str, device: int) -> Any:
     if model is None:
         raise BuildError(f"The network of {label} was not kept: its weights are over 2 GiB.")
     with driver.device(device) if driver.has_gpu() else nullcontext():
-        return compiler.parse(compiler.create_builder(), Source(model, label))
+        return planner.parse(planner.create_builder(), Source(model, label))

@@ -9,8 +9,8 @@ from .. import trees
 from ..errors import EngineError
 from ..kinds import Module
 from ..optional import torch
-from ..pytorch.interface import Bound, Interface, bind
-from ..runtime import api
+from ..pytorch.compiled.interface import Bound, Interface, bind
+from ..runtime import tensorrt
 from ..runtime.engine import Engine, load
 from .flattener import Flattener
 
@@ -102,7 +102,7 @@ class TRTModule(torch.nn.Module):
     def enable_profiling(self) -> None:
         self.required_runner()
         if not self.context.profiler:
-            self.context.profiler = api.tensorrt().Profiler()
+            self.context.profiler = tensorrt.bindings().Profiler()
 
     def forward(self, *inputs: Any) -> Any:
         if self._context is not None and self._context.profiler:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ...runtime import api
+from ...runtime import tensorrt
 from . import graphs
 from .graphs import Editor, attribute
 from .source import ONNX_TYPES, Source
@@ -21,7 +21,7 @@ def rearrange(source: Source, folder: str) -> None:
     """Edits the graph in place. It may write files only in `folder`."""
     _merge_adapters(source, folder)
     _zero_rows_after_the_projection(source)
-    if api.is_before(9):
+    if tensorrt.is_before(9):
         _scale_packed_queries(source)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...errors import BuildError
-from ...runtime import api
+from ...runtime import tensorrt
 from . import graphs
 from .graphs import Editor, attribute
 from .source import ONNX_TYPES, Source
@@ -65,7 +65,7 @@ def refuse_overflow(source: Source) -> None:
         grows = node.op_type in ("Mul", "MatMul", "Pow", "ReduceProd") and types.get(node.output[0]) == _INT64
         if grows and not is_index and magnitudes.get(node.output[0], 0) >= 2**31:
             raise BuildError(
-                f"{api.title()} computes int64 in 32 bits, so {source.describe(node)} of {source.label} could "
+                f"{tensorrt.title()} computes int64 in 32 bits, so {source.describe(node)} of {source.label} could "
                 "overflow. If its results fit, compute it in int32; or use TensorRT 10 or later."
             )
 

@@ -7,7 +7,7 @@ from typing import Any, Callable
 import numpy as np
 
 from ...errors import BuildError
-from ...runtime import api
+from ...runtime import tensorrt
 from . import graphs, integers
 from .graphs import Editor, attribute
 from .source import ONNX_TYPES, Source
@@ -27,7 +27,7 @@ def mend_export(source: Source) -> None:
 def rewrite(source: Source) -> None:
     """In place. Values that stay keep their names, and their meaning wherever that was defined."""
     graph = source.model.graph
-    if api.is_before(10):
+    if tensorrt.is_before(10):
         integers.refuse_overflow(source)
     integers.guard_lookups(source)
     if any(spec.dtype == "uint8" for spec in source.inputs) or any(attribute(it, "to") == _UINT8 for it in graph.node):
@@ -47,10 +47,10 @@ def for_old_parser(source: Source) -> bytes:
     """TensorRT 8 looks for a reduction's axes only in the attribute that opset 18 dropped, and else reduces all."""
     nodes = [it for it in source.nodes() if it.op_type.startswith("Reduce") and it.op_type != "ReduceSum"]
     known = graphs.constants(source.model.graph)
-    nodes = [node for node in nodes if api.is_before(9) and node.input[1:2] and node.input[1]]
+    nodes = [node for node in nodes if tensorrt.is_before(9) and node.input[1:2] and node.input[1]]
     for node in nodes:
         if node.input[1] not in known:
-            raise BuildError(f"{api.title()} needs fixed axes for {source.describe(node)}. Export with opset 17.")
+            raise BuildError(f"{tensorrt.title()} needs fixed axes for {source.describe(node)}. Export with opset 17.")
     for node in nodes:
         axes = source.array(known[node.input[1]]).ravel().tolist()
         node.attribute.add(name="axes", type=7, ints=axes)
@@ -69,12 +69,12 @@ def _refuse_what_is_ignored(node: Any, source: Source) -> None:
         fix = "For sums by index, multiply by a one-hot matrix."
     else:
         return
-    raise BuildError(f"{api.title()} cannot honour {fault} in {source.describe(node)} of {source.label}. {fix}")
+    raise BuildError(f"{tensorrt.title()} cannot honour {fault} in {source.describe(node)} of {source.label}. {fix}")
 
 
 def _scatters_without_reduction() -> tuple[str, ...]:
     """From TensorRT 10 on, a plugin of NVIDIA's does it for one of them."""
-    return ("ScatterND", "ScatterElements") if api.is_rtx() or api.is_before(10) else ("ScatterND",)
+    return ("ScatterND", "ScatterElements") if tensorrt.is_rtx() or tensorrt.is_before(10) else ("ScatterND",)
 
 
 def _carry_bytes_as_int32(source: Source) -> None:
@@ -169,7 +169,11 @@ def _is_length_of(graph: Any, count: str, value: str) -> bool:
 
 def _spell_out_instance_norm(editor: Editor, node: Any, source: Source) -> bool:
     """It is also torch's GroupNorm. Before 8.6.1, TensorRT has it only as a plugin that needs cuDNN."""
-    if api.native_instance_norm() is not None or not api.has_precision_flags() or source.float_types() - {"float32"}:
+    if (
+        tensorrt.native_instance_norm() is not None
+        or not tensorrt.has_precision_flags()
+        or source.float_types() - {"float32"}
+    ):
         return False
     add, first = editor.add, len(editor.nodes)
 

@@ -8,7 +8,6 @@ from typing import Any, Collection, Sequence
 import numpy as np
 
 from ...errors import BuildError
-from ..calibration import Batch
 from . import graphs
 from .evaluate import Arrays, Evaluator
 from .graphs import Editor, import_onnx
@@ -113,7 +112,7 @@ def _narrow_tensor(name: str, values: Any, kind: int) -> Any:
     return import_onnx().TensorProto(name=name, data_type=kind, dims=values.shape, raw_data=bits.tobytes())
 
 
-def quantized(source: Source, kept: Collection[str], batches: Sequence[Batch], entropy: bool, folder: str) -> Source:
+def quantized(source: Source, kept: Collection[str], batches: Sequence[Arrays], entropy: bool, folder: str) -> Source:
     """With the operands of each convolution and matrix product quantized: weights by channel, others as a whole."""
     graph, types = source.model.graph, graphs.types(source.model)
     nodes = [it for it in graph.node if it.op_type in _QUANTIZED and types.get(it.input[0]) == _FLOAT]
@@ -147,7 +146,7 @@ def quantized(source: Source, kept: Collection[str], batches: Sequence[Batch], e
     return _assemble(source, editor, [], folder)
 
 
-def _limits(source: Source, names: set[str], batches: Sequence[Batch], entropy: bool) -> dict[str, float]:
+def _limits(source: Source, names: set[str], batches: Sequence[Arrays], entropy: bool) -> dict[str, float]:
     """The size at which each value is clipped."""
     evaluator, largest = Evaluator(source), dict.fromkeys(names, 0.0)
     counts = {name: np.zeros(_BINS) for name in names}

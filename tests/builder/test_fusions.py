@@ -1,0 +1,123 @@
+"""Arithmetic is rearranged for TensorRT, and its result stays."""
+
+import trtsafe
+from trtsafe.builder.onnx import fusions, graphs
+from trtsafe.builder.onnx.evaluate import Evaluator
+from trtsafe.builder.onnx.skeleton import skeleton
+from trtsafe.builder.onnx.source import Source
+
+import numpy as np
+import onnx
+import pytest
+import torch
+import torch.nn.functional as F
+from models import Function
+from support import onnx_model, relative_error
+from torch import nn
+
+pytestmark = pytest.mark.filterwarnings("error:trtsafe")
+DEVICE = "cuda" if trtsafe.has_gpu() else "cpu"
+
+
+def build(model, *examples, **options):
+    return trtsafe.build(model.to(DEVICE), [x.to(DEVICE) for x in examples], optimization_level=0, **options)
+
+
+def count(source, *operators):
+    return sum(node.op_type in operators for node in source.nodes())
+
+
+def layers():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Conv2d(4, 8, 3, 2, 1), nn.Linear(4, 16), nn.Flatten(), nn.Linear(512, 8))
+
+
+def test_loras_go_into_their_layers_so_that_the_graph_is_the_models_own(compiles):
+    peft, x, model = pytest.importorskip("peft"), torch.randn(2, 4, 8, 8), layers()
+    build(model, x, check=False)
+    for name, targets in (("one", ["0", "1", "3"]), ("two", ["1"])):
+        config = peft.LoraConfig(r=2, lora_alpha=3, target_modules=targets, init_lora_weights=False)
+        model = peft.inject_adapter_in_model(config, model, name)
+        model[1].set_adapter(sorted({"one", name}))
+        build(model, x, check=False)
+        assert skeleton(compiles[-1]) == skeleton(compiles[0])
+        assert relative_error(Evaluator(compiles[-1])([x.numpy()])[0], model.cpu()(x)) < 1e-5
+        assert relative_error(layers()(x), model(x)) > 0.05
+
+
+NO_ADAPTERS = {
+    "an activation between": lambda x, layer, down, up: layer(x) + up(down(x).relu()),
+    "another input": lambda x, layer, down, up: layer(x) + up(down(x.flip(0))),
+    "a layer that is used twice": lambda x, layer, down, up: layer(layer(x) + up(down(x))),
+    "a result that is used twice": lambda x, layer, down, up: ((y := layer(x)) + up(down(x))) * y,
+    "a scale for each output": lambda x, layer, down, up: layer(x) + up(down(x)) * layer.bias,
+    "a rounded input": lambda x, layer, down, up: layer(x) + up(down(x.int().float())),
+    "a narrower addition": lambda x, layer, down, up: layer(x) + F.linear(down(x), up.weight[:1]),
+}
+
+
+@pytest.mark.parametrize("name", NO_ADAPTERS)
+def test_what_only_looks_like_an_adapter_stays(compiles, name):
+    model = Function(NO_ADAPTERS[name], nn.Linear(8, 8), nn.Linear(8, 2, False), nn.Linear(2, 8, False))
+    assert build(model, torch.randn(3, 5, 8) * 3).check.worst < 1e-4
+    assert count(compiles[-1], "MatMul") >= 3
+
+
+@pytest.mark.parametrize("is_ours", [True, False])
+def test_external_data_is_written_to_only_if_it_is_ours(tmp_path, is_ours):
+    text = "g (float[2,64] x) => (float[2,64] y) { p = MatMul(x, w) d = MatMul(x, a) u = MatMul(d, b) y = Add(p, u) }"
+    shapes, dice = {"w": (64, 64), "a": (64, 8), "b": (8, 64)}, np.random.default_rng(0)
+    weights = {name: dice.random(shape, np.float32) for name, shape in shapes.items()}
+    onnx.save(onnx_model(text, **weights), str(tmp_path / "m.onnx"), save_as_external_data=True, location="data")
+    source, before, x = Source.read(tmp_path / "m.onnx"), (tmp_path / "data").read_bytes(), np.ones((2, 64), "f")
+    fusions.rearrange(source, str(tmp_path if is_ours else tmp_path / "other"))
+    assert (count(source, "MatMul"), (tmp_path / "data").read_bytes() == before) == (
+        (1, False) if is_ours else (3, True)
+    )
+    assert relative_error(Evaluator(source)([x])[0], x @ (weights["w"] + weights["a"] @ weights["b"])) < 1e-6
+
+
+def attend(x, mask, packed, out):
+    q, k, v = packed(x).reshape(x.size(0), x.size(1), 3, 2, 32).permute(2, 0, 3, 1, 4).unbind(0)
+    y = (
+        (q @ k.transpose(-1, -2) * 0.2).softmax(-1) @ v
+        if mask is None
+        else F.scaled_dot_product_attention(q, k, v, mask)
+    )
+    return out(y.transpose(1, 2).reshape(x.shape))
+
+
+@pytest.mark.parametrize("mask_shape", [(2, 1, 9, 9), (2, 1, 1, 9), (1, 1, 9, 9), (2, 2, 9, 9), (9, 9)])
+def test_wholly_masked_rows_are_zeroed_after_the_projection_where_all_heads_agree(compiles, mask_shape):
+    model, x = Function(attend, nn.Linear(64, 192), nn.Linear(64, 64)), torch.randn(2, 9, 64)
+    mask = torch.rand(mask_shape) < 0.7
+    engine = build(model, x, mask)
+    mask.view(-1, 9)[0] = False
+    got = engine(x, mask) if trtsafe.has_gpu() else Evaluator(compiles[-1])([x.numpy(), mask.numpy()])[0]
+    assert relative_error(got, model.cpu()(x, mask)) < 1e-4
+    nodes = list(compiles[-1].model.graph.node)
+    last = max(place for place, node in enumerate(nodes) if node.op_type == "MatMul")
+    assert any(node.op_type == "Mul" for node in nodes[last:]) == (mask_shape[1] == 1)
+
+
+@pytest.mark.parametrize("precision", [None, "fp16"])
+def test_queries_from_a_packed_projection_at_batch_1(compiles, monkeypatch, precision):
+    monkeypatch.setattr(fusions, "tensorrt", type("Tensorrt8", (), {"is_before": lambda _: True}))
+    model = Function(lambda x, *layers: attend(x, None, *layers), nn.Linear(64, 192), nn.Linear(64, 64))
+    check = build(model, torch.randn(1, 101, 64) * 3, precision=precision).check
+    makers = {node.output[0]: node for node in compiles[-1].nodes()}
+    softmax = next(node for node in makers.values() if node.op_type == "Softmax")
+    assert (check.kept_fp32, makers[softmax.input[0]].op_type) == ((), "MatMul")
+
+
+def test_a_text_encoder_keeps_one_mask_and_nothing_between_its_attention_and_projection(compiles):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.BertConfig(vocab_size=99, hidden_size=64, num_hidden_layers=2, num_attention_heads=2)
+    ids, mask = torch.randint(1, 99, (2, 16)), (torch.arange(16) < torch.tensor([[9], [16]])).long()
+    assert build(transformers.BertModel(config), ids, mask).check
+    graph = compiles[-1].model.graph
+    readers = {name: node for node in graph.node for name in graphs.reads(node)}
+    for node in (node for node in graph.node if node.op_type == "Softmax"):
+        chain = [node := readers[node.output[0]] for _ in range(4)]
+        assert [step.op_type for step in chain] == ["MatMul", "Transpose", "Reshape", "MatMul"]
+    assert count(compiles[-1], "ReduceMax") == 1

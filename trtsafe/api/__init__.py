@@ -1,0 +1,1 @@
+"""`build` and `verify`, which take a torch module or an ONNX model."""

@@ -1,0 +1,73 @@
+"""`verify`: the check of `build`, for an engine that exists."""
+
+from __future__ import annotations
+
+import os
+from contextlib import nullcontext
+from typing import ContextManager, Iterable
+
+from ..builder.calibration import batches_of, to_arrays, to_host
+from ..builder.check.driver import Reference, check
+from ..builder.check.inputs import propose
+from ..builder.check.rule import Rule
+from ..builder.onnx.evaluate import GraphReference
+from ..builder.onnx.source import Source, is_module
+from ..builder.runners import engine_runner
+from ..errors import BuildError, EngineError
+from ..kinds import Batch, Model, Path
+from ..runtime.engine import Engine, load
+from ..runtime.results import Check
+
+
+def verify(
+    engine: Engine | Path, model: Model, data: Batch | Iterable[Batch], *, tolerance: float | None = None
+) -> Check:
+    """Checks an engine against its source, as `build` does, and raises `BuildError` if they disagree. Needs a GPU.
+
+    Args:
+        engine: An engine, or the path of a saved one.
+        model: A torch module, or an ONNX path, bytes or `ModelProto`.
+        data: One batch, given as `build`'s examples are, or an iterable of at most 1,000.
+        tolerance: The relative error to allow. Default: that of the engine's precision, or fp16's if it is unknown.
+    """
+    if isinstance(engine, (str, os.PathLike)):
+        with load(engine) as opened:
+            return verify(opened, model, data, tolerance=tolerance)
+    engine.open()
+    given = batches_of(data, len(engine.inputs), "data")
+    running: ContextManager[Reference]
+    if is_module(model):
+        from ..pytorch.export.steps import output_names_of, refuse_state
+        from ..pytorch.export.subject import Subject
+
+        subject = Subject(model, given[0])
+        batches = [list(map(to_host, subject.tensors_of(batch))) for batch in given]
+        label, takes, gives = subject.label, subject.input_names, output_names_of(subject, batches[0])
+        refuse_state(subject, batches[:1])
+        running = subject.running()
+    else:
+        source = Source.of(model)
+        batches = [to_arrays(source.inputs, batch) for batch in given]
+        label, takes, gives = (
+            source.label,
+            [spec.name for spec in source.inputs],
+            [spec.name for spec in source.outputs],
+        )
+        running = nullcontext(GraphReference(source))
+    specs = {spec.name: spec for spec in engine.inputs}
+    if len(specs) != len(takes):
+        raise EngineError(f"{label} takes {takes}, and the engine {list(specs)}.")
+    if len(engine.outputs) != len(gives) and not {spec.name for spec in engine.outputs} <= set(gives):
+        raise EngineError(f"{label} returns {gives}, and the engine {[spec.name for spec in engine.outputs]}.")
+    in_order = [specs[name] for name in takes] if set(specs) == set(takes) else list(specs.values())
+    rule = Rule(engine.signature.precision or "fp16", tolerance)
+    cases = propose(in_order, engine.profiles, batches, "on batch 0")
+    with running as reference:
+        verdict = check(engine_runner(engine, takes, gives), reference, cases, gives, rule)
+    for fault in verdict.faults:
+        if not fault.case.is_made_up or rule.precision == "fp32":
+            raise BuildError(f"The engine for {label} is wrong {fault.case.where}: {fault.words}")
+    if any(case.is_given and case.where not in verdict.errors for case in cases):
+        raise BuildError(f"{label} cannot be compared with the engine on this data. {' '.join(verdict.notes)}")
+    engine.check = verdict.report(rule, "engine")
+    return engine.check

@@ -1,0 +1,84 @@
+"""Calls an engine with a module's arguments, and gives its results in the module's form."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any, Callable, Mapping, NamedTuple, Sequence
+
+from ... import trees
+from ...errors import InputError
+from ...runtime.results import Outputs
+
+
+class Interface(NamedTuple):
+    """How a module's arguments and results map to an engine's tensors."""
+
+    arguments: Mapping[Any, Any]  # each one's tree, by name; slots are numbered as the engine's inputs
+    result: Any  # a tree, with slots numbered as the engine's outputs
+    positions: Sequence[Any]  # the names of the arguments that may come by position
+    defaults: Mapping[Any, Any]  # what an argument amounts to when it is left out
+    settings: Mapping[str, Any]  # what one amounts to when it is None, as transformers' configuration says
+
+
+Bound = Callable[[Sequence[Any], Mapping[str, Any]], Any]  # takes a call's `args` and `kwargs`
+
+
+def bind(interface: Interface, input_count: int, run: Callable[..., Any]) -> Bound:
+    """A function that takes and returns what the module does. `run` is the engine, or a function like it."""
+    read, fill = input_reader(interface, input_count), trees.filler(interface.result, callers_own)
+
+    # Where the arguments are just the engine's inputs, they go straight to it.
+    places = {name: tree.place for name, tree in interface.arguments.items() if isinstance(tree, trees.Slot)}
+    flat = sorted(places, key=places.__getitem__) if len(places) == len(interface.arguments) else None
+    by_position, by_name = input_count if flat == list(interface.positions[:input_count]) else None, set(places)
+
+    def call(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if not args and flat and kwargs.keys() == by_name:
+            outputs = run(*map(kwargs.__getitem__, flat))
+        else:
+            outputs = run(*(args if len(args) == by_position and not kwargs else read(args, kwargs)))
+        return fill(tuple(outputs) if type(outputs) is Outputs else (outputs,))
+
+    return call
+
+
+def input_reader(interface: Interface, count: int) -> Bound:
+    """A function that finds the engine's inputs in a call, and raises `InputError` if the rest of the call differs."""
+    arguments, _, positions, defaults, settings = interface
+    readers = {name: trees.reader(tree, str(name)) for name, tree in arguments.items()}
+    required = len(arguments)
+
+    def effective(name: Any, value: Any) -> Any:
+        return settings.get(name) if value is None else value
+
+    def tensors_of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        given = dict(zip(positions, args), **kwargs)
+        if len(given) != len(args) + len(kwargs):
+            raise InputError(
+                f"Too many arguments were given, or one twice. The engine was built for {list(arguments)}."
+            )
+        tensors, seen = [None] * count, 0
+        for name, value in given.items():
+            if name in readers:
+                readers[name](effective(name, value), tensors)
+                seen += 1
+            elif value is not (default := defaults.get(name)):
+                if name not in defaults and name not in settings:  # it went to **kwargs, whose defaults no one can tell
+                    new = [key for key, it in given.items() if key not in readers and it is not defaults.get(key)]
+                    raise InputError(f"The engine was built without {new}. Give them in the examples too, by name.")
+                trees.reader(trees.Constant(effective(name, default)), str(name))(effective(name, value), tensors)
+        for name in (name for name in arguments if name not in given) if seen < required else ():
+            if not isinstance(arguments[name], trees.Constant):
+                raise InputError(f"Argument {name} is missing. The engine was built for {list(arguments)}.")
+            readers[name](effective(name, defaults.get(name)), tensors)
+        return tensors
+
+    return tensors_of
+
+
+def callers_own(value: Any) -> Any:
+    """A result that is no tensor, as an object that the caller may change."""
+    try:
+        return copy.copy(value)
+    except TypeError:  # a lock, or an open file
+        return value

@@ -1,0 +1,107 @@
+"""Chooses a model's parts, and holds their engines to the result of the whole."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Iterator
+
+from ...builder.calibration import to_host
+from ...builder.check.rule import Rule
+from ...optional import torch
+from ..state import objects
+from .demand import remember
+from .routes import Route
+from .shadow import Shadows
+
+_SMALLEST_SHARE = 0.02  # of the weights
+_FEWEST_LAYERS = 4
+
+
+def worthwhile(model: Any, lone_layers: bool) -> Iterator[str]:
+    """The submodules that may get an engine: those of several layers, or with a fair share of the weights."""
+
+    def size(part: Any) -> int:
+        return sum(weight.numel() for weight in part.parameters() if not torch.nn.parameter.is_lazy(weight))
+
+    least = max(size(model) * _SMALLEST_SHARE, 1)
+    closed: tuple[str, ...] = ()  # TorchScript does not call its submodules through Python
+    for name, part in model.named_modules():
+        layers, weights = len(list(part.modules())) - 1, size(part)
+        is_large = weights >= least and (layers or lone_layers)
+        is_sealed = objects.wrapper_of(part) and not objects.wrapper_of(part).has_weights
+        if name and not (is_sealed or name.startswith(closed)) and (is_large or (weights and layers >= _FEWEST_LAYERS)):
+            yield name
+        if is_sealed or isinstance(part, torch.jit.ScriptModule):
+            closed += (f"{name}." if name else "",)
+
+
+class Whole:
+    """One call of a module that runs in parts.
+
+    Attributes:
+        shadows: Set if this call is a check. All then runs in torch, with the engines beside it.
+        has_used_an_engine: Whether one has served a part.
+        has_waiting_engines: Whether a part has one that is not approved for these shapes yet.
+    """
+
+    def __init__(self, approved: frozenset[bytes], is_a_check: bool) -> None:
+        self.approved = approved
+        self.shadows = Shadows(self._difference) if is_a_check else None
+        self.has_used_an_engine = self.has_waiting_engines = False
+        self.is_complete = True
+        self._rule: Rule | None = None
+
+    def allows(self, route: Route) -> bool:
+        return not self.shadows and (route.substitute.token in self.approved or route.substitute.rule is None)
+
+    def follow(self, route: Route, inputs: list[Any], results: list[Any]) -> None:
+        """Takes note of an engine that could have served a part, which torch has served with `results`."""
+        if not self.shadows:
+            self.has_waiting_engines = True
+            return
+        self.approved |= {route.substitute.token}
+        rules = filter(None, (self._rule, route.substitute.rule))
+        self._rule = max(rules, key=lambda rule: rule.tolerance, default=None)
+        self.shadows.attach(results, route.outputs_for(list(map(self.shadows.of, inputs))))
+        self.shadows.check(results)
+
+    def _difference(self, shadow: Any, real: Any) -> str | None:
+        """Each engine has been held to the noise of its own part. Here the tolerance is the limit."""
+        rule = self._rule and self._rule._replace(own_tolerance=self._rule.tolerance)
+        return rule.judge(to_host(shadow), to_host(real)).fault if rule else None
+
+
+class Approvals:
+    """For each set of shapes that a module gets, the parts' engines with which its result was right."""
+
+    def __init__(self) -> None:
+        self._approved: dict[Any, frozenset[bytes]] = {}
+        self._faults: dict[Any, str] = {}
+        self._waiting: dict[Any, None] = {}
+        self._has_seen_an_engine = False
+
+    def fault_at(self, shapes: Any) -> str | None:
+        return self._faults.get(shapes)
+
+    def run(self, shapes: Any, call: Callable[[Whole], Any]) -> tuple[Any, Whole]:
+        """Makes the call, as a check if it is due."""
+        is_new = self._has_seen_an_engine and shapes not in self._approved
+        whole = Whole(self._approved.get(shapes, frozenset()), is_new or shapes in self._waiting)
+        try:
+            result = call(whole)
+            if whole.shadows:
+                whole.shadows.check([each for _, each, _ in objects.reachable(result) if torch.is_tensor(each)])
+                self._conclude(shapes, whole, whole.shadows)
+        finally:
+            if whole.shadows:
+                whole.shadows.close()
+        if whole.has_waiting_engines:
+            self._has_seen_an_engine = True
+            remember(self._waiting, shapes, None)
+        return result, whole
+
+    def _conclude(self, shapes: Any, whole: Whole, shadows: Shadows) -> None:
+        if shadows.fault:
+            remember(self._faults, shapes, shadows.fault)
+        elif whole.is_complete:
+            remember(self._approved, shapes, whole.approved)
+            self._waiting.pop(shapes, None)

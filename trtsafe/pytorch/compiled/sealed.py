@@ -1,0 +1,168 @@
+"""`fallback=False`: a module without torch's weights, which raises wherever torch would have had to run."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from contextlib import suppress
+from typing import Any, Callable, Collection, NoReturn, Sequence
+
+from ...errors import EngineError, InputError
+from ...optional import torch
+from ...runtime.engine import Engine
+from ..state import objects
+from ..state.snapshot import Snapshot, is_library_hook
+from .calls import GRADIENT, Call, ambient_obstacle
+from .interface import Bound, Interface, bind
+
+_LARGEST_KEPT_BUFFER = 1 << 16  # items. Code around a model often reads its small buffers
+_ADVICE = "It was compiled with fallback=False, so torch cannot run it."
+
+
+class Sealed(objects.ForwardWrapper):
+    """Stands in a module's `forward`, with engines for the one state that the module is in."""
+
+    __slots__ = ("_bound", "_fingerprint", "_snapshot", "engine_calls", "forms")
+    has_weights = False
+
+    def __init__(self, module: Any, forms: Sequence[tuple[Engine, Interface]]) -> None:
+        self.attach(module)
+        self.forms, self.engine_calls = list(forms), 0
+        self._bound: list[Bound] = []
+        self._snapshot: Snapshot | None = None
+        self._fingerprint: bytes | None = None
+        for inner in module.modules():
+            if any(isinstance(value, Hollow) for part in inner.modules() for value in vars(part).values()):
+                inner._state_dict_hooks["trtsafe"] = inner._load_state_dict_pre_hooks["trtsafe"] = refuse_state_dict
+
+    def seal(self) -> None:
+        """Takes the module's present state for the one that the engines stand for, unless that is known."""
+        if self._snapshot is None:
+            snapshot = Snapshot(self.module)
+            self._bound = [bind(interface, len(engine.inputs), engine) for engine, interface in self.forms]
+            self._fingerprint = snapshot.fingerprint() if self._fingerprint is None else self._fingerprint
+            self._snapshot = snapshot
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        self.seal()
+        reason = ambient_obstacle()
+        result = None if reason else self._run(args, kwargs)
+        if not reason and torch.is_grad_enabled() and self._wants_gradient(Call(args, kwargs)):
+            reason = GRADIENT
+        if self.called_module(sys._getframe(1)) is not self.module:
+            reason = "It is a shallow copy, whose changes could not be seen."
+        if reason or not self._is_unchanged():
+            raise EngineError(f"{type(self.module).__name__} cannot be called. {reason or self._change()} {_ADVICE}")
+        self.engine_calls += 1
+        return result
+
+    def _run(self, args: Any, kwargs: Any) -> Any:
+        for bound in self._bound[:-1]:
+            with suppress(InputError):
+                return bound(args, kwargs)
+        return self._bound[-1](args, kwargs)
+
+    def _wants_gradient(self, call: Call) -> bool:
+        return any(tensor.requires_grad for tensor in call.tensors) or bool(
+            self._snapshot and self._snapshot.wants_gradient()
+        )
+
+    def _is_unchanged(self) -> bool:
+        if not self._fingerprint or not self._snapshot or self._snapshot.holds():
+            return bool(self._fingerprint)
+        now = Snapshot(self.module)
+        if now.fingerprint(self._snapshot) != self._fingerprint:
+            return False
+        self._snapshot = now
+        return True
+
+    def _change(self) -> str:
+        paths = [repr(change.path) for change in self._snapshot.changes()[:3]] if self._snapshot else []
+        return f"It has changed since it was compiled{', in ' if paths else ''}{', '.join(paths)}."
+
+    def release(self) -> None:
+        for engine, _ in self.forms:
+            engine.unload()
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.seal()
+        has_changed = not self._is_unchanged()
+        return {
+            "format": 2,
+            "module": self.module,
+            "replaced": self.replaced,
+            "forms": self.forms,
+            "has_changed": has_changed,
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """The fingerprint is taken anew, since another version of torch may give modules other attributes."""
+        self.module, self.replaced, self.forms = state["module"], state["replaced"], state["forms"]
+        self.engine_calls, self._bound, self._snapshot = 0, [], None
+        self._fingerprint = b"" if state["has_changed"] else None
+        after_loading(state, self.seal)
+
+
+class _Sentinel:
+    pass
+
+
+def after_loading(state: dict[str, Any], finish: Callable[[], object]) -> None:
+    """Calls `finish` once the whole pickle is loaded. pickle has no hook for that, but holds `state` until then."""
+
+    def quietly() -> None:
+        with suppress(Exception):  # the load has failed, and says why
+            finish()
+
+    state["sentinel"] = sentinel = _Sentinel()
+    weakref.finalize(sentinel, quietly).atexit = False
+
+
+def refuse_state_dict(*_: object) -> NoReturn:
+    raise EngineError(
+        "This module's weights are inside its engines, as it was compiled with fallback=False. It has no state_dict. "
+        "Store it with torch.save(module, path)."
+    )
+
+
+def hollow_out(part: Any, prefix: str, needed: Collection[int]) -> None:
+    """Drops a part's weights, but for those whose ids are `needed`."""
+    for path, inner in list(part.named_modules(prefix=prefix)):
+        if isinstance(inner, torch.jit.ScriptModule):
+            continue
+        for table in (vars(inner)[name] for name in objects.FORWARD_HOOKS):
+            for key in [key for key, hook in table.items() if is_library_hook(hook)]:
+                del table[key]  # it would compute with the weights
+        first = next(inner.parameters(recurse=False), None)
+        for table in (inner._parameters, inner._buffers, vars(inner)):
+            least = 0 if table is inner._parameters else _LARGEST_KEPT_BUFFER
+            for name, tensor in list(table.items()):
+                if torch.is_tensor(tensor) and tensor.numel() >= least and id(tensor) not in needed:
+                    del table[name]
+                    vars(inner)[name] = Hollow(f"{path}.{name}".lstrip("."), tensor)
+        if first is not None and next(inner.parameters(recurse=False), None) is None:
+            # Libraries ask a module's first parameter for its device and type.
+            inner._parameters["trtsafe_marker"] = torch.nn.Parameter(first.new_empty(0), requires_grad=False)
+
+
+class Hollow:
+    """Stands for a weight that lives on in an engine. It tells its shape and type, and refuses to be computed with."""
+
+    def __init__(self, name: str, tensor: Any) -> None:
+        self.name, self.shape, self.dtype, self.device = name, tensor.shape, tensor.dtype, tensor.device
+
+    def size(self, axis: int | None = None) -> Any:
+        return self.shape if axis is None else self.shape[axis]
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise EngineError(
+            f"The weight {self.name!r} is inside an engine now. Do this step before compiling, or leave fallback= on."
+        )
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __matmul__ = __rmatmul__ = __getitem__ = _refuse
+    T = data = property(_refuse)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
+        given = torch.utils._pytree.tree_flatten((args, kwargs))[0]
+        next(value for value in given if isinstance(value, cls))._refuse()

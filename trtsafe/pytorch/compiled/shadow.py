@@ -1,0 +1,76 @@
+"""Checks the result of a model that runs in parts, while it runs just once, in torch.
+
+Each float tensor that an engine would have changed gets a shadow: the value that it would have had. The model's own
+operators are repeated on the shadows. Its Python code, with any hooks and side effects, sees only the real values.
+"""
+
+from __future__ import annotations
+
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, Callable, Iterator, Sequence
+from weakref import ref
+
+from ...optional import torch
+from ..export.watch import DispatchMode, draws_random, tensors_in, written_by
+
+
+class Shadows(DispatchMode):
+    """`compare` takes a shadow and its real tensor, and returns what is wrong with it, if anything.
+
+    Attributes:
+        fault: The first such finding.
+    """
+
+    def __init__(self, compare: Callable[[Any, Any], str | None]) -> None:
+        super().__init__()
+        self.fault: str | None = None
+        self._compare = compare
+        self._shadows: dict[int, tuple[Any, Any]] = {}
+
+    def of(self, value: Any) -> Any:
+        """The shadow of a tensor, or the tensor itself if it has none."""
+        return self._shadows.get(id(value), (None, value))[1]
+
+    def attach(self, tensors: Sequence[Any], shadows: Sequence[Any]) -> None:
+        for tensor, shadow in zip(tensors, shadows):
+            if tensor.is_floating_point() and (shadow.shape, shadow.dtype) == (tensor.shape, tensor.dtype):
+                forget = partial(self._shadows.pop, id(tensor))
+                self._shadows[id(tensor)] = ref(tensor, forget), shadow
+
+    def check(self, tensors: Sequence[Any]) -> None:
+        for tensor in tensors:
+            if not self.fault and self.of(tensor) is not tensor:
+                self.fault = self._compare(self.of(tensor), tensor)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        self.__exit__(None, None, None)
+        try:
+            yield
+        finally:
+            self.__enter__()
+
+    def close(self) -> None:
+        self._shadows.clear()
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        operands, kwargs = tensors_in((args, kwargs)), kwargs or {}
+        if all(self.of(tensor) is tensor for tensor in operands):
+            return operator(*args, **kwargs)
+        written = written_by(operator, args, kwargs)
+        unshadowed = [tensor for tensor in written if self.of(tensor) is tensor]
+        self.attach(unshadowed, [tensor.clone() for tensor in unshadowed])
+        shadow_args, shadow_kwargs = torch.utils._pytree.tree_map(self.of, (args, kwargs))
+        result = operator(*args, **kwargs)
+        made = tensors_in(result)
+        floats = [tensor for tensor in made if tensor.is_floating_point()]
+        is_random = draws_random(operator, args, kwargs)
+        if is_random or not made or len(floats) < len(made):
+            self.check(operands)  # shadows follow the real decisions, so the floats that enter one are compared
+        if floats and not is_random and all(tensor.is_floating_point() for tensor in written):
+            try:
+                self.attach(made, tensors_in(operator(*shadow_args, **shadow_kwargs)))
+            except RuntimeError as error:
+                self.fault = self.fault or f"makes {operator} fail: {error}"
+        return result

@@ -1,0 +1,69 @@
+"""Replaces the calls that torch's tracing exporter gets wrong for some values, as they are made.
+
+That happens on this thread alone, so the exporter's own registry stays as the user left it.
+"""
+
+from __future__ import annotations
+
+from types import FunctionType
+from typing import Any, Sequence
+
+from ...optional import torch
+from .spellings import SPELLINGS, Unfaithful, with_plain_indices
+
+_COMPOSITES = ("torch.nn.functional", "torch.functional")
+_NO_OVERRIDES = {f"has_torch_function{kind}": lambda *_: False for kind in ("", "_unary", "_variadic")}
+_INDEXING = ("__getitem__", "__setitem__", "index", "index.Tensor", "index_put", "index_put_")
+
+
+class Corrections(torch.overrides.TorchFunctionMode):
+    """Under any such mode, torch's transformer layers also leave their fused path, which has no ONNX form.
+
+    Attributes:
+        called: The names of all functions that it has seen.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.called: set[str] = set()
+        self._mended_lookups = 0
+        self._entered: list[Any] = []
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = name_of(function), kwargs or {}
+        self.called.add(name)
+        if name in _INDEXING and len(args) > 1:
+            index, count = with_plain_indices(args[0], args[1], is_a_list=not name.startswith("__"))
+            args = (args[0], index, *args[2:])
+            self._mended_lookups += count > 1
+        result = SPELLINGS[name](*args, **kwargs) if name in SPELLINGS else None
+        if result is not None:
+            return result
+        if isinstance(function, FunctionType) and function.__module__ in _COMPOSITES and function not in self._entered:
+            return self._enter(function, args, kwargs)
+        return function(*args, **kwargs)
+
+    def _enter(self, function: FunctionType, args: Any, kwargs: Any) -> Any:
+        """Runs one of torch's Python functions such that the calls within it are corrected too."""
+        names = {**function.__globals__, **_NO_OVERRIDES}
+        body = FunctionType(function.__code__, names, None, function.__defaults__, function.__closure__)
+        body.__kwdefaults__ = function.__kwdefaults__
+        self._entered.append(function)
+        try:
+            with self:
+                return body(*args, **kwargs)
+        finally:
+            self._entered.pop()
+
+    def require_all_mended(self, warnings: Sequence[str]) -> None:
+        """Raises for the exporter's warnings of a wrong result that no correction has answered, as in TorchScript."""
+        grave = [text for text in warnings if "incorrect" in text and "trace" not in text.lower()]
+        lookups = [text for text in grave if "advanced indexing" in text]
+        for text in (*(text for text in grave if text not in lookups), *lookups[self._mended_lookups :]):
+            raise Unfaithful(f"torch's exporter says: {text}")
+
+
+def name_of(function: Any) -> str:
+    """Of a function, a method or a property."""
+    name = getattr(function, "__name__", "")
+    return getattr(function.__self__, "__name__", name) if name == "__get__" else name

@@ -1,0 +1,281 @@
+"""Operators, spelled in ones that are exported right for all values. One that returns None stays as it is."""
+
+from __future__ import annotations
+
+import math
+from functools import reduce
+from typing import Any, Callable, NoReturn
+
+from ...optional import torch
+
+_SPLIT = 4097.0  # a product with it cuts an fp32 value into halves whose own products are exact
+
+
+class Unfaithful(Exception):
+    """An operator would be wrong for some values, with either exporter."""
+
+
+def with_plain_indices(tensor: Any, index: Any, is_a_list: bool) -> tuple[Any, int]:
+    """The same index without negative values, which the exporter misreads. Also counts the tensors in it."""
+    entries = list(index) if is_a_list or isinstance(index, tuple) else [index]
+
+    def axes_of(entry: Any) -> int:
+        is_mask = torch.is_tensor(entry) and entry.dtype in (torch.bool, torch.uint8)
+        return entry.dim() if is_mask else int(is_a_list or not (entry is None or entry is ... or type(entry) is bool))
+
+    axis = count = 0
+    for place, entry in enumerate(entries):
+        if isinstance(entry, list) and len(entries) > 1 and entry and all(type(item) is int for item in entry):
+            entry = torch.tensor(entry, device=tensor.device)
+        if torch.is_tensor(entry) and entry.dim():
+            count += 1
+            if entry.dtype in (torch.int32, torch.int64):
+                entries[place] = torch.where(entry < 0, entry + tensor.size(axis), entry)
+        axis += tensor.dim() - sum(map(axes_of, entries)) if entry is ... else axes_of(entry)
+    return (entries if is_a_list else tuple(entries)) if count else index, count
+
+
+def _embedding(input: Any, weight: Any, *args: Any, **kwargs: Any) -> Any:
+    """To ONNX a negative token counts from the end. Here it lies beyond the table, as it does to torch."""
+    if input.is_floating_point():  # `torch.embedding`, which takes the table first
+        return None
+    return torch.nn.functional.embedding(torch.where(input < 0, weight.size(0), input), weight, *args, **kwargs)
+
+
+def _index_add(input: Any, dim: int, index: Any, source: Any, *, alpha: Any = 1) -> Any:
+    """The exporter's own keeps only one of the values for an index that repeats."""
+    spread = index.view([-1 if axis == dim % source.dim() else 1 for axis in range(source.dim())]).expand_as(source)
+    return input.scatter_add(dim, spread, source if alpha == 1 else source * alpha)
+
+
+def _index_put(input: Any, indices: Any, values: Any, accumulate: bool = False) -> None:
+    if accumulate and any(index is not None and index.dtype != torch.bool for index in indices):
+        raise Unfaithful("index_put with accumulate=True would be wrong where an index repeats. Use a one-hot matrix.")
+
+
+def _attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    """A wholly masked row gives zeros, as in torch. The exporter finds it by a NaN, which TensorRT loses.
+
+    TensorRT fuses this form, and without a mask the exporter's own.
+    """
+    if attn_mask is None or dropout_p or is_causal:
+        return None
+    if enable_gqa:
+        key, value = (each.repeat_interleave(int(query.size(-3)) // int(each.size(-3)), -3) for each in (key, value))
+    scale, lowest = int(query.size(-1)) ** -0.5 if scale is None else scale, torch.finfo(query.dtype).min
+    if query.dtype == torch.float16:  # nothing would repair an overflow of the product
+        scores = (query * scale) @ key.transpose(-2, -1)
+    else:
+        scores = query @ key.transpose(-2, -1) * scale
+    is_allowed = attn_mask if attn_mask.dtype == torch.bool else attn_mask > -math.inf
+    is_open = is_allowed.to(query.dtype).amax(-1, keepdim=True)
+    bias = (~attn_mask).to(query.dtype) * lowest if attn_mask.dtype == torch.bool else attn_mask.clamp(min=lowest)
+    weights = (scores + bias * is_open).softmax(-1)
+    if is_open.dim() == query.dim() == 4 and int(is_open.size(1)) == 1:  # shows the builder that all heads agree
+        rows = query.size(0), 1, query.size(2), 1
+        is_open = is_open.expand(rows).reshape(rows)
+    return (weights @ value) * is_open
+
+
+def _as_tensors(left: Any, right: Any) -> list[Any]:
+    dtype, like = torch.result_type(left, right), left if torch.is_tensor(left) else right
+    return [
+        each.to(dtype) if torch.is_tensor(each) else torch.tensor(each, dtype=dtype, device=like.device)
+        for each in (left, right)
+    ]
+
+
+def _divmod(left: Any, right: Any) -> tuple[Any, Any]:
+    """Python's, which torch follows. The exporter rounds integers towards zero, and makes 10 of `1.0 // 0.1`."""
+    is_exact = not torch.is_tensor(right) and abs(math.frexp(right)[0]) == 0.5  # a power of two
+    left, right = _as_tensors(left, right)
+    if not left.is_floating_point():
+        quotient = torch.div(left, right, rounding_mode="trunc")
+        rest = left - quotient * right
+        is_over = torch.where(right < 0, -rest, rest) < 0
+        return torch.where(is_over, quotient - 1, quotient), torch.where(is_over, rest + right, rest)
+    dtype, left, right = left.dtype, left.float(), right.float()
+    quotient = torch.floor(left / right)
+    rest = left - quotient * right
+    if not is_exact:
+        lost = _error_of_product(quotient, right)
+        rest = torch.where(lost.abs() < math.inf, rest - lost, rest)
+        more = torch.floor(rest / right)
+        more = torch.where(more.abs() < math.inf, more, torch.zeros_like(more))
+        quotient, rest = quotient + more, rest - more * right
+    return quotient.to(dtype), rest.to(dtype)
+
+
+def _error_of_product(one: Any, other: Any) -> Any:
+    """What rounding takes from `one * other`, by Dekker's method."""
+    high, other_high = (each * _SPLIT - (each * _SPLIT - each) for each in (one, other))
+    low, other_low = one - high, other - other_high
+    return high * other_high - one * other + high * other_low + low * other_high + low * other_low
+
+
+def _fmod(left: Any, right: Any) -> Any:
+    left, right = _as_tensors(left, right)
+    rest = _divmod(left.abs(), right.abs())[1]
+    return torch.where(left < 0, -rest, rest)
+
+
+def _in_place(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A traced size is a tensor too, but to Python it is a number that others may still hold."""
+
+    def write(left: Any, *args: Any, **kwargs: Any) -> Any:
+        result = function(left, *args, **kwargs)
+        return left.copy_(result) if left.dim() and result is not None else result
+
+    return write
+
+
+def _power_of_two(like: Any, count: Any, beyond: int) -> Any:
+    """For a shift, which the exporter computes in floats. `beyond` stands in where the count is out of range."""
+    if not torch.is_tensor(count):
+        return 1 << count
+    powers = torch.tensor([*(1 << bits for bits in range(63)), beyond or -1 << 63, beyond], device=count.device)
+    return powers[torch.where((count < 0) | (count > 63), 64, count).long()].to(torch.result_type(like, count))
+
+
+def _power(input: Any, exponent: Any) -> Any:
+    """Of integers, by squaring. The exporter's goes through a float."""
+    if torch.result_type(input, exponent) not in (torch.int32, torch.int64):
+        return None
+    if not torch.is_tensor(exponent):
+        return reduce(torch.mul, [input] * exponent) if 0 < exponent < 64 else None
+    base, exponent = _as_tensors(input, exponent)
+    result = torch.where((exponent < 0) & (base.abs() != 1), 0, torch.ones_like(base + exponent))
+    left = exponent.abs()
+    left = torch.where(left > 63, 62 + _divmod(left, 2)[1], left)  # only 0, 1 and -1 have such powers
+    for _ in range(6):
+        left, bit = _divmod(left, 2)
+        result, base = torch.where(bit > 0, result * base, result), base * base
+    return result
+
+
+def _signbit(input: Any) -> Any:
+    return (input < 0) | (1 / input < 0)
+
+
+def _atan2(input: Any, other: Any) -> Any:
+    turn = torch.where(_signbit(input), -math.pi, math.pi)
+    angle = torch.atan(torch.where(input == 0, torch.zeros_like(input / other), input / other))
+    return torch.where(_signbit(other), angle + turn.to(angle.dtype), angle)
+
+
+def _log_sigmoid(input: Any) -> Any:
+    return input.clamp(max=0) - torch.log1p(torch.exp(-input.abs()))
+
+
+def _softplus(input: Any, beta: float = 1, threshold: float = 20) -> Any:
+    """The exporter ignores the threshold, of which only the default makes no difference."""
+    return torch.where(input * beta > threshold, input, -_log_sigmoid(-input * beta) / beta) if threshold < 20 else None
+
+
+def _log_add_exp(base: float) -> Callable[..., Any]:
+    def add(input: Any, other: Any) -> Any:
+        gap = torch.where(input == other, torch.zeros_like(input - other), (input - other).abs()) * math.log(base)
+        return torch.maximum(input, other) + torch.log1p(torch.exp(-gap)) / math.log(base)
+
+    return add
+
+
+def _cosine_similarity(x1: Any, x2: Any, dim: int = 1, eps: float = 1e-8) -> Any:
+    """torch guards each norm, and the exporter only their product."""
+    one, other = (each / each.norm(dim=dim, keepdim=True).clamp(min=eps) for each in torch.broadcast_tensors(x1, x2))
+    return (one * other).sum(dim)
+
+
+def _refused(name: str, when: str) -> Callable[..., NoReturn]:
+    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+        raise Unfaithful(f"{name} would be wrong for {when}. Spell it in other operators, or use trtsafe.compile.")
+
+    return refuse
+
+
+def _narrow(input: Any, dim: int, start: Any, length: Any) -> Any:
+    """The exporter's own is empty when a negative start reaches the end."""
+    before = (slice(None),) * (dim % input.dim())
+    return input[(*before, slice(start, None))][(*before, slice(None, length))]
+
+
+def _adaptive_average(axes: int) -> Callable[..., Any]:
+    """As a product with each window's weights, which takes any size. The exporter takes only even windows."""
+
+    def pool(input: Any, output_size: Any) -> Any:
+        counts = list(output_size) if isinstance(output_size, (list, tuple)) else [output_size] * axes
+        if all(not torch.is_tensor(count) and count == 1 for count in counts):
+            return None
+        for axis, count in zip(range(input.dim() - axes, input.dim()), counts):
+            if count is not None:
+                size = input.size(axis)
+                place = torch.arange(size, device=input.device)[:, None] * count
+                window = torch.arange(count, device=input.device)[None] * size
+                inside = ((place + count > window) & (place < window + size)).float()
+                weights = (inside / inside.sum(0, keepdim=True)).to(input.dtype)
+                input = (input.transpose(axis, -1) @ weights).transpose(axis, -1)
+        return input
+
+    return pool
+
+
+def _floor_divide(input: Any, other: Any) -> Any:
+    return _divmod(input, other)[0]
+
+
+def _remainder(input: Any, other: Any) -> Any:
+    return _divmod(input, other)[1]
+
+
+def _divide(input: Any, other: Any, *, rounding_mode: str | None = None, **_: Any) -> Any:
+    return _floor_divide(input, other) if rounding_mode == "floor" else None
+
+
+SPELLINGS: dict[str, Callable[..., Any]] = {
+    "data": lambda tensor: tensor.detach(),  # the tracer loses sight of `.data`
+    "narrow": _narrow,
+    "embedding": _embedding,
+    "scaled_dot_product_attention": _attention,
+    "index_add": _index_add,
+    "index_add_": _in_place(_index_add),
+    **dict.fromkeys(("index_put", "index_put_"), _index_put),
+    **dict.fromkeys(("floor_divide", "__floordiv__"), _floor_divide),
+    **dict.fromkeys(("floor_divide_", "__ifloordiv__"), _in_place(_floor_divide)),
+    **dict.fromkeys(("div", "divide"), _divide),
+    **dict.fromkeys(("div_", "divide_"), _in_place(_divide)),
+    **dict.fromkeys(("remainder", "__mod__"), _remainder),
+    **dict.fromkeys(("remainder_", "__imod__"), _in_place(_remainder)),
+    "__rfloordiv__": lambda right, left: _floor_divide(left, right),
+    "__rmod__": lambda right, left: _remainder(left, right),
+    "fmod": _fmod,
+    "fmod_": _in_place(_fmod),
+    **dict.fromkeys(("bitwise_left_shift", "__lshift__"), lambda left, right: left * _power_of_two(left, right, 0)),
+    **dict.fromkeys(
+        ("bitwise_right_shift", "__rshift__"),
+        lambda left, right: _floor_divide(left, _power_of_two(left, right, (1 << 63) - 1)),
+    ),
+    **dict.fromkeys(("pow", "__pow__"), _power),
+    "__rpow__": lambda exponent, base: _power(base, exponent),
+    "signbit": _signbit,
+    **dict.fromkeys(("atan2", "arctan2"), _atan2),
+    "softplus": _softplus,
+    "log_sigmoid": _log_sigmoid,
+    "logaddexp": _log_add_exp(math.e),
+    "logaddexp2": _log_add_exp(2),
+    "cosine_similarity": _cosine_similarity,
+    **{f"adaptive_avg_pool{axes}d": _adaptive_average(axes) for axes in (1, 2, 3)},
+    **{
+        name: _refused(name, "large values")
+        for name in ("logcumsumexp", "binary_cross_entropy_with_logits", "special_log_ndtr", "special_erfcx")
+    },
+    "_unsafe_masked_index": _refused("_unsafe_masked_index", "negative indices"),
+}

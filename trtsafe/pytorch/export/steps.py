@@ -1,0 +1,191 @@
+"""Builds an engine from a torch module: refuses what no engine could honour, exports, and hands over to the builder."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import tempfile
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any, Iterator, Sequence
+
+import numpy as np
+
+from ... import trees
+from ...builder import cache
+from ...builder.blueprint import Blueprint
+from ...builder.calibration import to_host
+from ...builder.check.driver import Fault, Reference, Run, check
+from ...builder.check.rule import TOLERANCES, Rule
+from ...builder.job import Job, Original
+from ...builder.onnx import rewrite
+from ...builder.onnx.source import Source
+from ...builder.runners import CannotRun
+from ...builder.shapes import profiles_for, spread
+from ...builder.steps import build_engine
+from ...errors import BuildError, TrtsafeError
+from ...runtime.engine import Engine
+from ...runtime.signature import Profile
+from ..state.snapshot import Snapshot
+from .frozen import line_that_differs, refuse_frozen_values
+from .subject import Subject
+from .tracing import export
+
+_REPEATABLE = 1e-5  # the error between two calls with the same input, on the CPU
+
+
+def build_subject(
+    job: Job,
+    subject: Subject,
+    shapes: Any = None,
+    samples: Sequence[Any] | None = None,
+    input_names: Sequence[str] | None = None,
+    output_names: Sequence[str] | None = None,
+    opset: int | None = None,
+) -> Engine:
+    """Takes `shapes` and `samples` as `build` does."""
+    if input_names is not None:
+        subject.input_names = list(input_names)
+    batches = [subject.examples, *map(subject.tensors_of, samples or ())]
+    profiles = profiles_for(shapes, subject.input_names, batches, samples is not None, subject.label)
+    return build_module(job, subject, profiles, spread(batches[1:]), output_names, opset)[0]
+
+
+def build_module(
+    job: Job,
+    subject: Subject,
+    profiles: Sequence[Profile],
+    samples: Sequence[Sequence[Any]] = (),
+    output_names: Sequence[str] | None = None,
+    opset: int | None = None,
+) -> tuple[Engine, Source]:
+    """Returns the engine, and the graph that it was built from."""
+    batches = [list(map(to_host, batch)) for batch in (subject.examples, *samples)]
+    found = output_names_of(subject, batches[0])
+    identity = _identity(subject) if job.check and job.cache else None
+    outputs, takes = list(output_names or found), subject.input_names
+    if len(outputs) != len(found) or len({*outputs, *takes}) != len(found) + len(subject.examples):
+        raise BuildError(
+            f"{subject.label} has {len(subject.examples)} inputs and {len(found)} outputs, and each needs a "
+            f"name of its own. The names are {takes} and {outputs}."
+        )
+    # A module that has passed before is vetted again only if its engine has to be checked.
+    mark = identity and cache.key(None, [identity, *(array.tobytes() for array in batches[0])]) + ".verdict"
+    is_vetted = job.check and not (mark and cache.read(mark))
+    if is_vetted:
+        vet(subject, batches)
+        if mark:
+            cache.write(mark, b"vetted")
+
+    @contextmanager
+    def running() -> Iterator[Reference]:
+        nonlocal is_vetted
+        if not is_vetted:
+            vet(subject, batches)
+            is_vetted = True
+        with subject.running() as reference:
+            yield reference
+
+    job.use_device_of(subject.examples)
+    with tempfile.TemporaryDirectory(prefix="trtsafe-") as folder:
+        source = export(subject, profiles, outputs, folder, opset)
+        if len(source.outputs) != len(outputs):
+            raise BuildError(f"{subject.label} returns other tensors when it is traced than its {outputs}.")
+        rewrite.mend_export(source)
+        blame = partial(_blame_export, subject, outputs)
+        original = Original(batches, running, identity or os.urandom(16), blame, subject.checks_sizes)
+        return build_engine(Blueprint(job, source, profiles, original, folder)), source
+
+
+def _identity(subject: Subject) -> bytes | None:
+    """A digest of the module's state and code. None if some attribute cannot be read."""
+    constants = trees.constants(subject.tree), subject.checks_sizes, type(subject)
+    with subject.copied() as module, suppress(Exception):
+        return cache.key(None, [Snapshot((module, constants)).fingerprint()], _source_files(module)).encode()
+    return None
+
+
+def output_names_of(subject: Subject, arrays: Sequence[Any]) -> list[str]:
+    """Runs the examples, and names the outputs."""
+    with subject.running() as reference:
+        _call(subject, reference, arrays, "its examples")
+    if not subject.output_names:
+        raise BuildError(f"{subject.label} returns no tensor.")
+    return [f"output_{name}" if name in subject.input_names else name for name in subject.output_names]
+
+
+def _source_files(module: Any) -> list[str]:
+    """Those of its classes. A branch that the examples do not take is in no exported graph."""
+    files = set()
+    for kind in {type(part) for part in module.modules()}:
+        with suppress(TypeError, OSError):
+            files.add(inspect.getfile(kind))
+    return sorted(filter(os.path.isfile, files))
+
+
+def _call(subject: Subject, reference: Reference, arrays: Sequence[Any], what: str) -> Sequence[Any]:
+    try:
+        return reference(arrays)
+    except TrtsafeError:
+        raise
+    except Exception as error:
+        raise BuildError(f"{subject.label} fails on {what}: {type(error).__name__}: {error}") from error
+
+
+def vet(subject: Subject, batches: Sequence[Sequence[Any]]) -> None:
+    """Raises unless the module is a fixed function of its inputs, which a trace can capture."""
+    refuse_frozen_values(subject)
+    refuse_state(subject, batches)
+
+
+def refuse_state(subject: Subject, batches: Sequence[Sequence[Any]]) -> None:
+    """Raises unless the same input gives the same result again, after other calls."""
+    with subject.running() as reference:
+        before = Snapshot(reference.module)
+        error = _drift(subject, reference, batches)
+        changed = [repr(change.path) for change in before.changes()]
+        # Some of the GPU's kernels add up in another order each time. So there, a small drift is put to the CPU.
+        if _REPEATABLE < error <= TOLERANCES["fp32"] and not changed and any(each.is_cuda for each in subject.examples):
+            error = 0.0
+            with suppress(Exception):  # it runs only on a GPU
+                error = _drift(subject, reference.on_cpu(), batches)
+    if not error <= _REPEATABLE:
+        cause = "It draws random numbers, or keeps state outside itself. Pass such values as inputs."
+        if changed:
+            cause = f"It keeps state in {', '.join(changed[:3])}. Take that as an input and return it."
+        raise BuildError(f"{subject.label} gives another result when it is called again with the same input. {cause}")
+
+
+def _drift(subject: Subject, reference: Reference, batches: Sequence[Sequence[Any]]) -> float:
+    """The relative error between two calls with the examples, with the other batches in between."""
+    first = [output.copy() for output in _call(subject, reference, batches[0], "its examples")]
+    for number, batch in enumerate(batches[1:], 1):
+        _call(subject, reference, batch, f"batch {number}")
+    with suppress(Exception):  # zeros may leave a state as it was
+        reference([array + 1 if array.dtype.kind == "f" else array for array in batches[0]])
+    again = _call(subject, reference, batches[0], "its examples")
+    errors = (Rule("fp32", _REPEATABLE).judge(*pair).error for pair in zip(again, first))
+    return max(errors) if len(again) == len(first) else np.inf
+
+
+def _blame_export(
+    subject: Subject, names: Sequence[str], faults: Sequence[Fault], graph: Run, reference: Reference, rule: Rule
+) -> None:
+    """Raises if the exported graph is wrong already, before TensorRT or a lower precision had a part."""
+    examples = list(map(to_host, subject.examples))
+    if rule.own_tolerance is not None:
+        rule = rule._replace(own_tolerance=max(rule.own_tolerance, TOLERANCES["fp32"]))
+    try:
+        graph(examples)
+    except CannotRun:
+        return
+    for fault in check(graph, reference, [fault.case for fault in faults], names, rule).faults[:1]:
+        line = line_that_differs(subject, examples, fault.case.arrays())
+        if fault.case.shapes:
+            cause = "Export has frozen a size" + (f", at\n  {line}" if line else ": look for int(), len() or a cache.")
+            cause += "\nCompute with x.size(i) as it is, without int(), len() or `if`; or narrow shapes=."
+        elif all(map(np.array_equal, fault.case.arrays(), examples)):
+            cause = "The exported graph is wrong already: one of the module's operators does not export faithfully."
+        else:
+            cause = "Export has frozen a value that comes from the examples" + (f", at\n  {line}" if line else ".")
+        raise BuildError(f"An engine for {subject.label} would be wrong {fault.case.where}: {fault.words}\n{cause}")

@@ -1,0 +1,225 @@
+"""The caller's module and examples, as a function of tensors. Only copies of either are ever run."""
+
+from __future__ import annotations
+
+import inspect
+import threading
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence
+
+import numpy as np
+
+from ... import trees
+from ...builder.calibration import to_host
+from ...errors import BuildError, InputError
+from ...optional import torch
+from ...quiet import no_warnings
+from ..state import copies
+from .supervisor import Supervisor
+
+_one_at_a_time = threading.RLock()  # torch's exporters keep their state in globals
+
+
+class Arguments(NamedTuple):
+    """Examples that go both by position and by name."""
+
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+
+
+class Subject:
+    """Arguments that are no tensors keep the values that they have in the examples."""
+
+    checks_sizes = True  # whether the check tries sizes from all over each range
+    has_optional_layers = False  # as for a `Source`
+
+    def __init__(self, module: Any, examples: Any) -> None:
+        self.module = getattr(module, "_orig_mod", module)  # from under `torch.compile`
+        self.label = type(self.module).__name__
+        self.arguments, self.positional = named_arguments(self.module, examples)
+        self.keywords = list(examples) if isinstance(examples, Mapping) else []  # in the user's order
+        self.tree, named = self._flatten(self.arguments, "The examples")
+        self.input_names, self.examples = [name for name, _ in named], [tensor for _, tensor in named]
+        self.result_tree: Any = None  # of the latest call
+        self.first_result_tree: Any = None
+        self.output_names: list[str] = []  # of the first call
+        self.draws_random = False
+        if not self.examples:
+            raise BuildError(f"{self.label} needs example tensors: trtsafe.build(model, [x]).")
+        lazy = [name for name, it in self.module.named_parameters() if torch.nn.parameter.is_lazy(it)]
+        if lazy:
+            raise BuildError(f"{self.label} has no values for {lazy[0]!r} yet. Call it once, or load its weights.")
+
+    def tensors_of(self, batch: Any) -> list[Any]:
+        """Of other arguments, given in the way of the examples."""
+        found = dict(self._flatten(named_arguments(self.module, batch)[0], "The samples")[1])
+        names = [name for name, _ in trees.flatten(self.arguments)[1]]
+        if set(found) != set(names):
+            raise BuildError(f"A batch holds the tensors {list(found)}, and {self.label} takes {names}.")
+        return [found[name] for name in names]
+
+    def arguments_with(self, tensors: Sequence[Any]) -> Arguments:
+        """A copy of the examples, with other tensors."""
+        values = list(trees.filler(self.tree, copies.copy_of)(tensors).items())
+        return Arguments([value for _, value in values[: self.positional]], dict(values[self.positional :]))
+
+    def call(self, module: Any, tensors: Sequence[Any]) -> list[tuple[str, Any]]:
+        args, kwargs = self.arguments_with(tensors)
+        arguments = dict(zip(self.arguments, (*args, *kwargs.values())))
+        objects = {name: trees.flatten(it)[1] for name, it in arguments.items() if trees.attributes_of(it)}
+        result = self.entry(module)(*args, **kwargs)
+        outputs = self.name_outputs(result)
+        for name, before in objects.items():
+            known = {id(tensor) for _, tensor in (*before, *outputs)}
+            if any(id(tensor) not in known for _, tensor in trees.flatten(arguments[name])[1]):
+                raise BuildError(
+                    f"{self.label} stores new tensors in its argument {name!r}, which an engine cannot do. Return them."
+                )
+        return outputs
+
+    def entry(self, module: Any) -> Callable[..., Any]:
+        """What the engine is to stand in for."""
+        return module
+
+    def copy(self) -> Any:
+        return in_eval_mode(copies.copy_of(self.module))
+
+    def effects_on(self, module: Any) -> object:
+        """What a call has left in a copy, as far as that has to be the same for all values. For `build` nothing has."""
+        return None
+
+    def note_result(self, outputs: Sequence[tuple[str, Any]]) -> None:
+        """Sees the outputs of each plain call, of which the check makes many."""
+        if self.first_result_tree is None:
+            self.first_result_tree, self.output_names = self.result_tree, [name for name, _ in outputs]
+
+    def name_outputs(self, result: Any) -> list[tuple[str, Any]]:
+        self.result_tree, named = self._flatten(result, "The results")
+        return [(name if name[:1].isalpha() else f"output_{name}".rstrip("_"), tensor) for name, tensor in named]
+
+    def _flatten(self, value: Any, what: str) -> tuple[Any, list[tuple[str, Any]]]:
+        try:
+            return trees.flatten(value)
+        except InputError as error:
+            raise BuildError(f"{what} of {self.label} cannot pass through an engine. {error}") from error
+
+    @contextmanager
+    def copied(self) -> Iterator[Any]:
+        with self.isolated():
+            module = self.copy()
+            with copies.private_hooks(module):
+                yield module
+
+    @contextmanager
+    def isolated(self) -> Iterator[None]:
+        """For running a copy. Random state is put back only if the module drew on it, as other threads may have too."""
+        with _one_at_a_time, no_warnings(), torch.inference_mode(False), self.without_autocast():
+            restore = self.random_state_restorer()
+            try:
+                yield
+            finally:
+                if self.draws_random:
+                    restore()
+
+    def without_autocast(self) -> ExitStack:
+        """The caller's would put its casts into the engine."""
+        stack = ExitStack()
+        for device in {"cpu", *(tensor.device.type for tensor in self.examples)}:
+            stack.enter_context(torch.autocast(device, enabled=False))
+        return stack
+
+    def random_state_restorer(self) -> Callable[[], None]:
+        """A function that puts torch's random state back to what it is now."""
+        gpus = {tensor.device.index for tensor in self.examples if tensor.is_cuda}
+        on_cpu, on_gpus = torch.get_rng_state(), {gpu: torch.cuda.get_rng_state(gpu) for gpu in gpus}
+
+        def restore() -> None:
+            torch.set_rng_state(on_cpu)
+            for gpu, state in on_gpus.items():
+                torch.cuda.set_rng_state(state, gpu)
+
+        return restore
+
+    @contextmanager
+    def running(self) -> Iterator[ModuleReference]:
+        with self.isolated():
+            module = self.copy()
+        with copies.private_hooks(module):
+            yield ModuleReference(self, module)
+
+    def tensors_from(self, arrays: Sequence[Any], device: str | None = None) -> list[Any]:
+        """Copies them into tensors of the examples' types, and by default on their devices."""
+        return [
+            torch.from_numpy(np.array(array)).to(device or example.device, example.dtype)
+            for array, example in zip(arrays, self.examples)
+        ]
+
+    @contextmanager
+    def supervised(self, inputs: Sequence[Any] = (), noise: tuple[int, float] | None = None) -> Iterator[Supervisor]:
+        supervisor = Supervisor(inputs, noise)
+        try:
+            with supervisor:
+                yield supervisor
+        finally:
+            self.draws_random |= supervisor.has_drawn
+
+
+class ModuleReference:
+    """One copy of the module, called with arrays."""
+
+    def __init__(self, subject: Subject, module: Any) -> None:
+        self._subject, self.module = subject, module
+        self._device: str | None = None
+
+    def on_cpu(self) -> ModuleReference:
+        """Moves the copy there, with all inputs from now on."""
+        self.module, self._device = self.module.cpu(), "cpu"
+        return self
+
+    def __call__(self, arrays: Sequence[Any], noise: tuple[int, float] | None = None) -> list[Any]:
+        with self._subject.isolated(), torch.no_grad():
+            tensors = self._subject.tensors_from(arrays, self._device)
+            with _Unfused(), self._subject.supervised(tensors, noise):
+                outputs = self._subject.call(self.module, tensors)
+        if noise is None:
+            self._subject.note_result(outputs)
+        return [to_host(tensor) for _, tensor in outputs]
+
+
+class _Unfused(torch.overrides.TorchFunctionMode):
+    """Under any such mode, torch's transformer layers leave their fused path, as they do when traced."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return function(*args, **(kwargs or {}))
+
+
+def in_eval_mode(module: Any) -> Any:
+    with suppress(NotImplementedError):  # torch.export's modules have only the mode that they were exported in
+        module.eval()
+    return module
+
+
+def named_arguments(module: Any, examples: Any) -> tuple[dict[str, Any], int]:
+    """In `forward`'s order, and how many of them go by position."""
+    keywords: Mapping[str, Any] = {}
+    if isinstance(examples, (Mapping, Arguments)):
+        examples, keywords = examples if isinstance(examples, Arguments) else ([], examples)
+    values = list(examples) if isinstance(examples, (list, tuple)) else [examples]
+    order = signature_of(module).parameters
+    by_keyword = {name: keywords[name] for name in (*order, *keywords) if name in keywords}
+    return {**dict(zip(positional_names(module, len(values)), values)), **by_keyword}, len(values)
+
+
+def signature_of(module: Any) -> inspect.Signature:
+    """That of its `forward`, without annotations, which may not pickle."""
+    try:
+        parameters = inspect.signature(module.forward).parameters.values()
+    except ValueError:  # TorchScript
+        return inspect.Signature()
+    return inspect.Signature([it.replace(annotation=it.empty) for it in parameters])
+
+
+def positional_names(module: Any, at_least: int) -> list[str]:
+    parameters = signature_of(module).parameters.values()
+    names = [it.name for it in parameters if it.kind in (it.POSITIONAL_ONLY, it.POSITIONAL_OR_KEYWORD)]
+    return names + [f"input_{index}" for index in range(len(names), at_least)]

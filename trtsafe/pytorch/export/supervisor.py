@@ -1,0 +1,88 @@
+"""Runs a module for the check: safe from bad indices, and if asked with the rounding of a lower precision."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import Any, Sequence
+
+from ...builder.check.rule import disturb
+from ...optional import torch
+from .watch import Derived, DispatchMode, draws_random, stem_of, tensors_in, written_by
+
+_PRODUCTS = ("convolution", "mm", "addmm", "bmm", "baddbmm")
+_RANKINGS = ("topk", "sort", "argsort", "argmax", "argmin", "max", "min")
+_NARROW = {torch.float16: 10, torch.bfloat16: 7}  # with the bits of their mantissas
+_CHUNK = 1 << 20
+
+
+class Supervisor(DispatchMode):
+    """With `noise`, which is the bits and the gain for `disturb`, it disturbs each value that comes from the `inputs`.
+
+    Attributes:
+        has_nested: Whether one has made a nested tensor, or asked if it could.
+        has_drawn: Whether an operator has drawn random numbers.
+    """
+
+    def __init__(self, inputs: Sequence[Any] = (), noise: tuple[int, float] | None = None) -> None:
+        """The `inputs` are disturbed at once, in place."""
+        super().__init__()
+        self.has_drawn, self._noise, self._derived = False, noise, Derived(inputs)
+        self.has_nested = False
+        for tensor in inputs:
+            self._disturb(tensor)
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        stem, kwargs = stem_of(operator), kwargs or {}
+        operands = tensors_in((args, kwargs))
+        self.has_drawn |= draws_random(operator, args, kwargs)
+        self.has_nested |= stem.startswith("_nested")
+        if any(tensor.is_cuda for tensor in operands) and not self.has_nested:
+            _try_indices_on_cpu(operator, args, kwargs, operands)
+        elif stem in _PRODUCTS and args[0].dtype in _NARROW:  # very slow otherwise
+            widened = [each.float() if torch.is_tensor(each) else each for each in args]
+            return self._after(operator, operands, operator(*widened, **kwargs).to(args[0].dtype), [])
+        if self._noise and not self._noise[1] and stem in _RANKINGS and args[0].is_floating_point():
+            args = (_with_ties_broken(args[0]), *args[1:])
+        return self._after(operator, operands, operator(*args, **kwargs), written_by(operator, args, kwargs))
+
+    def _after(self, operator: Any, operands: list[Any], result: Any, written: list[Any]) -> Any:
+        if self._noise:
+            fresh = [tensor for tensor in tensors_in(result) if not self._derived.any([tensor])]
+            if self._derived.follow(stem_of(operator), operands, tensors_in(result)):
+                aliases = Derived(operands)
+                for tensor in (*written, *(tensor for tensor in fresh if not aliases.any([tensor]))):
+                    self._disturb(tensor)
+        return result
+
+    def _disturb(self, tensor: Any) -> None:
+        if self._noise and self._noise[1] and tensor.is_floating_point() and tensor.layout == torch.strided:
+            bits, gain = self._noise
+            bits = min(bits, _NARROW.get(tensor.dtype, 24) - 1)  # a narrow value has lost its own error already
+            for chunk in tensor.view(-1).split(_CHUNK) if tensor.is_contiguous() else [tensor]:
+                disturbed = disturb(chunk.float(), bits, gain).to(chunk.dtype)
+                chunk.copy_(torch.where(disturbed.isfinite(), disturbed, chunk))
+
+
+def _with_ties_broken(values: Any) -> Any:
+    jitter = torch.arange(values.numel(), device=values.device).mul(0.7548777).frac().view(values.shape)
+    return values + (jitter * (values.abs().float() * 1e-6 + 1e-30)).nan_to_num(0, 0).to(values.dtype)
+
+
+def _try_indices_on_cpu(operator: Any, args: Any, kwargs: Any, operands: list[Any]) -> None:
+    """There a bad index is an exception. On the GPU it would end CUDA for the whole process."""
+
+    def stand_in(value: Any) -> Any:
+        if not torch.is_tensor(value):
+            return value
+        is_float = value.is_floating_point()
+        return torch.empty(value.shape, dtype=value.dtype) if is_float else value.to("cpu", copy=True)
+
+    takes_indices = any(tensor.dtype in (torch.int32, torch.int64) for tensor in operands[1:])
+    if (takes_indices and "pointwise" not in str(operator.tags)) or stem_of(operator) == "_assert_async":
+        cpu_args, cpu_kwargs = torch.utils._pytree.tree_map(stand_in, (args, kwargs))
+        try:
+            with suppress(NotImplementedError):
+                operator(*cpu_args, **cpu_kwargs)
+        except RuntimeError as error:  # only some mean an index. The GPU will raise any other itself
+            if not takes_indices or "out of" in str(error):
+                raise

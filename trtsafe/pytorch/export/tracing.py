@@ -1,0 +1,149 @@
+"""A torch module as ONNX."""
+
+from __future__ import annotations
+
+import inspect
+import os
+from contextlib import ExitStack
+from typing import Any, Callable, ContextManager, Sequence
+
+from ...builder import shapes
+from ...builder.onnx.source import ONNX_TYPES, WRAPPED, Source, import_onnx
+from ...errors import BuildError
+from ...loader.catalog import numbers
+from ...optional import torch
+from ...quiet import no_warnings
+from ...runtime import dtypes, tensorrt
+from .corrections import Corrections
+from .spellings import Unfaithful
+from .subject import Subject
+
+_PACKED = (
+    "a packed sequence has to go from pack_padded_sequence through a recurrent layer to pad_packed_sequence. "
+    "For the final state, take each sequence's last step from the padded output."
+)
+
+
+class Flat(torch.nn.Module):
+    """Takes and returns only tensors."""
+
+    def __init__(self, subject: Subject, module: Any, mode: Callable[[Any], ContextManager[Any]]) -> None:
+        super().__init__()
+        setattr(self, WRAPPED, module)
+        self.subject, self.mode, self.training = subject, mode, False
+        self.outputs: list[Any] = []  # of the latest call
+        self._has_run = False
+
+    def train(self, mode: bool = True) -> Flat:
+        """Does nothing: the exporter calls it, and each submodule is to keep the mode that it has."""
+        return self
+
+    def state_dict(self, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> dict[str, Any]:
+        """What the exporter takes for the weights. It folds them after the trace, and is to do that on the CPU."""
+        named = {prefix + name: tensor for name, tensor in (*self.named_parameters(), *self.named_buffers())}
+        if self._has_run:
+            named = {name: tensor.detach().cpu() for name, tensor in named.items()}
+        if destination is not None:
+            destination.update(named)
+        return named
+
+    def forward(self, *tensors: Any) -> tuple[Any, ...]:
+        with self.mode(tensors):
+            outputs = self.subject.call(getattr(self, WRAPPED), tensors)
+        self.outputs[:] = [tensor for _, tensor in outputs] if torch.jit.is_tracing() else []
+        self._has_run = torch.onnx.is_in_onnx_export() and torch.jit.is_tracing()
+        # To the tracer a returned size is a tensor too. And ONNX needs each output to be a value of its own.
+        return tuple(tensor.clone() for name, tensor in outputs if name in self.subject.output_names)
+
+
+def export(subject: Subject, profiles: Sequence[Any], outputs: Sequence[str], folder: str, opset: int | None) -> Source:
+    import_onnx()
+    axes = {
+        name: shapes.varying_axes(profiles, name, tuple(example.shape))
+        for name, example in zip(subject.input_names, subject.examples)
+    }
+    path, failure = os.path.join(folder, "model.onnx"), None
+    corrections = Corrections()
+    names = {"input_names": subject.input_names, "output_names": list(outputs)}
+    try:
+        with subject.copied() as module:
+            usual = 17 if tensorrt.is_rtx() or tensorrt.version() >= (8, 6) else 16
+            with no_warnings() as heard:
+                _trace(Flat(subject, module, lambda _: corrections), path, axes, opset or usual, names)
+            corrections.require_all_mended(heard)
+    except Unfaithful as error:
+        raise BuildError(f"{subject.label} cannot be exported to ONNX: {error}") from None
+    except Exception as error:
+        failure = error.with_traceback(None)  # which would keep the copy alive
+    if failure and "_pack_padded_sequence" in corrections.called:
+        raise BuildError(f"{subject.label} cannot be exported to ONNX: {_PACKED}") from failure
+    if failure:
+        try:
+            with subject.copied() as module:
+                _export_with_dynamo(Flat(subject, module, lambda _: Corrections()), path, axes, opset, names)
+        except Exception as second:
+            reason = str(failure).partition("[Caused by")[0].strip()[:1000]
+            cause = str(second.__cause__ or second).strip() or "?"  # its own text is a coloured list of next steps
+            tried = f"\ntorch's newer exporter failed too: {cause.splitlines()[0][:300]}"
+            raise BuildError(f"{subject.label} cannot be exported to ONNX: {reason}{tried}") from failure
+    module = None  # before the weights are read in again
+    source = Source.read(path, subject.label)
+    source.classes = {name: type(part).__name__ for name, part in subject.module.named_modules() if name}
+    source.has_optional_layers = subject.has_optional_layers
+    _restore_unused_inputs(source, subject, axes)
+    return source
+
+
+def _restore_unused_inputs(source: Source, subject: Subject, axes: dict[str, list[int]]) -> None:
+    """The exporter drops them, which would shift the positions of the others."""
+    graph, helper = source.model.graph, import_onnx().helper
+    kept = {value.name: type(value).FromString(value.SerializeToString()) for value in graph.input}
+    del graph.input[:]
+    for name, example in zip(subject.input_names, subject.examples):
+        shape = [f"{name}_{axis}" if axis in axes[name] else size for axis, size in enumerate(example.shape)]
+        kind = ONNX_TYPES.get(dtypes.name_of(example.dtype))
+        if name not in kept and not kind:
+            raise BuildError(f"Input {name!r} of {subject.label} is {example.dtype}, which TensorRT does not have.")
+        graph.input.append(kept.get(name) or helper.make_tensor_value_info(name, kind, shape))
+
+
+def has_scripts(module: Any) -> bool:
+    """Only `torch.jit.trace` takes a module with TorchScript in it."""
+    return any(isinstance(part, torch.jit.ScriptModule) for part in module.modules())
+
+
+def copies_of(tensors: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple(tensor.detach().clone() for tensor in tensors)
+
+
+def _trace(flat: Flat, path: str, axes: dict[str, list[int]], opset: int, names: dict[str, Any]) -> None:
+    """The tracing exporter is several times as fast as the newer one, and torch 1.13 has no other."""
+    options = {"dynamo": False} if "dynamo" in inspect.signature(torch.onnx.export).parameters else {}
+    # Names are the input's own: TensorRT takes axes with the same name to be equal.
+    dynamic = {name: {axis: f"{name}_{axis}" for axis in varying} for name, varying in axes.items() if varying}
+    examples = copies_of(flat.subject.examples)
+    with ExitStack() as stack:
+        stack.enter_context(torch.no_grad())
+        for home, name in ((torch._C, "_jit_onnx_log"), (torch.onnx, "log")):  # it prints its whole graph if it fails
+            if name in vars(home):
+                stack.callback(setattr, home, name, getattr(home, name))
+                setattr(home, name, lambda *_: None)
+        if has_scripts(flat):
+            flat = torch.jit.trace(flat, examples, check_trace=False)
+        torch.onnx.export(flat, examples, path, opset_version=opset, dynamic_axes=dynamic, **names, **options)
+
+
+def _export_with_dynamo(
+    flat: Flat, path: str, axes: dict[str, list[int]], opset: int | None, names: dict[str, Any]
+) -> None:
+    if numbers(torch.__version__) < (2, 6):
+        raise BuildError("it needs torch 2.6 or later")
+    # It takes an axis of size 1 for a fixed one.
+    examples = [
+        shapes.resized(it, tuple(max(size, 2) if axis in varying else size for axis, size in enumerate(it.shape)))
+        for it, varying in zip(flat.subject.examples, axes.values())
+    ]
+    dynamic = (tuple(dict.fromkeys(varying, torch.export.Dim.DYNAMIC) for varying in axes.values()),)
+    options = {"opset_version": opset or 18, "dynamic_shapes": dynamic, "external_data": True, "verbose": False}
+    with torch.enable_grad():  # without, torch's transformer layers take a fused path that has no ONNX form
+        torch.onnx.export(flat, copies_of(examples), path, dynamo=True, **options, **names)

@@ -1,0 +1,1 @@
+"""What a module holds: its objects, a snapshot of them, and copies."""

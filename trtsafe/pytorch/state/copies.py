@@ -1,0 +1,151 @@
+"""Copies a module, so that nothing which happens to the copy can reach the original."""
+
+from __future__ import annotations
+
+import copy
+import weakref
+from contextlib import contextmanager, suppress
+from functools import partial
+from types import CellType, FunctionType, MethodType
+from typing import Any, Callable, Iterator
+
+from ...errors import BuildError
+from ...optional import torch
+from . import objects
+from .snapshot import is_library_hook
+from .weights import ORDINARY_TENSORS
+
+_LARGEST_COPIED_BUFFER = 1 << 20  # items
+
+
+@torch.no_grad()  # or the copies of TorchScript's weights would have a history
+def copy_of(value: Any, borrows: bool = False, memo: dict[int, Any] | None = None) -> Any:
+    """A deep copy. Only what cannot be copied at all, such as a lock or an open file, is shared.
+
+    Hooks and closures keep what they hold from outside, so a hook still reports to its owner. Where they hold a part of
+    the original, they get the copy's.
+    With `borrows`, it shares the memory of the weights. `memo` is as for `copy.deepcopy`.
+    """
+    twins = {} if memo is None else memo
+    own = {id(each): each for _, each, _ in objects.reachable(value, twins, enter_outside=False)}
+    modules = [each for key, each in own.items() if _is_python_module(each) and key not in twins]
+    twins.update({id(module): object.__new__(type(module)) for module in modules})
+    functions = [each for each in own.values() if isinstance(each, FunctionType)]
+    hooks = [hook for table in _hook_tables(modules) for hook in table.values() if not is_library_hook(hook)]
+
+    def twin_of(held: Any) -> Any:
+        return copy.deepcopy(held, twins) if id(held) in own else held
+
+    try:
+        for key, each in own.items():
+            if key not in twins and isinstance(each, torch.Tensor):
+                twins[key] = _tensor_copy(each, borrows, twins)
+            elif key not in twins and not _can_be_copied(each):
+                twins[key] = each
+        for wrapper in filter(None, map(objects.wrapper_of, modules)):
+            if wrapper.has_weights:
+                twins[id(wrapper)] = _rebound(wrapper.torch_forward, twin_of)
+        for reference in (each for each in own.values() if type(each) is weakref.ref and id(each()) in own):
+            twins[id(reference)] = weakref.ref(twin_of(reference()))
+        for function in (*functions, *hooks):
+            twins[id(function)] = _rebound(function, twin_of)
+        for module in modules:
+            vars(twins[id(module)]).update(copy.deepcopy(_own_attributes(module), twins))
+        return copy.deepcopy(value, twins)
+    except Exception as error:
+        is_memory = isinstance(error, MemoryError) or "out of memory" in str(error)
+        reason = "there is no memory for another. Move it to the CPU." if is_memory else repr(error)
+        raise BuildError(f"The {type(value).__name__} cannot be copied: {reason}") from error
+
+
+def frozen(module: Any) -> Any:
+    """A copy that borrows the weights. Its `forward` is the one that our wrapper stands in for."""
+    wrapper = objects.wrapper_of(module)
+    if vars(module).get("forward") is wrapper:
+        return copy_of(module, borrows=True)
+    twin, forward = copy_of((module, wrapper), borrows=True)
+    vars(twin)["forward"] = forward
+    return twin
+
+
+@contextmanager
+def private_hooks(module: Any) -> Iterator[None]:
+    """Meanwhile its hooks report to copies of their owners, so that calls of ours leave no trace with the user."""
+    memo = {id(each): each for _, each, _ in objects.reachable(module, enter_outside=False)}
+    tables = [(table, dict(table)) for table in _hook_tables(module.modules())]
+    try:
+        for table, hooks in tables:
+            for key, hook in hooks.items():
+                if not is_library_hook(hook):
+                    table[key] = _rebound(hook, partial(copy_of, memo=memo))
+        yield
+    finally:
+        for table, hooks in tables:
+            table.update({key: hook for key, hook in hooks.items() if key in table})
+
+
+def _is_python_module(value: Any) -> bool:
+    return isinstance(value, torch.nn.Module) and not isinstance(value, torch.jit.ScriptModule)
+
+
+def _hook_tables(modules: Any) -> list[dict[int, Any]]:
+    names = (*objects.FORWARD_HOOKS, "_backward_hooks", "_backward_pre_hooks")
+    return [vars(module)[name] for module in modules for name in names if name in vars(module)]
+
+
+def _own_attributes(module: Any) -> dict[str, Any]:
+    """Without what `torch.compile` or `trtsafe.compile` added, which would run the original."""
+    attributes, wrapper = dict(vars(module)), objects.wrapper_of(module)
+    attributes.pop("_compiled_call_impl", None)
+    if wrapper and wrapper.has_weights:
+        del attributes["_apply"]
+        if not wrapper.replaced and attributes.get("forward") is wrapper:
+            del attributes["forward"]
+    return attributes
+
+
+def _tensor_copy(tensor: Any, borrows: bool, twins: dict[int, Any]) -> Any:
+    if type(tensor) not in ORDINARY_TENSORS:
+        return copy.deepcopy(tensor)
+    values, is_weight = torch.Tensor.detach(tensor), isinstance(tensor, torch.nn.Parameter)
+    if not (borrows and (is_weight or tensor.numel() > _LARGEST_COPIED_BUFFER)):
+        values = copy.deepcopy(values, twins) if is_weight else values.clone()  # weights may share their memory
+    twin = torch.nn.Parameter(values, tensor.requires_grad) if is_weight else values
+    vars(twin).update(vars(tensor))
+    return twin
+
+
+def _can_be_copied(value: Any) -> bool:
+    if isinstance(value, (FunctionType, MethodType)) or hasattr(type(value), "__deepcopy__"):
+        return True
+    try:
+        return bool(value.__reduce_ex__(4))
+    except Exception:
+        return False
+
+
+def _rebound(value: Any, twin_of: Callable[[Any], Any], above: tuple[int, ...] = ()) -> Any:
+    """The same callable, with `twin_of` each object that it holds."""
+
+    def inner(held: Any) -> Any:
+        return held if id(held) in above else _rebound(held, twin_of, (*above, id(value)))
+
+    if isinstance(value, MethodType):
+        return MethodType(value.__func__, inner(value.__self__))
+    if isinstance(value, partial):
+        keywords = {name: inner(held) for name, held in value.keywords.items()}
+        return partial(inner(value.func), *map(inner, value.args), **keywords)
+    if not isinstance(value, FunctionType):
+        return twin_of(value)
+    cells = list(value.__closure__ or ())
+    for index, cell in enumerate(cells):
+        with suppress(ValueError):  # an empty cell
+            contents = inner(cell.cell_contents)
+            cells[index] = cell if contents is cell.cell_contents else CellType(contents)
+    defaults = tuple(map(inner, value.__defaults__ or ()))
+    if list(map(id, (*cells, *defaults))) == list(map(id, (*(value.__closure__ or ()), *(value.__defaults__ or ())))):
+        return value  # which pickle finds by its name
+    function = FunctionType(value.__code__, value.__globals__, value.__name__, defaults, tuple(cells))
+    function.__kwdefaults__, function.__dict__ = value.__kwdefaults__, value.__dict__
+    function.__qualname__ = value.__qualname__
+    return function

@@ -1,0 +1,212 @@
+"""A record of a module's state, which is quick to compare with the module as it is now."""
+
+from __future__ import annotations
+
+import hashlib
+import zlib
+from collections import deque
+from functools import partial
+from itertools import compress
+from operator import attrgetter, is_, ne
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType
+from typing import Any, Callable, NamedTuple, Sequence
+
+import numpy as np
+
+from ...optional import torch
+from ...runtime.engine import Engine
+from . import objects, weights
+
+# Hooks from these modules only help to compute the result, so they may go into an engine.
+_LIBRARY_HOOKS = ("torch.nn.utils.", "torch.export.", "torch._export.", "transformers.utils.output_capturing")
+_version_of, _wants_gradient = attrgetter("_version"), attrgetter("requires_grad")
+_ABSENT = object()
+
+
+class Change(NamedTuple):
+    """One thing that differs from a snapshot. `table` is None unless an entry of a dict was set to a new value."""
+
+    path: str
+    table: dict[Any, Any] | None = None
+    key: Any = None
+
+
+class Snapshot:
+    """Each container under `root` with a shallow copy, and each tensor with its version.
+
+    The root's own hooks are left out, since they run outside its `forward`. `obstacle` tells why no engine can stand
+    in for `root` in this state, if there is a reason. With `watch`, writes through `.data` are seen too.
+    """
+
+    def __init__(self, root: Any, watch: bool = True) -> None:
+        self.obstacle: str | None = None
+        self.tensors: list[Any] = []
+        if watch and isinstance(root, torch.nn.Module):
+            objects.unwrap_shallow_copies(root)
+        self._walk = list(objects.reachable(root))
+        self._paths = {id(value): path for path, value, _ in self._walk}
+        self._probes: list[tuple[str, Callable[[], object], object]] = []  # for what has no quicker way
+        self._checksums: dict[int, int] = {}
+        self._modules = [value for _, value, _ in self._walk if isinstance(value, torch.nn.Module)]
+        containers = [value for _, value, _ in self._walk if isinstance(value, (dict, list, set, deque))]
+        self._hooks = [table for module in self._modules if module is not root for table in self._hook_tables(module)]
+        containers += self._hooks
+        for path, value, _ in self._walk:
+            self._note(path, value, watch)
+        self._empty = [container for container in containers if not container]
+        self._filled = [container for container in containers if container]
+        self._copies = list(map(_shallow_copy, self._filled))
+        self._counters = list(map(weights.version_counter, self.tensors))
+        self._versions = list(map(_version_of, self._counters))
+        self._classes = list(map(type, self._modules))
+        # Dicts are equal in any order, and a Sequential's order counts.
+        self._sequences = [module._modules for module in self._modules if isinstance(module, torch.nn.Sequential)]
+        self._orders = list(map(list, self._sequences))
+
+    def _hook_tables(self, module: Any) -> list[dict[int, Any]]:
+        tables = [vars(module)[name] for name in objects.FORWARD_HOOKS]
+        path = self._paths[id(module)]
+        self._paths.update({id(table): f"{path}'s hooks" for table in tables})
+        if not all(is_library_hook(hook) for table in tables for hook in table.values()):
+            self.obstacle = f"{path!r} has a hook, which has to run at every call."
+        return tables
+
+    def _note(self, path: str, value: Any, watch: bool) -> None:
+        if isinstance(value, torch.Tensor):
+            if weights.watch(value) if watch else not value.is_inference():
+                self.tensors.append(value)
+            elif watch and not isinstance(value, torch._subclasses.FakeTensor):  # those only describe a tensor
+                self.obstacle = f"A change to {path!r} could not be seen, as it is no ordinary tensor."
+        elif isinstance(value, Engine) or (isinstance(value, objects.ForwardWrapper) and not value.has_weights):
+            self.obstacle = "It holds an engine already."
+        elif isinstance(value, np.ndarray):
+            self._probe(path, partial(_array_mark, value))
+        elif isinstance(value, torch.jit.ScriptModule):
+            for tensor in (*value.parameters(recurse=False), *value.buffers(recurse=False)):
+                self._paths[id(tensor)] = path
+                self._note(path, tensor, watch)
+            self._probe(path, partial(_script_attributes, value))
+        elif isinstance(value, CellType) or (
+            objects.slot_names(value) and not isinstance(value, objects.ForwardWrapper)
+        ):
+            self._probe(path, partial(_member_identities, value))
+
+    def _probe(self, path: str, read: Callable[[], object]) -> None:
+        self._probes.append((path, read, read()))
+
+    def holds(self) -> bool:
+        """Whether all is as it was. This runs at every call, so each loop is one of C's."""
+        try:
+            return (
+                not any(self._empty)
+                and self._filled == self._copies
+                and self.weights_hold()
+                and list(map(type, self._modules)) == self._classes
+                and list(map(list, self._sequences)) == self._orders
+                and not (self._probes and any(read() != seen for _, read, seen in self._probes))
+            )
+        except Exception:  # a replaced tensor or array was compared with the old one
+            return False
+
+    def weights_hold(self) -> bool:
+        """Whether nothing was written to the tensors."""
+        return list(map(_version_of, self._counters)) == self._versions
+
+    def wants_gradient(self) -> bool:
+        return any(map(_wants_gradient, self.tensors))
+
+    def changes(self) -> list[Change]:
+        """What differs now. Unlike in `holds`, an equal object in the place of another counts."""
+        written = compress(self.tensors, map(ne, map(_version_of, self._counters), self._versions))
+        found = [Change(self._paths[id(tensor)]) for tensor in written]
+        found += [Change(path) for path, read, seen in self._probes if read() != seen]
+        emptied: Any = (
+            (container, {} if isinstance(container, dict) else ()) for container in self._empty if container
+        )
+        for now, before in (*emptied, *zip(self._filled, self._copies)):
+            path = self._paths[id(now)]
+            if not isinstance(now, dict):
+                is_same = now == before if isinstance(now, set) else _are_identical(now, before)
+                found += [] if is_same else [Change(path)]
+            elif not (now.keys() == before.keys() and _are_identical(now.values(), before.values())):
+                for key in (key for key in {**before, **now} if now.get(key, _ABSENT) is not before.get(key, _ABSENT)):
+                    found.append(Change(objects.join(path, key), now if key in now else None, key))
+        return found
+
+    def copy_of(self, table: dict[Any, Any]) -> dict[Any, Any]:
+        """What a dict held. It is empty for one that this snapshot does not know."""
+        return next(compress(self._copies, map(partial(is_, table), self._filled)), {})
+
+    def devices(self) -> frozenset[Any]:
+        return frozenset(tensor.device for tensor in self.tensors)
+
+    def fingerprint(self, earlier: Snapshot | None = None) -> bytes:
+        """Equal for equal states, also on another device or in another process. `earlier` lends its checksums."""
+        lent = zip(earlier.tensors, earlier._counters, earlier._versions) if earlier else ()
+        unchanged = {id(tensor) for tensor, counter, version in lent if counter._version == version}
+        sums = {key: value for key, value in (earlier._checksums if earlier else {}).items() if key in unchanged}
+        missing = [tensor for tensor in self.tensors if id(tensor) not in sums]
+        sums.update(zip(map(id, missing), weights.checksums(missing)))
+        self._checksums = sums
+        numbers = {id(value): number for number, (_, value, _) in enumerate(self._walk)}
+
+        def reference(member: Any) -> object:
+            if isinstance(member, tuple) and all(isinstance(item, objects.VALUES) for item in member):
+                return member
+            return repr(member) if isinstance(member, objects.VALUES) else numbers.get(id(member))
+
+        lines: list[object] = [(tensor.dtype, tensor.shape, sums[id(tensor)]) for tensor in self.tensors]
+        lines += [list(map(type, table.values())) for table in self._hooks]
+        for _, value, members in self._walk:
+            lines.append((_identity(value, members), [(key, reference(member)) for key, member in members]))
+        return hashlib.sha256(repr(lines).encode(errors="replace")).digest()
+
+
+def is_library_hook(hook: Any) -> bool:
+    owners = (hook, *type(hook).__mro__)
+    return any(str(getattr(owner, "__module__", "")).startswith(_LIBRARY_HOOKS) for owner in owners)
+
+
+def _shallow_copy(container: Any) -> Any:
+    return next(kind for kind in (dict, list, set, deque) if isinstance(container, kind))(container)
+
+
+def _are_identical(now: Any, before: Any) -> bool:
+    return len(now) == len(before) and all(map(is_, now, before))
+
+
+def _array_mark(array: Any) -> object:
+    return array.dtype, array.shape, zlib.crc32(array.tobytes())
+
+
+def _member_identities(value: Any) -> list[int]:
+    return [id(member) for _, member in objects.members(value)]
+
+
+def _script_attributes(module: Any) -> list[object]:
+    """TorchScript keeps them outside Python."""
+    attributes = torch._C._jit_debug_module_iterators(module._c)["named_attributes"]
+    return [value if isinstance(value, (*objects.VALUES, list, tuple)) else type(value) for _, value in attributes]
+
+
+def _identity(value: Any, members: Sequence[object]) -> object:
+    """What sets an object apart, beside its members."""
+    if isinstance(value, np.ndarray):
+        return _array_mark(value)
+    if isinstance(value, FunctionType):
+        return value.__module__, value.__qualname__, _code_mark(value.__code__)
+    if isinstance(value, torch.jit.ScriptModule):
+        return value.original_name, _script_attributes(value)
+    if members or isinstance(value, (torch.Tensor, torch.fx.Graph)):
+        return type(value)
+    name = getattr(value, "__name__", None)  # a built-in function's `repr` has an address
+    return (
+        (type(value), getattr(value, "__module__", None), name)
+        if isinstance(value, BuiltinFunctionType)
+        else repr(value)
+    )
+
+
+def _code_mark(code: CodeType) -> object:
+    constants = [_code_mark(value) if isinstance(value, CodeType) else value for value in code.co_consts]
+    return code.co_code, code.co_names, constants
