@@ -180,7 +180,7 @@ def halved(value):
     return value.half() if value.is_floating_point() else value
 
 
-def measure(name, with_torch_compile):
+def measure(name, with_torch_compile, layers):
     torch.manual_seed(0)
     model, arguments, options, trial = MODELS[name]()
     half, halves = copy.deepcopy(model.eval().to(DEVICE)).half(), {key: halved(it) for key, it in arguments.items()}
@@ -197,6 +197,9 @@ def measure(name, with_torch_compile):
         figures["error in the check"] = float(f"{engines[''].check.worst:.2g}")
         engine, tensors = engines[""], [arguments[spec.name] for spec in engines[""].inputs]
         calls["its engine alone"] = lambda: engine(*tensors)
+        if layers:
+            slowest = trtsafe.benchmark(engine, seconds=0.05, warm_up=0.05, layers=layers).as_dict()["results"][0]
+            figures["slowest layers"] = [(layer["name"][:90], round(layer["share"], 2)) for layer in slowest["layers"]]
     figures.update({**microseconds({"eager": lambda: half(**halves)}), **microseconds(calls)})
     return {**figures, "calls in torch": trtsafe.report(fast).torch_calls}
 
@@ -215,13 +218,14 @@ if __name__ == "__main__":
     parser.add_argument("--model", action="append", choices=[*MODELS, "generate"])
     parser.add_argument("--optimization-level", type=int)
     parser.add_argument("--torch-compile", action="store_true")
+    parser.add_argument("--layers", type=int, default=0, help="list this many of each engine's slowest")
     options, failed = parser.parse_args(), False
     BUILD["optimization_level"] = options.optimization_level
     print(torch.cuda.get_device_name(), "torch", torch.__version__, "transformers", transformers.__version__)
     for name in options.model or [*MODELS, "generate"]:
         try:
             with torch.no_grad():
-                figures = generating() if name == "generate" else measure(name, options.torch_compile)
+                figures = generating() if name == "generate" else measure(name, options.torch_compile, options.layers)
                 print(name, json.dumps(figures), flush=True)
         except Exception:  # the others are still worth their time
             failed = traceback.print_exc() or True

@@ -153,7 +153,7 @@ def refitting():
 
 
 def for_rtx():
-    planner._set_gpus(trt.new("IBuilderConfig"), True, None)
+    planner.set_gpus(trt.new("IBuilderConfig"), True, None)
     tensorrt.runtime_config(trt.new("ICudaEngine"), is_captured=True)
 
 

@@ -174,8 +174,8 @@ def test_a_portable_rtx_plan_is_for_turing_too(rtx):
 
 
 def test_an_rtx_plan_that_is_built_on_turing_is_for_turing(rtx, monkeypatch):
-    real, turing = planner._set_gpus, SimpleNamespace(capability=(7, 5))
-    monkeypatch.setattr(planner, "_set_gpus", lambda config, portable, _: real(config, portable, turing))
+    real, turing = planner.set_gpus, SimpleNamespace(capability=(7, 5))
+    monkeypatch.setattr(planner, "set_gpus", lambda config, portable, _: real(config, portable, turing))
     assert gpus_of(precision="fp16") == ["SM75"]
     with pytest.raises(trtsafe.BuildError, match='only in fp16, so pass precision="fp16"'):
         gpus_of()

@@ -147,7 +147,7 @@ def test_the_repair_starts_whatever_the_model_ends_in(ending, monkeypatch):
         ending == "thresholded boxes" and trtsafe.runtime.tensorrt.is_rtx()
     ):  # which has no NonZero, so only the graph counts
         plan = trtsafe.build(nn.ReLU(), [image(0)]).plan
-        monkeypatch.setattr(attempt.Attempt, "_compiled", lambda _: plan)
+        monkeypatch.setattr(attempt.Attempt, "compiled", lambda _: plan)
     engine = trtsafe.build(
         Net(ending, 0, 2000).to(DEVICE), [image(0)], precision="fp16", cache=False, optimization_level=0
     )

@@ -91,6 +91,12 @@ def test_a_compiled_module_follows_load_state_dict_by_refits(builds, monkeypatch
     assert builds == [False, True]
 
 
+def test_like_blocks_of_one_model_are_no_new_weights(builds):
+    model, x = scrambled(nn.Sequential(*(nn.Linear(64, 64) for _ in range(3)))), torch.randn(2, 64, device="cuda")
+    trtsafe.compile(model, [x], parts=["0", "1", "2"], optimization_level=0)
+    assert builds == [False] * 3
+
+
 def test_a_cached_plan_that_no_longer_loads_is_built_again(builds, tmp_path):
     model = scrambled(convolutions())
     assert_builds_right(model)

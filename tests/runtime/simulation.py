@@ -14,7 +14,7 @@ import weakref
 from functools import partial
 from types import SimpleNamespace
 
-from trtsafe.runtime import cuda_graphs, driver, inputs, memory, torch_gpu
+from trtsafe.runtime import cuda_graphs, driver, inputs, memory, tensorrt, torch_gpu
 
 import numpy as np
 import torch
@@ -428,7 +428,7 @@ def install(patch, gpu, **kind):
     """`kind` describes the engines that any plan then gives."""
     gpu.kind = kind
     runtime = SimpleNamespace(deserialize_cuda_engine=lambda plan: Engine(gpu, plan[24] >= 10, **kind))
-    module = SimpleNamespace(
+    bindings = SimpleNamespace(
         __name__="tensorrt",
         __version__="10.16.0",
         TensorLocation=SimpleNamespace(HOST="host"),
@@ -438,7 +438,7 @@ def install(patch, gpu, **kind):
         IProfiler=_Base,
     )
     replaced = {
-        tensorrt: {"bindings": lambda: module, "create_runtime": lambda _: runtime, "load_plugins": lambda _: None},
+        tensorrt: {"bindings": lambda: bindings, "create_runtime": lambda _: runtime, "load_plugins": lambda _: None},
         driver: {"library": lambda: gpu.library, "_devices": {}, "_started_in": None},
         cuda_graphs: {"now": lambda: gpu.seconds},
         memory: {"_pycuda": lambda _: (None, None)},

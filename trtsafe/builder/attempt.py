@@ -57,7 +57,7 @@ class Attempt:
         if self._plan is None:
             with cache.building(self._name) if self._name else nullcontext():  # another process may be at it
                 cached = cache.read(self._name) if self._name else None
-                self._plan = cached or self._by_precedent() or self._stored(self._compiled())
+                self._plan = cached or self._by_precedent() or self._stored(self.compiled())
         return self._plan
 
     def engine(self, graphs: bool = True) -> Engine:
@@ -75,7 +75,7 @@ class Attempt:
         """Checks it. Refitting is not always faithful, so where that fails, an ordinary plan is built and checked."""
         verdict = self._check(cases)
         if self._is_for_refitting and not (verdict.errors and all(fault.case.is_made_up for fault in verdict.faults)):
-            self._plan, self._is_for_refitting = self._stored(self._compiled()), False
+            self._plan, self._is_for_refitting = self._stored(self.compiled()), False
             return self._check(cases)
         if self._is_for_refitting:
             self._stored(self.plan())
@@ -92,7 +92,7 @@ class Attempt:
         except EngineError:
             if not self.is_cached:
                 raise
-            self._plan, self.is_cached = self._stored(self._compiled()), False
+            self._plan, self.is_cached = self._stored(self.compiled()), False
             return self.runner(stack)
         return engine_runner(engine, [spec.name for spec in source.inputs], [spec.name for spec in source.outputs])
 
@@ -126,12 +126,13 @@ class Attempt:
             plan = refit.refitted(earlier, precedent.digests, self.graph(), blueprint.gpu)
         else:
             with suppress(BuildError):
-                plan = self._compiled(refittable=True)
+                plan = self.compiled(refittable=True)
                 refit.Precedent.write(key, name, self.graph())
         self._is_for_refitting = plan is not None
         return plan
 
-    def _compiled(self, refittable: bool = False) -> bytes:
+    def compiled(self, refittable: bool = False) -> bytes:
+        """A new plan from TensorRT's builder, past the cache."""
         blueprint, graph, job = self.blueprint, self.graph(), self.blueprint.job
         request = planner.Request(
             self._settings,

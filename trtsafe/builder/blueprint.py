@@ -49,7 +49,7 @@ class Blueprint:
 
     def key_for_any_weights(self, graph: Source, kept: Collection[str]) -> str:
         """Names a graph with its options and its nodes in fp32, whatever its weights and the names within it."""
-        return self._key([skeleton(graph), repr(graph.places_of(kept)).encode()])
+        return self._key([skeleton(graph), repr((graph.places_of(kept), self.job.part)).encode()])
 
     def _can_be_cached(self) -> bool:
         """Whether all that shapes the plan can be hashed. A hook cannot, nor a plugin that we did not load."""

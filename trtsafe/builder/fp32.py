@@ -85,14 +85,14 @@ def lacking_in_tensorrt(blueprint: Blueprint) -> set[str]:
     def all_but(operators: Sequence[str]) -> set[str]:
         return {node.name for node in nodes if node.op_type not in operators}
 
-    Attempt(blueprint, all_but([]), is_a_probe=True).plan()
+    Attempt(blueprint, all_but([]), is_a_probe=True).compiled()
     accepted: list[str] = []
     pending = [sorted({node.op_type for node in nodes})]
     while pending:
         group = pending.pop()
         for half in filter(None, (group[::2], group[1::2])):
             try:
-                Attempt(blueprint, all_but(accepted + half), is_a_probe=True).plan()
+                Attempt(blueprint, all_but(accepted + half), is_a_probe=True).compiled()
                 accepted += half
             except BuildError:
                 pending += [half] if len(half) > 1 else []

@@ -34,7 +34,10 @@ class Original(NamedTuple):
 
 @dataclass
 class Job:
-    """How to build, whatever the model. Making one raises `BuildError` if this machine cannot build."""
+    """How to build, whatever the model. Making one raises `BuildError` if this machine cannot build.
+
+    `part` names the submodule that is built. Like blocks of one model are then not taken for one with new weights.
+    """
 
     settings: Settings
     calibration: Any = None
@@ -43,6 +46,7 @@ class Job:
     cache: bool = True
     progress: bool | None = None
     device: object = None
+    part: str = ""
 
     @classmethod
     def of(cls, **options: Any) -> Job:

@@ -173,7 +173,7 @@ def _compile(
         config = builder.create_builder_config()
         precision.configure(network, config, source, settings, request.kept)
         _apply_settings(config, settings)
-        _set_gpus(config, settings.portable, device)
+        set_gpus(config, settings.portable, device)
         if request.refittable:
             config.set_flag(tensorrt.bindings().BuilderFlag.REFIT)
         library_tactics = _set_tactics(network, config, source, settings)
@@ -237,7 +237,7 @@ def _apply_settings(config: Any, settings: Settings) -> None:
         config.set_preview_feature(trt.PreviewFeature.PROFILE_SHARING_0806, True)
 
 
-def _set_gpus(config: Any, portable: bool, device: driver.Device | None) -> None:
+def set_gpus(config: Any, portable: bool, device: driver.Device | None) -> None:
     """Says which GPUs the plan is for. TensorRT takes the one at hand, and TensorRT-RTX all from Ampere on."""
     trt = tensorrt.bindings()
     if tensorrt.is_rtx():

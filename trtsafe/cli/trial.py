@@ -66,7 +66,9 @@ class _Trial:
             network = planner.create_network(builder, not tensorrt.has_precision_flags())
             x = network.add_input("x", self.trt.float32, _INPUT.shape)
             network.mark_output(network.add_activation(x, self.trt.ActivationType.RELU).get_output(0))
-            plan = builder.build_serialized_network(network, builder.create_builder_config())
+            config = builder.create_builder_config()
+            planner.set_gpus(config, False, self.device)
+            plan = builder.build_serialized_network(network, config)
         if plan is None:
             raise RuntimeError(str(heard))
         self.plan = bytes(plan)

@@ -106,8 +106,8 @@ def map_batches(pool: Pool, batches: Iterable[Any], call_alone: Callable[..., An
             most = max(_IN_FLIGHT_BYTES // started.layout.total, _FEWEST_IN_FLIGHT)
             yield from drain(min(most - 1, len(pending) - (not pool.can_park_another())))
     finally:
-        for started in pending:  # nothing waits here, since the collector may run this within any other call
-            pool.release(started.lane)
+        while pending:  # nothing waits here, since the collector may run this within any other call
+            pool.release(pending.popleft().lane)
 
 
 def _start(pool: Pool, values: list[Any]) -> _Started | None:

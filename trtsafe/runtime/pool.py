@@ -32,7 +32,7 @@ class Pool:
         self._most = most if loaded.signature.shares_profiles else 1
         self._made: list[weakref.ref[Lane]] = []
         self._idle: list[Lane] = []  # the one used last comes first, so that a lone caller stays on warm graphs
-        self._is_short_of_memory = False
+        self._is_short_of_memory = self._has_sole_lane_in_use = False
         # CUDA deals out its few hardware queues in turn, to TensorRT's streams too. Those made in a row get one each.
         with self.device, driver.beside_capture():
             self._streams = [driver.create_stream() for _ in range(self._most)]
@@ -160,10 +160,10 @@ class Pool:
         return lane
 
     def _attend(self) -> None:
-        """Wakes a thread that waits for a lane. Once the pool is closed, it closes the lanes that come back."""
+        """Wakes a thread that waits for a lane, and closes the idle lanes that are no longer wanted."""
         if self._returns.qsize() < len(self._waiting):
             self._returns.put(None)
-        while not self.loaded and self._idle:
+        while self._idle and (not self.loaded or self._has_sole_lane_in_use):
             with suppress(IndexError):
                 self._idle.pop().close()
 
@@ -172,12 +172,20 @@ class Pool:
         with self._narrowing:  # or two threads could each hold a lane, and wait for the other's
             self._most = 1
             with self.using(self.take()) as lane:
-                while self._lanes_for_calls() > 1:
-                    with suppress(IndexError):
-                        self._idle.pop().close()
-                    time.sleep(0.001)
+                self._wait_until_the_others_are_closed()
                 with self.device:
                     return lane.expose_context()
+
+    def _wait_until_the_others_are_closed(self) -> None:
+        """The caller holds one lane. Whoever gives back another meanwhile closes it."""
+        try:
+            self._waiting[get_ident()], self._has_sole_lane_in_use = None, True
+            while self._lanes_for_calls() > 1:
+                self._attend()
+                time.sleep(0.001)
+        finally:
+            self._has_sole_lane_in_use = False
+            self._waiting.pop(get_ident(), None)
 
     def stop_using_graphs(self) -> None:
         if self.loaded and self.loaded.use_graphs:

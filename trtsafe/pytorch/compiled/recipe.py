@@ -63,7 +63,7 @@ class Recipe:
     ) -> Iterator[dict[str, Any]]:
         """The options of each build to try for a call, until one succeeds. `serving` takes it with a range already."""
         wanted = patterns(self.options.get("keep_fp32", ()))
-        options = {**self.options, "keep_fp32": list(patterns_within(module, self.name, wanted))}
+        options = {**self.options, "keep_fp32": list(patterns_within(module, self.name, wanted)), "part": self.name}
         if not self.is_rehearsing and options.get("progress") is None:  # the user is waiting for a call, not a build
             options["progress"] = True
         template = None if self.is_rehearsing else self._template_for(call)
