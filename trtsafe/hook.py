@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from _thread import get_ident
+from typing import Sequence
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -31,7 +32,7 @@ def uninstall() -> None:
 
 
 def find_unhooked(
-    name: str, path: Any = None, target: ModuleType | None = None, skip: object = None
+    name: str, path: Sequence[str] | None = None, target: ModuleType | None = None, skip: object = None
 ) -> ModuleSpec | None:
     """Asks every finder but `skip`, editable installs' too. Other hooks delegate like this, hence the guard."""
     key = (get_ident(), name)
@@ -51,7 +52,9 @@ class _Finder:
         self._names = names
         self._callback = callback
 
-    def find_spec(self, name: str, path: Any = None, target: ModuleType | None = None) -> ModuleSpec | None:
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
         if name not in self._names or (get_ident(), name) in _searching:
             return None
         spec = find_unhooked(name, path, target)
@@ -69,7 +72,7 @@ class _Loader:
         self._runner: Runner = unchanged
         self._finished_spec: ModuleSpec | None = None
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self.__dict__.get("_real"), name)
 
     def create_module(self, spec: ModuleSpec) -> ModuleType | None:

@@ -1,4 +1,4 @@
-"""The types of public arguments.
+"""The types of the arguments that users pass.
 
 They describe torch's and onnx's classes without naming them: PyInstaller follows even an import made for type checkers.
 """
@@ -9,7 +9,7 @@ import os
 from typing import Any, Literal, Mapping, Protocol, Sequence, Union
 
 
-class Module(Protocol):
+class ModuleLike(Protocol):
     """A `torch.nn.Module`."""
 
     def named_modules(self) -> Any: ...
@@ -23,23 +23,27 @@ class OnnxModel(Protocol):
     def SerializeToString(self) -> bytes: ...
 
 
-class Array(Protocol):
+class Shaped(Protocol):
     """A NumPy array or a torch tensor."""
 
     @property
     def shape(self) -> tuple[int, ...]: ...
 
 
-class TorchDevice(Protocol):
+class DeviceLike(Protocol):
+    """A `torch.device`."""
+
     @property
     def index(self) -> int | None: ...
 
 
 Path = Union[str, "os.PathLike[str]"]
-Device = Union[int, str, TorchDevice]
-Model = Union[Module, Path, bytes, OnnxModel]
-Batch = Union[Array, Sequence[object], Mapping[str, object]]  # one call's arguments: alone, in order or by name
+Device = Union[int, str, DeviceLike]
+Model = Union[ModuleLike, Path, bytes, OnnxModel]
+Batch = Union[Shaped, Sequence[object], Mapping[str, object]]  # one call's arguments: alone, in order or by name
 Precision = Literal["fp32", "fp16", "bf16", "int8"]
 Range = Union[Sequence[int], Sequence[Sequence[int]]]  # one shape, or the lowest, usual and highest
 Ranges = Union[Mapping[str, Range], Sequence[Union[Range, None]]]  # one profile
 Shapes = Union[Ranges, Sequence[Ranges]]
+Args = Sequence[Any]  # a call's arguments by position
+Kwargs = Mapping[str, Any]  # and by name

@@ -7,6 +7,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from .foreign import Module
 from .optional import torch
 from .pytorch.compiled.interface import Interface
 from .pytorch.compiled.sealed import Hollow, Sealed, after_loading
@@ -38,12 +39,12 @@ class EngineModule(torch.nn.Module):
         sealed.seal()
         return sealed
 
-    def _stands_for(self, module: Any) -> bool:
+    def _stands_for(self, module: Module) -> bool:
         forward = vars(module).get("forward")
         return isinstance(forward, partial) and any(argument is self for argument in forward.args)
 
 
-def _whole_model(part: Any, modules: list[Any]) -> Any:
+def _whole_model(part: Module, modules: list[Module]) -> Module:
     """The module that was compiled. It is the one from which a dropped weight's name leads to that weight."""
     held = (value for inner in part.modules() for value in vars(inner).values())
     hollow = next((value for value in held if isinstance(value, Hollow)), None)

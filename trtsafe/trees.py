@@ -1,4 +1,4 @@
-"""Takes the tensors out of nested containers and objects, and puts others in their places."""
+"""Walks nested values: takes the tensors out of containers and objects, and puts others in their places."""
 
 from __future__ import annotations
 
@@ -7,11 +7,12 @@ import gc
 from collections import OrderedDict, UserDict, deque
 from enum import Enum
 from types import FunctionType, MethodType, ModuleType
-from typing import Any, Callable, Mapping, NamedTuple, Sequence
+from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence, Tuple, Union
 
 import numpy as np
 
 from .errors import InputError
+from .foreign import Tensor
 from .optional import torch
 
 _ATOMS = (type(None), bool, int, float, str, bytes, Enum, type, FunctionType, MethodType, ModuleType)
@@ -29,15 +30,32 @@ class Constant(NamedTuple):
 
 class Branch(NamedTuple):
     kind: type
-    items: dict[Any, Any]  # by key or position
-    attributes: dict[str, Any]
+    items: dict[Any, Tree]  # by key or position
+    attributes: dict[str, Tree]
 
 
-def flatten(value: Any) -> tuple[Any, list[tuple[str, Any]]]:
+Tree = Union[Slot, Constant, Branch]
+Keys = Tuple[Any, ...]
+
+
+def walk(value: object, keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:
+    """Yields the value, and then all that its lists, tuples and mappings hold, each with the keys that lead to it."""
+    yield keys, value
+    if isinstance(value, (list, tuple, Mapping)):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from walk(item, (*keys, key))
+
+
+def tensors_in(value: object) -> list[Tensor]:
+    """Lists the tensors in nested lists, tuples and mappings."""
+    return [item for _, item in walk(value) if isinstance(item, torch.Tensor)]
+
+
+def flatten(value: object) -> tuple[Tree, list[tuple[str, Tensor]]]:
     """The tree, and each tensor with a name. Raises `InputError` for a tensor that could not be put back."""
-    tensors: list[tuple[str, Any]] = []
+    tensors: list[tuple[str, Tensor]] = []
 
-    def visit(value: Any, path: str, above: tuple[int, ...]) -> Any:
+    def visit(value: object, path: str, above: tuple[int, ...]) -> Tree:
         if torch.is_tensor(value):
             tensors.append((path, value))
             return Slot(len(tensors) - 1)
@@ -48,7 +66,7 @@ def flatten(value: Any) -> tuple[Any, list[tuple[str, Any]]]:
         if isinstance(value, _ATOMS) or is_layer or id(value) in above:
             return Constant(value)
 
-        def child(key: object, item: Any) -> Any:
+        def child(key: object, item: object) -> Tree:
             is_own_dict = isinstance(value, UserDict) and key == "data"
             return visit(item, path if is_own_dict else f"{path}_{key}" if path else str(key), (*above, id(value)))
 
@@ -69,20 +87,20 @@ def flatten(value: Any) -> tuple[Any, list[tuple[str, Any]]]:
     return visit(value, "", ()), tensors
 
 
-def constants(tree: Any) -> list[Any]:
+def constants(tree: Tree) -> list[object]:
     """The values in a tree that are no tensors."""
     if isinstance(tree, Branch):
         return [value for inner in (*tree.items.values(), *tree.attributes.values()) for value in constants(inner)]
     return [tree.value] if isinstance(tree, Constant) else []
 
 
-def items_of(value: Any) -> dict[Any, Any]:
+def items_of(value: object) -> dict[Any, Any]:
     if isinstance(value, Mapping):
         return {} if isinstance(value, UserDict) else dict(value)
     return dict(enumerate(value)) if isinstance(value, (list, tuple, deque)) else {}
 
 
-def attributes_of(value: Any) -> dict[str, Any]:
+def attributes_of(value: object) -> dict[str, Any]:
     if isinstance(value, Mapping) and not isinstance(value, (dict, UserDict)):
         return {}
     slots = copyreg._slotnames(type(value))  # type: ignore[attr-defined]
@@ -91,7 +109,7 @@ def attributes_of(value: Any) -> dict[str, Any]:
     return {**own, "_encodings": None} if isinstance(value, UserDict) and "_encodings" in own else own
 
 
-def filler(tree: Any, constant: Callable[[Any], Any] | None = None) -> Callable[[Sequence[Any]], Any]:
+def filler(tree: Tree, constant: Callable[[object], object] | None = None) -> Callable[[Sequence[Any]], Any]:
     """A function that makes the value anew from tensors. No constructor runs: it might compute, or be slow."""
     if isinstance(tree, Slot):
         place = tree.place
@@ -104,14 +122,15 @@ def filler(tree: Any, constant: Callable[[Any], Any] | None = None) -> Callable[
     base: Any = next((base for base in (OrderedDict, dict, list, deque, tuple) if issubclass(kind, base)), object)
     is_dict, new, assign = issubclass(base, dict), base.__new__, object.__setattr__
     # Most of a transformers output's attributes are None, or its items again, which stay one object.
-    plain = {name: it.value for name, it in tree.attributes.items() if _is_atom(it) and not _is_managed(kind, name)}
+    fixed = {name: item for name, item in tree.attributes.items() if isinstance(item, Constant)}
+    plain = {name: item.value for name, item in fixed.items() if _is_atom(item) and not _has_setter(kind, name)}
     attributes = [
         (name, None if tree.items.get(name) is item else filler(item, constant))
         for name, item in tree.attributes.items()
         if name not in plain
     ]
 
-    def fill(tensors: Sequence[Any]) -> Any:
+    def fill(tensors: Sequence[Tensor]) -> object:
         if base is tuple:
             values = [make(tensors) for _, make in items]
             value = kind(values) if hasattr(kind, "n_fields") else new(kind, values)  # torch.max's, or any
@@ -128,23 +147,23 @@ def filler(tree: Any, constant: Callable[[Any], Any] | None = None) -> Callable[
     return fill
 
 
-def _is_atom(tree: Any) -> bool:
-    return isinstance(tree, Constant) and isinstance(tree.value, (*_ATOMS, torch.nn.Module))
+def _is_atom(constant: Constant) -> bool:
+    return isinstance(constant.value, (*_ATOMS, torch.nn.Module))
 
 
-def _is_managed(kind: type, name: str) -> bool:
-    """As a slot is."""
+def _has_setter(kind: type, name: str) -> bool:
+    """Whether the class has a descriptor that sets the attribute, as a slot is."""
     return hasattr(getattr(kind, name, None), "__set__")
 
 
-def reader(tree: Any, path: str) -> Callable[[Any, list[Any]], None]:
+def reader(tree: Tree, path: str) -> Callable[[Any, list[Any]], None]:
     """A function that puts a value's tensors in their places, and raises `InputError` if the rest of it differs."""
     if isinstance(tree, Slot):
         place = tree.place
         return lambda value, tensors: tensors.__setitem__(place, value)
     if isinstance(tree, Constant):
 
-        def compare(value: Any, _: list[Any]) -> None:
+        def compare(value: object, _: list[Any]) -> None:
             if value is not tree.value and not same(tree.value, value):
                 shown = "a tensor" if torch.is_tensor(value) else f"{value!r:.80}"
                 raise InputError(f"Argument {path} is {shown}, but the engine has {tree.value!r:.80} built in.")
@@ -153,7 +172,7 @@ def reader(tree: Any, path: str) -> Callable[[Any, list[Any]], None]:
     items = {key: reader(item, f"{path}[{key!r}]") for key, item in tree.items.items()}
     attributes = {name: reader(item, f"{path}.{name}") for name, item in tree.attributes.items() if name not in items}
 
-    def read(value: Any, tensors: list[Any]) -> None:
+    def read(value: object, tensors: list[Tensor]) -> None:
         for readers, found in ((items, items_of(value)), (attributes, attributes_of(value) if attributes else {})):
             if found.keys() != readers.keys():
                 raise InputError(
@@ -166,7 +185,7 @@ def reader(tree: Any, path: str) -> Callable[[Any, list[Any]], None]:
     return read
 
 
-def same(built_in: Any, given: Any) -> bool:
+def same(built_in: object, given: object) -> bool:
     """Objects that define no equality are the same if their attributes are."""
     if torch.is_tensor(given) or isinstance(given, np.ndarray):
         return False

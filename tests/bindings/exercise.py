@@ -14,7 +14,7 @@ from pathlib import Path
 
 import trtsafe
 from trtsafe.builder import planner, refit
-from trtsafe.builder.onnx import typed
+from trtsafe.builder.onnx import half
 from trtsafe.builder.onnx.source import Source
 from trtsafe.runtime import driver, memory, tensorrt
 
@@ -144,7 +144,7 @@ def building():
 
 
 def refitting():
-    for graph in (Source.of(DENSE), typed.narrowed(Source.of(DENSE), "bf16", (), "")):
+    for graph in (Source.of(DENSE), half.narrowed(Source.of(DENSE), "bf16", (), "")):
         assert refit.refitted(simulation.plan(), {"w": "other weights"}, graph, driver.device(0))
     with patch.context() as scope, pytest.raises(trtsafe.EngineError, match="stripped of its weights"):
         scope.setitem(answers, "get_engine_stat", 64)

@@ -142,7 +142,7 @@ def test_an_epsilon_still_guards_against_a_zero_that_no_example_had(compiles, mo
 
     np.testing.assert_allclose(on_zeros(), model(torch.tensor(zeros)), rtol=1e-2)
     if not trtsafe.has_gpu() and name != "DETR's positions":  # its 1e-6 is lost only by TensorRT's own kernels
-        monkeypatch.setattr("trtsafe.builder.precision.guarded_by_epsilon", lambda *_: set())
+        monkeypatch.setattr("trtsafe.builder.onnx.repair.guarded_by_epsilon", lambda *_: set())
         assert not np.isfinite(on_zeros()).any()
 
 

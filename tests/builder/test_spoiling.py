@@ -10,11 +10,11 @@ from contextlib import contextmanager
 
 import trtsafe
 from trtsafe.builder import attempt, runners
-from trtsafe.builder.calibration import to_host
-from trtsafe.builder.check import driver
+from trtsafe.builder.batches import to_host
+from trtsafe.builder.check import comparison
 from trtsafe.builder.check.inputs import Case
 from trtsafe.builder.check.rule import Rule
-from trtsafe.builder.onnx import typed
+from trtsafe.builder.onnx import half
 from trtsafe.builder.onnx.evaluate import Evaluator, GraphReference
 from trtsafe.pytorch.export.steps import output_names_of
 from trtsafe.pytorch.export.subject import Subject
@@ -92,13 +92,15 @@ def exported(model, x):
 def faults(built_from, source, x, as_onnx=False, on_gpu=False):
     """Of an fp16 engine that was built without a check, and so without a repair."""
     with exported(built_from, x) as (graph, names, folder), exported(source, x) as (own_graph, _, _):
-        run = Evaluator(typed.narrowed(graph, "fp16", (), folder))
+        run = Evaluator(half.narrowed(graph, "fp16", (), folder))
         if on_gpu:
             engine = trtsafe.build(built_from, [x], precision="fp16", check=False, optimization_level=0)
             run = runners.engine_runner(engine, ["x"], names)
         with Subject(source, [x]).running() as module:
             cases = [Case("on the examples", [to_host(x)], is_given=True)]
-            verdict = driver.check(run, GraphReference(own_graph) if as_onnx else module, cases, names, Rule("fp16"))
+            verdict = comparison.check(
+                run, GraphReference(own_graph) if as_onnx else module, cases, names, Rule("fp16")
+            )
     assert bool(verdict.faults) != bool(verdict.errors) and not verdict.notes
     return [fault.words for fault in verdict.faults]
 
@@ -187,7 +189,7 @@ def test_a_right_engine_costs_two_runs_of_the_source_and_little_memory(ending):
 
     tracemalloc.start()
     cases = [Case("", arrays, is_given=True)]
-    verdict = driver.check(lambda _: [got.copy()], reference, cases, ["y"], Rule("fp16"))
+    verdict = comparison.check(lambda _: [got.copy()], reference, cases, ["y"], Rule("fp16"))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert (verdict.faults, runs, peak <= 4 * got.nbytes) == ([], [None, (10, 8)], True), peak / got.nbytes

@@ -6,8 +6,8 @@ import tempfile
 from contextlib import nullcontext
 from typing import Iterable, Sequence
 
+from ..builder.batches import batches_of, to_arrays
 from ..builder.blueprint import Blueprint
-from ..builder.calibration import batches_of, to_arrays
 from ..builder.job import Job, Original
 from ..builder.onnx.evaluate import GraphReference
 from ..builder.onnx.source import Source, is_module
@@ -96,13 +96,17 @@ def build(
         return build_subject(job, subject, shapes, further, input_names, output_names, opset)
     if (input_names, output_names, opset) != (None, None, None):
         raise BuildError("input_names=, output_names= and opset= are for torch modules. An ONNX model has its own.")
-    source = Source.of(model)
+    return _build_graph(job, Source.of(model), batches, shapes, has_samples=samples is not None)
+
+
+def _build_graph(job: Job, source: Source, batches: list[Batch], shapes: Shapes | None, has_samples: bool) -> Engine:
+    """Builds an ONNX model, which is checked against its own graph on the CPU."""
     try:
         arrays = [to_arrays(source.inputs, batch) for batch in batches]
     except InputError as error:
         raise BuildError(f"The examples do not fit {source.label}. {error}") from error
     names = [spec.name for spec in source.inputs]
-    profiles = profiles_for(shapes, names, arrays or [source.inputs], samples is not None, source.label)
+    profiles = profiles_for(shapes, names, arrays or [source.inputs], has_samples, source.label)
     job.use_device_of(batches[0] if batches and isinstance(batches[0], (list, tuple)) else batches[:1])
     original = Original(arrays[:1] + spread(arrays[1:]), lambda: nullcontext(GraphReference(source)))
     with tempfile.TemporaryDirectory(prefix="trtsafe-") as folder:

@@ -4,19 +4,30 @@ from __future__ import annotations
 
 import os
 from contextlib import nullcontext
-from typing import ContextManager, Iterable
+from typing import ContextManager, Iterable, NamedTuple
 
-from ..builder.calibration import batches_of, to_arrays, to_host
-from ..builder.check.driver import Reference, check
+from ..builder.batches import batches_of, to_arrays, to_host
+from ..builder.check.comparison import Reference, check
 from ..builder.check.inputs import propose
 from ..builder.check.rule import Rule
 from ..builder.onnx.evaluate import GraphReference
 from ..builder.onnx.source import Source, is_module
 from ..builder.runners import engine_runner
 from ..errors import BuildError, EngineError
+from ..foreign import Array, Module
 from ..kinds import Batch, Model, Path
 from ..runtime.engine import Engine, load
 from ..runtime.results import Check
+
+
+class _Original(NamedTuple):
+    """The model that an engine is held against, with the user's data as arrays."""
+
+    label: str
+    input_names: list[str]
+    output_names: list[str]
+    batches: list[list[Array]]
+    running: ContextManager[Reference]
 
 
 def verify(
@@ -35,25 +46,7 @@ def verify(
             return verify(opened, model, data, tolerance=tolerance)
     engine.open()
     given = batches_of(data, len(engine.inputs), "data")
-    running: ContextManager[Reference]
-    if is_module(model):
-        from ..pytorch.export.steps import output_names_of, refuse_state
-        from ..pytorch.export.subject import Subject
-
-        subject = Subject(model, given[0])
-        batches = [list(map(to_host, subject.tensors_of(batch))) for batch in given]
-        label, takes, gives = subject.label, subject.input_names, output_names_of(subject, batches[0])
-        refuse_state(subject, batches[:1])
-        running = subject.running()
-    else:
-        source = Source.of(model)
-        batches = [to_arrays(source.inputs, batch) for batch in given]
-        label, takes, gives = (
-            source.label,
-            [spec.name for spec in source.inputs],
-            [spec.name for spec in source.outputs],
-        )
-        running = nullcontext(GraphReference(source))
+    label, takes, gives, batches, running = (_open_module if is_module(model) else _open_graph)(model, given)
     specs = {spec.name: spec for spec in engine.inputs}
     if len(specs) != len(takes):
         raise EngineError(f"{label} takes {takes}, and the engine {list(specs)}.")
@@ -71,3 +64,21 @@ def verify(
         raise BuildError(f"{label} cannot be compared with the engine on this data. {' '.join(verdict.notes)}")
     engine.check = verdict.report(rule, "engine")
     return engine.check
+
+
+def _open_module(module: Module, given: list[Batch]) -> _Original:
+    from ..pytorch.export.steps import output_names_of, refuse_state
+    from ..pytorch.export.subject import Subject
+
+    subject = Subject(module, given[0])
+    batches = [list(map(to_host, subject.tensors_of(batch))) for batch in given]
+    gives = output_names_of(subject, batches[0])
+    refuse_state(subject, batches[:1])
+    return _Original(subject.label, subject.input_names, gives, batches, subject.running())
+
+
+def _open_graph(model: Model, given: list[Batch]) -> _Original:
+    source = Source.of(model)
+    takes, gives = [spec.name for spec in source.inputs], [spec.name for spec in source.outputs]
+    batches = [to_arrays(source.inputs, batch) for batch in given]
+    return _Original(source.label, takes, gives, batches, nullcontext(GraphReference(source)))

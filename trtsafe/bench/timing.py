@@ -14,7 +14,8 @@ import numpy as np
 
 from .. import __version__
 from ..errors import InputError
-from ..kinds import Module, Path
+from ..foreign import Array, Arrays, Module
+from ..kinds import ModuleLike, Path
 from ..loader.checks import driver_cuda_version
 from ..runtime import driver, dtypes, inputs, tensorrt
 from ..runtime.engine import Engine, load
@@ -24,7 +25,8 @@ from .report import Report, Timings
 
 _QUEUED = 32  # calls queued at once, so that the GPU does not wait for Python between the events
 _PROFILED_RUNS = 20
-Contender = Union[Engine, Path, Module]
+Contender = Union[Engine, Path, ModuleLike]
+GivenShapes = Union[Mapping[str, Sequence[int]], Sequence[Sequence[int]]]
 _Step = Callable[[], None]
 
 
@@ -39,7 +41,7 @@ class _Options(NamedTuple):
 
 def benchmark(
     *subjects: Contender | Mapping[str, Contender] | Sequence[Contender],
-    shapes: Mapping[str, Sequence[int]] | Sequence[Sequence[int]] | None = None,
+    shapes: GivenShapes | None = None,
     seconds: float = 1.0,
     warm_up: float = 0.2,
     graphs: bool = True,
@@ -94,9 +96,9 @@ def _named(subjects: Sequence[Any]) -> dict[str, Any]:
     return named
 
 
-def _random_inputs(engine: Engine, shapes: Any) -> list[Any]:
+def _random_inputs(engine: Engine, shapes: GivenShapes | None) -> list[Array]:
     specs = engine.open().signature.inputs
-    given: Any = shapes if isinstance(shapes, Mapping) else dict(enumerate(shapes or ()))
+    given: Mapping[Any, Sequence[int]] = shapes if isinstance(shapes, Mapping) else dict(enumerate(shapes or ()))
     unknown = set(given) - {spec.name for spec in specs} - set(range(len(specs)))
     if unknown:
         raise InputError(f"There is no input {unknown.pop()!r}. The inputs are {'; '.join(map(str, specs))}.")
@@ -122,11 +124,11 @@ def _random_inputs(engine: Engine, shapes: Any) -> list[Any]:
     return arrays
 
 
-def _shapes(specs: Sequence[TensorSpec], arrays: Sequence[Any]) -> dict[str, Shape]:
+def _shapes(specs: Sequence[TensorSpec], arrays: Arrays) -> dict[str, Shape]:
     return {spec.name: array.shape for spec, array in zip(specs, arrays)}
 
 
-def _time_engine(name: str, given: Engine, arrays: list[Any], options: _Options) -> Timings:
+def _time_engine(name: str, given: Engine, arrays: list[Array], options: _Options) -> Timings:
     """On a twin, so that the caller's engine keeps its graphs and buffers."""
     state, specs = given.__getstate__(), given.inputs
     engine = Engine.__new__(Engine)
@@ -154,14 +156,19 @@ def _time_engine(name: str, given: Engine, arrays: list[Any], options: _Options)
             throughput, samples = _measure(upload, compute, download, stream, options)
             times = lane.layer_times(layout, _PROFILED_RUNS) if options.layers and not layout.data_dependent else {}
             replayed = bool(lane.graphs)
-        medians = sorted(((float(np.median(each)), layer) for layer, each in times.items()), reverse=True)
-        total = sum(ms for ms, _ in medians) or 1
-        layers = [{"name": layer, "ms": ms, "share": ms / total} for ms, layer in medians[: options.layers]]
+        layers = _by_time(times)[: options.layers]
         threaded = _time_threads(engine, arrays, options) if options.threads else None
     return Timings(name, _shapes(specs, arrays), replayed, options.transfers, throughput, samples, threaded, layers)
 
 
-def _time_threads(engine: Engine, arrays: list[Any], options: _Options) -> dict[str, float]:
+def _by_time(times: dict[str, list[float]]) -> list[dict[str, Any]]:
+    """Lists the layers from the slowest on, each with its median time and its share."""
+    medians = sorted(((float(np.median(runs)), layer) for layer, runs in times.items()), reverse=True)
+    total = sum(ms for ms, _ in medians) or 1
+    return [{"name": layer, "ms": ms, "share": ms / total} for ms, layer in medians]
+
+
+def _time_threads(engine: Engine, arrays: list[Array], options: _Options) -> dict[str, float]:
     def serve(until: float) -> list[float]:
         moments = [time.perf_counter()]
         while moments[-1] < until or len(moments) < 4:
@@ -179,7 +186,7 @@ def _time_threads(engine: Engine, arrays: list[Any], options: _Options) -> dict[
     return {"threads": count, "lanes": len(engine.open()), "throughput": throughput, "median_ms": median, "p99_ms": p99}
 
 
-def _time_module(name: str, module: Any, engine: Engine, arrays: list[Any], options: _Options) -> Timings:
+def _time_module(name: str, module: Module, engine: Engine, arrays: list[Array], options: _Options) -> Timings:
     from .. import trees
     from ..optional import torch
 
@@ -194,7 +201,7 @@ def _time_module(name: str, module: Any, engine: Engine, arrays: list[Any], opti
     ]
     with device, torch.no_grad():
         tensors = [host.to(f"cuda:{device.index}") for host in hosts]
-        results: list[Any] = []
+        results: list[object] = []
         named = {spec.name: tensor for spec, tensor in zip(specs, tensors)}
         by_name = hasattr(module, "forward") and set(named) <= set(inspect.signature(module.forward).parameters)
 

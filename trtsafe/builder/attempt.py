@@ -9,11 +9,11 @@ from typing import AbstractSet, Sequence
 from ..errors import BuildError, EngineError
 from ..runtime import tensorrt
 from ..runtime.engine import Engine, device_index
-from . import cache, planner, precision, refit
+from . import cache, networks, planner, precision, refit
 from .blueprint import Blueprint
-from .check.driver import Run, Verdict, check
+from .check.comparison import Run, Verdict, check
 from .check.inputs import Case
-from .onnx import typed
+from .onnx import half, int8
 from .onnx.source import Source
 from .runners import CannotRun, engine_runner, graph_runner
 
@@ -47,10 +47,10 @@ class Attempt:
             self._graph = blueprint.source
         elif self._graph is None and wanted == "int8":
             entropy = self._settings.calibration_method in ("entropy", "entropy2")
-            self._graph = typed.quantized(blueprint.source, self.kept, blueprint.batches, entropy, blueprint.folder)
+            self._graph = int8.quantized(blueprint.source, self.kept, blueprint.batches, entropy, blueprint.folder)
         elif self._graph is None:
-            planner.learn_missing_types(blueprint.source)
-            self._graph = typed.narrowed(blueprint.source, wanted, self.kept, blueprint.folder)
+            networks.learn_missing_types(blueprint.source)
+            self._graph = half.narrowed(blueprint.source, wanted, self.kept, blueprint.folder)
         return self._graph
 
     def plan(self) -> bytes:

@@ -6,13 +6,14 @@ from itertools import chain
 from typing import Collection, Iterable, Sequence
 
 from ..errors import BuildError, EngineError
+from ..foreign import Arrays
 from ..runtime import driver
 from ..runtime.engine import device_index
 from ..runtime.signature import Profile, TensorSpec
 from . import cache, calibration, precision
 from .check.rule import Rule
 from .job import Job, Original
-from .onnx import fusions, rewrite
+from .onnx import fusions, repair, rewrite
 from .onnx.skeleton import skeleton
 from .onnx.source import Source
 
@@ -25,7 +26,7 @@ class Blueprint:
         gpu: None where TensorRT-RTX builds without one.
         specs: The inputs. A shape tensor is `on_host`.
         batches: The calibration data.
-        wanted: The nodes that stay in fp32 in any attempt.
+        wanted: The nodes that stay in fp32 in any attempt: the user's, those that a rewrite asks for, and epsilons.
         key: Names this graph, with its weights and options, in the cache. None if it is not to be cached.
     """
 
@@ -44,7 +45,8 @@ class Blueprint:
         rewrite.rewrite(source)
         if not self.settings.keep_fp32 and self.settings.precision != "int8":  # those count on the layers as they are
             fusions.rearrange(source, folder)
-        self.wanted = precision.wanted_in_fp32(source, self.settings)
+        epsilons = repair.guarded_by_epsilon(source) if self.settings.precision == "fp16" else set()
+        self.wanted = source.select(self.settings.keep_fp32) | source.needs_fp32 | epsilons
         self.key = self._key([source.data], source.external_files) if self._can_be_cached() else None
 
     def key_for_any_weights(self, graph: Source, kept: Collection[str]) -> str:
@@ -70,7 +72,7 @@ class Blueprint:
         arrays = (array.tobytes() for batch in self.batches for array in batch)
         return cache.key(self.gpu, chain([options], graph, arrays), (*files, *self.settings.plugins))
 
-    def _calibration_batches(self) -> list[calibration.Arrays]:
+    def _calibration_batches(self) -> list[Arrays]:
         if self.job.calibration is None:
             return []
         wanted, profile = [], self.profiles[0]

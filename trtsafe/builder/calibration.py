@@ -1,54 +1,25 @@
-"""The user's batches as arrays, and the data from which int8 ranges are measured."""
+"""Collects the data from which int8 ranges are measured, and feeds it to TensorRT."""
 
 from __future__ import annotations
 
-from itertools import islice
-from typing import Any, Iterable, Mapping, Sequence
+from typing import Iterable, Mapping, Sequence
 
 import numpy as np
 
 from ..errors import BuildError, InputError
-from ..runtime import driver, inputs, tensorrt
+from ..foreign import Arrays, IInt8Calibrator
+from ..kinds import Batch
+from ..runtime import driver, tensorrt
 from ..runtime.memory import Memory
 from ..runtime.signature import Shape, TensorSpec
+from .batches import to_arrays
 from .shapes import resized
 
 MOST_BATCHES = 100_000
 MOST_BYTES = 8 << 30
-_MOST_SAMPLES = 1000
-Arrays = Sequence[Any]
 
 
-def batches_of(data: Any, input_count: int | None, what: str) -> list[Any]:
-    """One batch or an iterable of them, as a list."""
-
-    def is_array(value: Any) -> bool:
-        return inputs.is_tensor(value) or isinstance(value, np.ndarray)
-
-    is_arguments = isinstance(data, (list, tuple)) and len(data) == input_count and all(map(is_array, data))
-    if is_array(data) or isinstance(data, Mapping) or is_arguments:
-        return [data]
-    batches = list(islice(data, _MOST_SAMPLES + 1)) if isinstance(data, Iterable) and not isinstance(data, str) else []
-    if not 0 < len(batches) <= _MOST_SAMPLES:
-        raise BuildError(f"{what} takes from 1 to {_MOST_SAMPLES:,} batches, in a list or any other iterable.")
-    return batches
-
-
-def to_arrays(specs: Sequence[TensorSpec], batch: Any) -> list[Any]:
-    """One call's inputs, on the host and in the source's types."""
-    values = inputs.arrange(specs, batch if isinstance(batch, (list, tuple)) else [batch], {}, "input")
-    values = [to_host(value) for value in values]
-    return [inputs.as_array(spec, value) if spec.dtype else np.asarray(value) for spec, value in zip(specs, values)]
-
-
-def to_host(value: Any) -> Any:
-    if not inputs.is_tensor(value):
-        return value
-    value = value.detach().cpu().resolve_neg()
-    return (value.float() if "bfloat" in str(value.dtype) or "float8" in str(value.dtype) else value).numpy()
-
-
-def collect(data: Iterable[Any], specs: Sequence[TensorSpec], wanted: Sequence[Shape]) -> list[Arrays]:
+def collect(data: Iterable[Batch], specs: Sequence[TensorSpec], wanted: Sequence[Shape]) -> list[Arrays]:
     """Read once and kept, so that the cache's key covers exactly what the build sees. All have the `wanted` shapes."""
     if isinstance(data, (str, bytes)) or not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
         raise BuildError("calibration= takes batches of inputs: a list, an array or any other iterable.")
@@ -81,7 +52,7 @@ def collect(data: Iterable[Any], specs: Sequence[TensorSpec], wanted: Sequence[S
     return batches
 
 
-def calibrator(batches: Sequence[Arrays], names: Sequence[str], method: str | None, memory: Memory) -> Any:
+def calibrator(batches: Sequence[Arrays], names: Sequence[str], method: str | None, memory: Memory) -> IInt8Calibrator:
     """For the TensorRT versions that calibrate by themselves. The batches have the network's own types."""
     trt = tensorrt.bindings()
     bases = {"entropy": "IInt8EntropyCalibrator", "minmax": "IInt8MinMaxCalibrator"}

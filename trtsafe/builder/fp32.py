@@ -1,31 +1,60 @@
-"""Finds the layers that have to stay in fp32, and explains an engine that is wrong all the same."""
+"""Chooses the layers that have to stay in fp32."""
 
 from __future__ import annotations
 
 import json
-from contextlib import ExitStack, suppress
-from typing import Any, Sequence
+from contextlib import suppress
+from typing import NamedTuple, Sequence
 
 from ..errors import BuildError
 from . import cache, precision
-from .attempt import Attempt
+from .attempt import Attempt, Unbuildable
 from .blueprint import Blueprint
-from .check.driver import Fault, check
+from .check.comparison import Fault, Verdict, check
 from .check.inputs import Case
-from .check.rule import GAIN
-from .onnx import graphs, repair, typed
+from .onnx import half, repair
 from .runners import CannotRun, graph_runner
 
-_MOST_WATCHED = 400  # values that a build to find the wrong layer returns
-_ADVICE = {
-    "fp16": 'Try keep_fp32= on it and on what leads up to it, or precision="bf16" or "fp32".',
-    "bf16": 'bf16 keeps about 3 digits. Try keep_fp32=, or precision="fp32".',
-    "int8": "Calibrate on data like the examples, keep sensitive layers in fp32 with keep_fp32=, or use fp16.",
-    "fp32": "TensorRT computes it otherwise than the source. Spell it in other operators, or try a later TensorRT.",
-}
+
+class Outcome(NamedTuple):
+    """The last attempt of a build, and what the check has found in it."""
+
+    attempt: Attempt
+    verdict: Verdict | None  # None without a check
+    faults: list[Fault]  # those for which the engine has to be refused
 
 
-def from_the_start(blueprint: Blueprint, cases: Sequence[Case]) -> set[str]:
+def choose(blueprint: Blueprint, cases: Sequence[Case]) -> Outcome:
+    """Builds with as few layers in fp32 as will do. An outcome without faults has its plan."""
+    repaired = _from_the_start(blueprint, cases)
+    try:
+        return _repair(Attempt(blueprint, repaired), cases)
+    except Unbuildable:
+        return _repair(Attempt(blueprint, repaired | _lacking_in_tensorrt(blueprint)), cases)
+
+
+def _repair(attempt: Attempt, cases: Sequence[Case]) -> Outcome:
+    """Checks an attempt, and then others with ever more layers in fp32, for as long as that may help."""
+    blueprint, faults = attempt.blueprint, []
+    verdict = attempt.verdict(cases) if blueprint.job.check else None
+    if verdict and verdict.faults:
+        if blueprint.original.blame:
+            with blueprint.original.running() as reference:
+                blueprint.original.blame(verdict.faults, graph_runner(blueprint.source), reference, blueprint.rule)
+        overflowing = _beyond_fp16(blueprint, verdict.faults)
+        last_resorts = [repair.all_but_products(blueprint.source)] if _can_repair(blueprint) else []
+        for nodes in (*overflowing, *last_resorts):
+            if verdict.faults and not nodes <= attempt.kept:
+                attempt = Attempt(blueprint, attempt.repaired | nodes)
+                verdict = attempt.verdict(cases)
+        # What fp16 cannot hold of values that we made up says nothing about the user's.
+        faults = [fault for fault in verdict.faults if not (fault.case.is_made_up and overflowing)]
+    if not faults:
+        attempt.plan()
+    return Outcome(attempt, verdict, faults)
+
+
+def _from_the_start(blueprint: Blueprint, cases: Sequence[Case]) -> set[str]:
     """The nodes for the first attempt: those that this graph has needed before, or that overflow on the CPU.
 
     With flags, TensorRT may hide an overflow by running all in fp32, slowly. So there the check alone would not tell.
@@ -36,10 +65,10 @@ def from_the_start(blueprint: Blueprint, cases: Sequence[Case]) -> set[str]:
         return {source.model.graph.node[place].name for place in json.loads(remembered)}
     if not (cases and _can_repair(blueprint)) or precision.is_strongly_typed(source):
         return set()
-    run = graph_runner(typed.narrowed(source, "fp16", blueprint.wanted, blueprint.folder))
+    run = graph_runner(half.narrowed(source, "fp16", blueprint.wanted, blueprint.folder))
     with blueprint.original.running() as reference, suppress(CannotRun):
         faults = check(run, reference, cases[:1], [spec.name for spec in source.outputs], blueprint.rule).faults
-        return next(iter(beyond_fp16(blueprint, faults)), set())
+        return next(iter(_beyond_fp16(blueprint, faults)), set())
     return set()
 
 
@@ -59,7 +88,7 @@ def _can_repair(blueprint: Blueprint) -> bool:
     return blueprint.settings.precision == "fp16" and not blueprint.source.float_types() & {"float16", "bfloat16"}
 
 
-def beyond_fp16(blueprint: Blueprint, faults: Sequence[Fault]) -> list[set[str]]:
+def _beyond_fp16(blueprint: Blueprint, faults: Sequence[Fault]) -> list[set[str]]:
     """Ever larger sets of the nodes that overflow, underflow or cancel on the faulty cases."""
     if not faults or not _can_repair(blueprint):
         return []
@@ -70,12 +99,7 @@ def beyond_fp16(blueprint: Blueprint, faults: Sequence[Fault]) -> list[set[str]]
         return []
 
 
-def last_resorts(blueprint: Blueprint) -> list[set[str]]:
-    """What to keep where no layer shows the cause."""
-    return [repair.all_but_products(blueprint.source)] if _can_repair(blueprint) else []
-
-
-def lacking_in_tensorrt(blueprint: Blueprint) -> set[str]:
+def _lacking_in_tensorrt(blueprint: Blueprint) -> set[str]:
     """The nodes of each operator that TensorRT does not have in this precision. Quick builds find those, by halves.
 
     Raises TensorRT's own error if it does not build the graph in fp32 either.
@@ -90,41 +114,10 @@ def lacking_in_tensorrt(blueprint: Blueprint) -> set[str]:
     pending = [sorted({node.op_type for node in nodes})]
     while pending:
         group = pending.pop()
-        for half in filter(None, (group[::2], group[1::2])):
+        for tried in filter(None, (group[::2], group[1::2])):
             try:
-                Attempt(blueprint, all_but(accepted + half), is_a_probe=True).compiled()
-                accepted += half
+                Attempt(blueprint, all_but(accepted + tried), is_a_probe=True).compiled()
+                accepted += tried
             except BuildError:
-                pending += [half] if len(half) > 1 else []
+                pending += [tried] if len(tried) > 1 else []
     return all_but(accepted)
-
-
-def explain(fault: Fault, attempt: Attempt) -> str:
-    """The message for an engine that is refused."""
-    source, precision = attempt.blueprint.source, attempt.blueprint.rule.precision
-    lines = [f"The {precision} engine for {source.label} is wrong {fault.case.where}: {fault.words}"]
-    if attempt.repaired:
-        lines.append(f"Keeping {', '.join(repair.in_users_words(source, attempt.repaired)[:6])} in fp32 did not help.")
-    with suppress(Exception):  # the fault stands, with or without its place
-        node = None if fault.is_refusal else _first_wrong_node(attempt, fault.case.arrays())
-        lines += [f"The first layer that goes wrong is {source.describe(node)}."] if node else []
-    return "\n".join([*lines, f"{_ADVICE[precision]} If the error is acceptable, raise tolerance=."])
-
-
-def _first_wrong_node(attempt: Attempt, arrays: Sequence[Any]) -> Any:
-    """Builds once more, with the values inside as further outputs."""
-    blueprint, source = attempt.blueprint, attempt.blueprint.source
-    graph, types = source.model.graph, graphs.types(source.model)
-    own, derived = {value.name for value in graph.output}, source.derived()
-    inner = [name for node in graph.node for name in node.output if name in derived - own and types.get(name)]
-    inner = inner[:: len(inner) // _MOST_WATCHED + 1]
-    helper = graphs.import_onnx().helper
-    graph.output.extend(helper.make_tensor_value_info(name, types[name], None) for name in inner)
-    try:
-        with ExitStack() as stack:
-            run = Attempt(blueprint, attempt.repaired, is_a_probe=True).runner(stack)
-            seen = dict(zip((value.name for value in graph.output), run(arrays)))
-    finally:
-        del graph.output[len(own) :]
-    limits = blueprint.rule.tolerance, blueprint.rule.tolerance / GAIN  # an engine can be refused within the tolerance
-    return next(filter(None, (repair.first_wrong_node(source, arrays, seen, limit) for limit in limits)), None)

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, Callable, ContextManager, NamedTuple, Sequence
+from typing import Any, Callable, ContextManager, Iterable, NamedTuple, Sequence
 
 from ..errors import BuildError, EngineError, InputError
+from ..foreign import Arrays
+from ..kinds import Batch
 from ..runtime import driver, inputs, tensorrt
 from ..runtime.engine import device_index
-from . import planner
-from .check.driver import Fault, Reference, Run
+from . import networks
+from .check.comparison import Fault, Reference, Run
 from .check.rule import Rule
 from .settings import Settings, require_tolerance
 
@@ -25,7 +27,7 @@ class Original(NamedTuple):
         checks_sizes: Whether to try sizes from all over each range.
     """
 
-    batches: Sequence[Sequence[Any]]
+    batches: Sequence[Arrays]
     running: Callable[[], ContextManager[Reference]]
     identity: bytes = b""
     blame: Callable[[Sequence[Fault], Run, Reference, Rule], None] | None = None
@@ -40,7 +42,7 @@ class Job:
     """
 
     settings: Settings
-    calibration: Any = None
+    calibration: Iterable[Batch] | None = None
     check: bool = True
     tolerance: float | None = None
     cache: bool = True
@@ -56,7 +58,7 @@ class Job:
 
     def __post_init__(self) -> None:
         require_tolerance(self.tolerance)
-        planner.require_builder()
+        networks.require_builder()
         if not tensorrt.is_rtx() and not driver.has_gpu():
             raise BuildError(
                 f"{tensorrt.title()} times its kernels on a GPU, and there is none. TensorRT-RTX builds without one."

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-from math import prod
-from typing import Any, Collection
+from typing import Collection
 
 from ..errors import BuildError
+from ..foreign import IBuilderConfig, INetworkDefinition
 from ..runtime import driver, tensorrt
-from .onnx import graphs
 from .onnx.source import Source
 from .settings import Settings
 
 _DTYPES = {"fp16": "float16", "bf16": "bfloat16"}
-_SMALLEST_HALF = 2.0**-14  # below it, a GPU's kernel may take a value for zero, and its inverse overflows
-_CARRY_ON = ("Sqrt", "Reciprocal", "Pow", "Expand", "Reshape", "Unsqueeze", "Squeeze", "Transpose", "Identity", "Cast")
 
 
 def check(source: Source, settings: Settings, has_calibration: bool, device: driver.Device | None) -> None:
+    """Raises unless the precision suits the calibration data, the model's own types, this TensorRT and the GPU."""
     precision, quantized = settings.precision, source.is_quantized()
     calibrates = precision == "int8" and not quantized
     if calibrates and not has_calibration:
@@ -38,20 +36,21 @@ def check(source: Source, settings: Settings, has_calibration: bool, device: dri
             f"{source.label} has {min(clashing, default='quantized')} weights or values, so it cannot be built in "
             f"{precision}. Leave precision= out to keep its own types, or start from the fp32 model."
         )
-    if (
-        (precision == "bf16" or "bfloat16" in narrow)
-        and tensorrt.has_precision_flags()
-        and not hasattr(tensorrt.bindings().BuilderFlag, "BF16")
-    ):
-        raise BuildError(f"{tensorrt.title()} has no bf16. Use fp16, or TensorRT 10 or later.")
-    if precision == "bf16" and device and device.capability < (8, 0):
-        raise BuildError(f"The {device.name} has no bf16, which came with Ampere. Use fp16.")
-    if settings.portable and device and device.capability < (8, 0) and not tensorrt.is_rtx():
-        raise BuildError(f"A portable plan is for Ampere and later, and cannot be built on the {device.name}.")
+    _check_machine(settings, precision == "bf16" or "bfloat16" in narrow, device)
     if source.select(settings.keep_fp32) and narrow and is_strongly_typed(source):
         raise BuildError(
             f"keep_fp32 needs an fp32 model with {tensorrt.title()}, and {source.label} has {min(narrow)} in it."
         )
+
+
+def _check_machine(settings: Settings, has_bf16: bool, device: driver.Device | None) -> None:
+    if has_bf16 and tensorrt.has_precision_flags() and not hasattr(tensorrt.bindings().BuilderFlag, "BF16"):
+        raise BuildError(f"{tensorrt.title()} has no bf16. Use fp16, or TensorRT 10 or later.")
+    if device and device.capability < (8, 0):
+        if settings.precision == "bf16":
+            raise BuildError(f"The {device.name} has no bf16, which came with Ampere. Use fp16.")
+        if settings.portable and not tensorrt.is_rtx():
+            raise BuildError(f"A portable plan is for Ampere and later, and cannot be built on the {device.name}.")
 
 
 def is_strongly_typed(source: Source) -> bool:
@@ -68,38 +67,6 @@ def needs_conversion(source: Source, settings: Settings) -> bool:
     return _DTYPES[str(settings.precision)] not in source.float_types() or "float32" in source.weight_types()
 
 
-def wanted_in_fp32(source: Source, settings: Settings) -> set[str]:
-    """The nodes that stay in fp32 from the start: the user's, those that a rewrite asks for, and epsilons."""
-    return source.select(settings.keep_fp32) | source.needs_fp32 | guarded_by_epsilon(source, settings)
-
-
-def guarded_by_epsilon(source: Source, settings: Settings) -> set[str]:
-    """The nodes from an epsilon that fp16 cannot hold up to what it guards, as in `x / (total + 1e-6)`.
-
-    No check can be relied on to find them: they fail only on a zero, such as padding gives.
-    """
-    if settings.precision != "fp16" or source.float_types() - {"float32"}:
-        return set()
-    known, found = graphs.constants(source.model.graph), set()
-    extreme: set[str] = set()  # values that may be as small as an epsilon, or as large as its inverse
-    for node in source.model.graph.node:
-        follows = not extreme.isdisjoint(node.input)
-        inverts = node.op_type == "Div" and node.input[0] in known
-        if _applies_an_epsilon(node, source, known) or (follows and (inverts or node.op_type in _CARRY_ON)):
-            extreme.update(node.output)
-            found.add(node.name)
-        elif follows and node.op_type in ("Div", "Mul", "Log"):
-            found.add(node.name)
-    return found
-
-
-def _applies_an_epsilon(node: Any, source: Source, known: dict[str, Any]) -> bool:
-    if node.op_type not in ("Add", "Max", "Clip"):
-        return False
-    scalars = [source.array(known[name]).item() for name in node.input if name in known and prod(known[name].dims) == 1]
-    return any(0 < value < _SMALLEST_HALF for value in (*scalars, graphs.attribute(node, "min", 0)))
-
-
 def loosest(source: Source, settings: Settings) -> str:
     if settings.precision == "int8" or source.is_quantized():
         return "int8"
@@ -107,7 +74,9 @@ def loosest(source: Source, settings: Settings) -> str:
     return settings.precision or ("bf16" if "bfloat16" in types else "fp16" if "float16" in types else "fp32")
 
 
-def configure(network: Any, config: Any, source: Source, settings: Settings, kept: Collection[str]) -> None:
+def configure(
+    network: INetworkDefinition, config: IBuilderConfig, source: Source, settings: Settings, kept: Collection[str]
+) -> None:
     """`kept` names the nodes that are to stay in fp32."""
     flags = tensorrt.bindings().BuilderFlag
     if settings.precision in (None, "fp32"):
@@ -129,7 +98,7 @@ def configure(network: Any, config: Any, source: Source, settings: Settings, kep
         config.set_flag(flags.OBEY_PRECISION_CONSTRAINTS)
 
 
-def _keep_in_fp32(network: Any, source: Source, names: list[str]) -> None:
+def _keep_in_fp32(network: INetworkDefinition, source: Source, names: list[str]) -> None:
     """One node becomes several layers: those between its outputs and the values of other nodes."""
     trt = tensorrt.bindings()
     nodes = source.model.graph.node

@@ -8,11 +8,12 @@ import threading
 from contextlib import ExitStack, contextmanager
 from typing import Any, Iterator
 
+from ..foreign import IBuilderConfig, IProgressMonitor
 from ..runtime import tensorrt
 
 
 @contextmanager
-def monitored(config: Any, label: str, show: bool | None) -> Iterator[None]:
+def monitored(config: IBuilderConfig, label: str, show: bool | None) -> Iterator[None]:
     trt = tensorrt.bindings()
     can_stop = hasattr(trt, "IProgressMonitor")
     interrupted = threading.Event()
@@ -59,7 +60,7 @@ def _ticking_bar(label: str, seconds: float) -> Iterator[Any]:
             ticker.join()
 
 
-def _monitor(trt: Any, bar: Any, interrupted: threading.Event) -> Any:
+def _monitor(trt: Any, bar: Any, interrupted: threading.Event) -> IProgressMonitor:
     phases: dict[str, list[int]] = {}
 
     def show() -> None:

@@ -6,11 +6,12 @@ A plan that can be refitted is slower. So the first for a graph is an ordinary o
 from __future__ import annotations
 
 import json
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ..errors import EngineError
+from ..foreign import Array, Weights
 from ..runtime import driver, plans, tensorrt
 from . import cache
 from .onnx.skeleton import weights
@@ -57,7 +58,7 @@ def refitted(plan: bytes, digests: dict[str, str], graph: Source, device: driver
         return bytes(engine.serialize())
 
 
-def _as_weights(array: Any) -> Any:
+def _as_weights(array: Array) -> Weights:
     """TensorRT knows no NumPy type for bf16, so that goes by its address."""
     trt = tensorrt.bindings()
     if array.dtype.name == "bfloat16":

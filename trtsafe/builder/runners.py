@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import Any, Sequence
 
 from ..errors import InputError
+from ..foreign import Arrays
 from ..runtime.engine import Engine
 from ..runtime.results import unpack
-from .check.driver import Run
+from .check.comparison import Run
 from .onnx.evaluate import Evaluator
 from .onnx.source import Source
 
@@ -20,7 +21,7 @@ def graph_runner(graph: Source) -> Run:
     """Runs a graph on the CPU. Once it has run, a failure is put down to the inputs."""
     evaluator, has_run = Evaluator(graph), False
 
-    def run(arrays: Sequence[Any]) -> Sequence[Any]:
+    def run(arrays: Arrays) -> Sequence[Any]:
         nonlocal has_run
         try:
             results = evaluator(arrays)
@@ -37,7 +38,7 @@ def engine_runner(engine: Engine, input_names: Sequence[str], output_names: Sequ
     """Calls an engine with a source's arrays, and orders its results as the source's: by name, where names agree."""
     takes, gives = [spec.name for spec in engine.inputs], [spec.name for spec in engine.outputs]
 
-    def run(arrays: Sequence[Any]) -> list[Any]:
+    def run(arrays: Arrays) -> list[Any]:
         results = unpack(engine(dict(zip(input_names, arrays))) if set(takes) == set(input_names) else engine(*arrays))
         if len(gives) == len(output_names) and set(gives) != set(output_names):
             return results

@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 from typing import Any, Callable, Iterable, Mapping, Sequence, TypedDict
 
 from ..errors import BuildError
+from ..foreign import IBuilderConfig, INetworkDefinition
 from ..kinds import Batch, Device, Path, Precision, Shapes
 from ..runtime import tensorrt
 
 PRECISIONS = ("fp32", "fp16", "bf16", "int8")
-Hook = Callable[[Any, Any], object]
+Hook = Callable[[INetworkDefinition, IBuilderConfig], object]
 
 
 class BuildOptions(TypedDict, total=False):

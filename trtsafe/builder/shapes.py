@@ -3,34 +3,40 @@
 from __future__ import annotations
 
 import operator
-from typing import Any, Mapping, Sequence
+from typing import Any, Mapping, Sequence, TypeVar
 
 import numpy as np
 
 from ..errors import BuildError
+from ..kinds import Shaped, Shapes
 from ..runtime.inputs import is_tensor
 from ..runtime.signature import Profile, Shape
+from .ranges import spanned_by
 
 _MOST_SAMPLES_CHECKED = 8
+Values = TypeVar("Values", bound=Any)  # an array or a tensor
+Batched = TypeVar("Batched", bound=Sequence[Shaped])
 
 
-def profiles_for(shapes: Any, names: Sequence[str], batches: Sequence[Any], sampled: bool, label: str) -> list[Any]:
+def profiles_for(
+    shapes: Shapes | None, names: Sequence[str], batches: Sequence[Sequence[Shaped]], sampled: bool, label: str
+) -> list[Profile]:
     """The profiles that `shapes=` names, and with `sampled` the ranges that the batches span."""
     if len(names) != len(batches[0]):
         raise BuildError(f"{label} has {len(batches[0])} inputs, and input_names= has {len(names)}.")
-    seen = {name: [tuple(batch[index].shape) for batch in batches] for index, name in enumerate(names)}
-    measured = from_samples(seen) if sampled else {}
-    return [{**measured, **each} for each in parse(shapes, {name: it[0] for name, it in seen.items()}, label)]
+    calls = [{name: tuple(value.shape) for name, value in zip(names, batch)} for batch in batches]
+    measured = spanned_by(calls) if sampled else {}
+    return [{**measured, **named} for named in parse(shapes, calls[0], label)]
 
 
-def spread(batches: Sequence[Any]) -> list[Any]:
+def spread(batches: Sequence[Batched]) -> list[Batched]:
     """A few, from the smallest to the largest."""
     ordered = sorted(batches, key=lambda batch: [tuple(value.shape) for value in batch])
     steps = min(len(ordered), _MOST_SAMPLES_CHECKED)
     return [ordered[step * (len(ordered) - 1) // max(steps - 1, 1)] for step in range(steps)]
 
 
-def parse(shapes: Any, inputs: Mapping[str, Shape], label: str) -> list[Profile]:
+def parse(shapes: Shapes | None, inputs: Mapping[str, Shape], label: str) -> list[Profile]:
     """One profile is a dict by input name, or a list in input order. Several are a list of those.
 
     `inputs` has each one's shape in the examples, or as ONNX declares it.
@@ -43,21 +49,7 @@ def parse(shapes: Any, inputs: Mapping[str, Shape], label: str) -> list[Profile]
     return [_profile(each, inputs, label) for each in (shapes if several else [shapes])]
 
 
-def from_samples(seen: Mapping[str, Sequence[Shape]]) -> Profile:
-    """Each axis's least, middle and greatest size. A batch may always be smaller than those seen."""
-    profile: Profile = {}
-    batch_varies = any(len({shape[:1] for shape in shapes}) > 1 for shapes in seen.values())
-    for name, shapes in seen.items():
-        if len(set(map(len, shapes))) > 1:
-            raise BuildError(f"In samples=, {name!r} does not always have the same number of axes.")
-        axes = [sorted(sizes) for sizes in zip(*shapes)]
-        low, usual, high = (tuple(sizes[place] for sizes in axes) for place in (0, len(shapes) // 2, -1))
-        if low != high:
-            profile[name] = ((min(1, low[0]), *low[1:]) if batch_varies and low[0] < high[0] else low, usual, high)
-    return profile
-
-
-def _depth(value: Any) -> int:
+def _depth(value: object) -> int:
     return 1 + max(map(_depth, value), default=0) if isinstance(value, (list, tuple)) else 0
 
 
@@ -109,7 +101,7 @@ def varying_axes(profiles: Sequence[Profile], name: str, example: Shape) -> list
     return [axis for axis, size in enumerate(example) if any(bound[axis] != size for bound in seen)]
 
 
-def resized(value: Any, shape: Shape) -> Any:
+def resized(value: Values, shape: Shape) -> Values:
     """Cropped or repeated along each axis, so that its values stay valid ones, such as token numbers."""
     for axis, size in enumerate(shape):
         if size != value.shape[axis]:

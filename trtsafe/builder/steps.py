@@ -5,17 +5,16 @@ from __future__ import annotations
 import json
 import warnings
 from contextlib import suppress
-from typing import Sequence
 
 from ..errors import BuildError, EngineError
 from ..runtime.engine import Engine
 from ..runtime.results import Check
 from . import cache, fp32
-from .attempt import Attempt, Unbuildable
+from .attempt import Attempt
 from .blueprint import Blueprint
 from .check.inputs import Case, is_within, propose
+from .explanation import explain
 from .onnx import repair
-from .runners import graph_runner
 
 
 class TooImprecise(BuildError):
@@ -24,44 +23,25 @@ class TooImprecise(BuildError):
 
 def build_engine(blueprint: Blueprint) -> Engine:
     """Takes a checked plan from the cache, or else makes one."""
-    engine = _remembered(blueprint)
-    if engine is None:
-        cases = _cases(blueprint) if blueprint.job.check else []
-        repaired = fp32.from_the_start(blueprint, cases)
-        try:
-            attempt, report = _first_that_is_right(blueprint, repaired, cases)
-        except Unbuildable:
-            repaired |= fp32.lacking_in_tensorrt(blueprint)
-            attempt, report = _first_that_is_right(blueprint, repaired, cases)
-        _remember(attempt, report)
-        engine = attempt.engine()
-        engine.check = report
+    engine = _remembered(blueprint) or _built_and_checked(blueprint)
     for note in engine.check.notes:
         warnings.warn(f"trtsafe: {blueprint.source.label}: {note}", RuntimeWarning, stacklevel=4)
     return engine
 
 
-def _first_that_is_right(blueprint: Blueprint, repaired: set[str], cases: Sequence[Case]) -> tuple[Attempt, Check]:
-    """Builds and checks, with ever more layers in fp32 for as long as that may help."""
-    source, rule, attempt = blueprint.source, blueprint.rule, Attempt(blueprint, repaired)
-    report = Check()
-    if blueprint.job.check:
-        verdict = attempt.verdict(cases)
-        if verdict.faults and blueprint.original.blame:
-            with blueprint.original.running() as reference:
-                blueprint.original.blame(verdict.faults, graph_runner(source), reference, rule)
-        overflowing = fp32.beyond_fp16(blueprint, verdict.faults)
-        for nodes in (*overflowing, *fp32.last_resorts(blueprint)) if verdict.faults else ():
-            if verdict.faults and not nodes <= attempt.kept:
-                attempt = Attempt(blueprint, attempt.repaired | nodes)
-                verdict = attempt.verdict(cases)
-        # What fp16 cannot hold of values that we made up says nothing about the user's.
-        for fault in (fault for fault in verdict.faults if not (fault.case.is_made_up and overflowing)):
-            kind = BuildError if rule.precision == "fp32" or fault.is_refusal else TooImprecise
-            raise kind(fp32.explain(fault, attempt))
-        report = verdict.report(rule, "engine" if blueprint.gpu else "graph")
-    attempt.plan()
-    return attempt, report._replace(kept_fp32=repair.in_users_words(source, attempt.repaired))
+def _built_and_checked(blueprint: Blueprint) -> Engine:
+    """Proposes the cases, builds and checks, refuses a wrong engine, and caches the verdict on a right one."""
+    cases = _cases(blueprint) if blueprint.job.check else []
+    attempt, verdict, faults = fp32.choose(blueprint, cases)
+    if faults:
+        is_imprecise = blueprint.rule.precision != "fp32" and not faults[0].is_refusal
+        raise (TooImprecise if is_imprecise else BuildError)(explain(faults[0], attempt))
+    report = verdict.report(blueprint.rule, "engine" if blueprint.gpu else "graph") if verdict else Check()
+    report = report._replace(kept_fp32=repair.in_users_words(blueprint.source, attempt.repaired))
+    _remember(attempt, report)
+    engine = attempt.engine()
+    engine.check = report
+    return engine
 
 
 def _cases(blueprint: Blueprint) -> list[Case]:

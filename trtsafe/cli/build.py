@@ -5,10 +5,10 @@ from __future__ import annotations
 import argparse
 import os
 import time
-from typing import Any
 
 from ..builder.settings import PRECISIONS
 from ..errors import BuildError
+from ..kinds import Batch, Range
 from . import options as shared
 
 
@@ -43,27 +43,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(options: argparse.Namespace) -> int:
     from .. import build
-    from ..builder.onnx.source import Source
 
-    output = os.path.expanduser(options.output or os.path.splitext(options.model)[0] + ".engine")
-    read = [options.model, *Source.read(options.model).external_files, options.examples, options.calibration]
-    for path in (os.path.expanduser(path) for path in (*read, *options.plugin) if path):
-        if os.path.exists(output) and os.path.exists(path) and os.path.samefile(output, path):
-            raise BuildError(f"{output} is the model itself, or a file that it needs. Name another with -o.")
-    if os.path.isdir(output) or not os.access(os.path.dirname(output) or ".", os.W_OK):
-        raise BuildError(f"{output} cannot be written: it must be a file in a writable folder.")
-    profiles: list[dict[str, Any]] = [{}]
-    for name, shapes in options.shape:
-        if name in profiles[-1]:
-            profiles.append({})
-        profiles[-1][name] = shapes if len(shapes) == 3 else shapes[0]
-
+    output = _output_path(options)
     start = time.perf_counter()
     engine = build(
         options.model,
-        _arrays(options.examples),
+        _arrays(options.examples) if options.examples is not None else None,
         precision=options.precision,
-        shapes=profiles,
+        shapes=_profiles(options.shape),
         calibration=[_arrays(options.calibration)] if options.calibration else None,
         keep_fp32=options.keep_fp32,
         tolerance=options.tolerance,
@@ -81,11 +68,33 @@ def main(options: argparse.Namespace) -> int:
     return 0
 
 
-def _arrays(path: str | None) -> Any:
+def _output_path(options: argparse.Namespace) -> str:
+    """Returns where to write, and raises now if that would fail or overwrite an input."""
+    from ..builder.onnx.source import Source
+
+    output = os.path.expanduser(options.output or os.path.splitext(options.model)[0] + ".engine")
+    read = [options.model, *Source.read(options.model).external_files, options.examples, options.calibration]
+    for path in (os.path.expanduser(path) for path in (*read, *options.plugin) if path):
+        if os.path.exists(output) and os.path.exists(path) and os.path.samefile(output, path):
+            raise BuildError(f"{output} is the model itself, or a file that it needs. Name another with -o.")
+    if os.path.isdir(output) or not os.access(os.path.dirname(output) or ".", os.W_OK):
+        raise BuildError(f"{output} cannot be written: it must be a file in a writable folder.")
+    return output
+
+
+def _profiles(named_shapes: list[tuple[str, list[tuple[int, ...]]]]) -> list[dict[str, Range]]:
+    """Groups the `--shape` options. An input that is named again starts another profile."""
+    profiles: list[dict[str, Range]] = [{}]
+    for name, shapes in named_shapes:
+        if name in profiles[-1]:
+            profiles.append({})
+        profiles[-1][name] = shapes if len(shapes) == 3 else shapes[0]
+    return profiles
+
+
+def _arrays(path: str) -> Batch:
     import numpy as np
 
-    if path is None:
-        return None
     try:
         loaded = np.load(path, allow_pickle=False)
         return loaded if isinstance(loaded, np.ndarray) else dict(loaded)

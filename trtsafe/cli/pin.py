@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 from pathlib import Path
+from typing import Any
 
 from ..errors import LoadError
 from ..loader import pins
@@ -33,22 +34,8 @@ def main(options: argparse.Namespace) -> int:
     before = pins.read_text(path) if pinned.file else ""
     document = tomlkit.parse(before)
 
-    for kind, folder in _folders(status).items():
-        pin = pinned.paths.get(kind)
-        if kind not in document:
-            document[kind] = _portable(pin.path if pin else folder, os.path.dirname(path))
-        elif pin and pin.source != path:
-            print(f"Kept {kind} as the file has it, although {pin.source} overrides that now.")
-    versions = document.setdefault("versions", tomlkit.table())
-    for key in dict.fromkeys((*versions, *(key for key in found if key in pins.VERSIONED))):
-        written, version = versions.get(key), found.get(key)
-        if written is not None and pins.allows(written, version):
-            continue
-        if written is not None and (not version or not written.startswith("==") or set(written) & set(",*")):
-            raise LoadError(f'{path} asks for {key} "{written}", and it is {version or "not found"}. Edit that line.')
-        if version:
-            versions[key] = f"=={version}"
-
+    _add_folders(document, status, path)
+    _update_versions(document.setdefault("versions", tomlkit.table()), found, path)
     text = tomlkit.dumps(document)
     if "\r\n" in before:
         text = text.replace("\r\n", "\n").replace("\n", "\r\n")
@@ -60,6 +47,29 @@ def main(options: argparse.Namespace) -> int:
     for problem in status.blocking(BUILDER):
         print(f"Problem: {problem}")
     return 0
+
+
+def _add_folders(document: dict[str, Any], status: Status, path: str) -> None:
+    """Pins each kind that the file at `path` does not pin yet."""
+    pinned = status.survey.pins
+    for kind, folder in _folders(status).items():
+        pin = pinned.paths.get(kind)
+        if kind not in document:
+            document[kind] = _portable(pin.path if pin else folder, os.path.dirname(path))
+        elif pin and pin.source != path:
+            print(f"Kept {kind} as the file has it, although {pin.source} overrides that now.")
+
+
+def _update_versions(versions: dict[str, str], found: dict[str, str | None], path: str) -> None:
+    """Writes the versions that were found. A range of the user's own is kept, or else is an error."""
+    for key in dict.fromkeys((*versions, *(key for key in found if key in pins.VERSIONED))):
+        written, version = versions.get(key), found.get(key)
+        if written is not None and pins.allows(written, version):
+            continue
+        if written is not None and (not version or not written.startswith("==") or set(written) & set(",*")):
+            raise LoadError(f'{path} asks for {key} "{written}", and it is {version or "not found"}. Edit that line.')
+        if version:
+            versions[key] = f"=={version}"
 
 
 def _folders(status: Status) -> dict[str, str]:

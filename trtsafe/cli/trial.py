@@ -12,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from ..builder import planner
+from ..builder import networks, planner
+from ..foreign import Array
 from ..loader import system
 from ..loader.activation import import_tensorrt, status
 from ..loader.catalog import WINDOWS, group_of
@@ -33,7 +34,7 @@ class _Trial:
         self.trt: Any = None
         self.torch: Any = None
         self.plan: bytes | None = None
-        self.results: dict[str, Any] = {}
+        self.results: dict[str, Array] = {}
 
     def find_gpu(self) -> str:
         if not driver.has_gpu():
@@ -62,8 +63,8 @@ class _Trial:
         if not self.device and not tensorrt.is_rtx():
             raise _Skipped("this TensorRT needs a GPU to build")
         with self.device or nullcontext(), tensorrt.Listening() as heard:
-            builder = planner.create_builder()
-            network = planner.create_network(builder, not tensorrt.has_precision_flags())
+            builder = networks.create_builder()
+            network = networks.create_network(builder, not tensorrt.has_precision_flags())
             x = network.add_input("x", self.trt.float32, _INPUT.shape)
             network.mark_output(network.add_activation(x, self.trt.ActivationType.RELU).get_output(0))
             config = builder.create_builder_config()

@@ -59,7 +59,7 @@ def configure(
 
 def status() -> Status:
     """The libraries in use, or those that would be, with the reasons and any problems. Loads nothing."""
-    from .records import contradictions
+    from .pip_records import contradictions
 
     found = assess(survey(_flavour_in_use()))
     found.problems += contradictions(found.survey)
@@ -104,7 +104,7 @@ def before_import(module: str) -> Runner:
 
 
 def _why_it_failed(name: str) -> list[Problem]:
-    from .records import overwritten_wheels
+    from .pip_records import overwritten_wheels
 
     found = Status(survey(), name)
     torch = found.survey.packages.get("torch") if name == "torch" else None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from functools import lru_cache
 
-from .record import NamedTuple
+from .named_tuple import NamedTuple
 
 WINDOWS = sys.platform == "win32"
 

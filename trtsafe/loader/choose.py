@@ -10,8 +10,8 @@ from .. import FLAVOURS
 from . import pins
 from .catalog import FAMILIES, Group, group_of, numbers
 from .discover import Copy
+from .named_tuple import NamedTuple
 from .packages import ONNX_RUNTIME, Package
-from .record import NamedTuple
 from .resolve import Choice, Machine, Outcome, resolve, walk
 from .survey import Survey
 

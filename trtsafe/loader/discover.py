@@ -24,9 +24,9 @@ from .folders import (
     text_of,
 )
 from .library import Library
+from .named_tuple import NamedTuple
 from .packages import Package
 from .pins import Pins
-from .record import NamedTuple
 
 SYSTEM, CONDA = "a system folder", "the conda environment"
 _ROOT_VARIABLES = (

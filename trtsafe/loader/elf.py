@@ -20,15 +20,7 @@ _GLOBAL = 1
 
 
 def parse(path: str, data: mmap.mmap) -> Library:
-    if data[:4] != b"\x7fELF":
-        raise Defect("it is not a shared library")
-    if data[4:5] == b"\x01":
-        raise Defect("it is 32-bit")
-    if _lacks_mapped_bytes(data):
-        raise Defect(CUT_OFF)
-    image = ELFFile(data)
-    if image["e_machine"] != _MACHINES.get(os.uname().machine, image["e_machine"]):
-        raise Defect("it is for another processor")
+    image = _loadable_image(data)
     sections = {section["sh_type"]: section for section in image.iter_sections()}
     tags = list(sections["SHT_DYNAMIC"].iter_tags()) if "SHT_DYNAMIC" in sections else []
     needed = [tag.needed for tag in tags if hasattr(tag, "needed")]
@@ -59,6 +51,20 @@ def parse(path: str, data: mmap.mmap) -> Library:
     )
 
 
+def _loadable_image(data: mmap.mmap) -> ELFFile:
+    """Opens the file, and raises `Defect` unless this process could load it."""
+    if data[:4] != b"\x7fELF":
+        raise Defect("it is not a shared library")
+    if data[4:5] == b"\x01":
+        raise Defect("it is 32-bit")
+    if _lacks_mapped_bytes(data):
+        raise Defect(CUT_OFF)
+    image = ELFFile(data)
+    if image["e_machine"] != _MACHINES.get(os.uname().machine, image["e_machine"]):
+        raise Defect("it is for another processor")
+    return image
+
+
 def _lacks_mapped_bytes(data: mmap.mmap) -> bool:
     """From the program headers alone, as pyelftools starts at the file's end."""
     try:
@@ -69,7 +75,7 @@ def _lacks_mapped_bytes(data: mmap.mmap) -> bool:
     return any(offset + size > len(data) for offset, size in segments)
 
 
-def _symbols(image: Any, sections: dict[str, Any], with_exports: bool) -> Iterator[tuple[str, bool, str | None]]:
+def _symbols(image: ELFFile, sections: dict[str, Any], with_exports: bool) -> Iterator[tuple[str, bool, str | None]]:
     """Each name, whether it is defined here, and the file that its version names.
 
     The table is unpacked in bulk: pyelftools takes seconds over torch's, one symbol at a time.

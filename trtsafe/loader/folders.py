@@ -8,7 +8,7 @@ from typing import Iterator
 
 from ..storage import typed_path
 from .catalog import NAME_STARTS, WINDOWS, group_of, normal, numbers
-from .record import NamedTuple
+from .named_tuple import NamedTuple
 
 _LETTERS = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ-_ "
 _LAYOUTS = ("", "lib", "lib64", "bin", "bin/x64", "bin/x86_64", "lib/x64", "Library/bin", "Library/bin/x64")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import lru_cache
 from typing import TYPE_CHECKING, Iterable, Iterator
 
-from .record import NamedTuple
+from .named_tuple import NamedTuple
 
 if TYPE_CHECKING:
     import mmap

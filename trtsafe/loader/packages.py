@@ -15,7 +15,7 @@ from .binaries import read
 from .catalog import FAMILIES, WINDOWS, group_of, numbers
 from .folders import Distribution, distributions, identity, libraries_in, library_folders, listing, modules_in, text_of
 from .library import Demand
-from .record import NamedTuple
+from .named_tuple import NamedTuple
 
 ONNX_RUNTIME = "onnxruntime"
 
@@ -53,9 +53,8 @@ def find(module: str) -> Any:
 
 
 def _is_plain_folder(entry: str) -> bool:
-    return isinstance(sys.path_importer_cache.get(entry, entry), (FileFinder, type(None))) or bool(
-        listing(entry or ".")
-    )
+    finder = sys.path_importer_cache.get(entry, entry)
+    return isinstance(finder, (FileFinder, type(None))) or bool(listing(entry or "."))
 
 
 def from_binaries(name: str, folder: str, files: list[str], own_folders: tuple[str, ...] = ()) -> Package:
@@ -153,10 +152,16 @@ def _tensorrt(flavour: str, torch: Package | None) -> Package | None:
     if not spec:
         return None
 
+    package = _read_flavour(flavour, spec, spec is bindings, torch)
+    return package._replace(module=(front or spec).name, lacks_bindings=forwards and not bindings)
+
+
+def _read_flavour(flavour: str, spec: Any, is_bindings: bool, torch: Package | None) -> Package:
+    """Reads the version and the demands of the module that holds a flavour's extension."""
     folder, source, site = os.path.dirname(spec.origin), _source(spec), _site(spec)
     records = distributions(site, f"{flavour}_bindings", flavour, f"nvidia_{flavour}", f"{flavour}_libs")
     version = _declared_version(source) or (records[0].version if records else None)
-    libs = find(f"{flavour}_libs") if spec is bindings or f"{flavour}_libs" in source else None
+    libs = find(f"{flavour}_libs") if is_bindings or f"{flavour}_libs" in source else None
     own = (folder, *([os.path.dirname(libs.origin)] if libs else []), os.path.join(site, f"{flavour}.libs"))
     package = from_binaries(flavour, folder, _extensions(spec), own)
 
@@ -171,12 +176,10 @@ def _tensorrt(flavour: str, torch: Package | None) -> Package | None:
         version=version,
         demands=tuple(demands),
         own_folders=package.own_folders + _unpacked_from(records),
-        module=(front or spec).name,
         genuine=bool(package.binaries or was_installed),
         from_path=tuple(from_path),
         self_loaded=tuple(self_loaded),
         cuda=next((record.cuda for record in records if record.cuda), None),
-        lacks_bindings=forwards and not bindings,
     )
 
 

@@ -60,7 +60,7 @@ def _symbol(name: bytes | None, ordinal: int) -> str:
     return name.decode("latin-1") if name else f"#{ordinal}"
 
 
-def _demands(path: str, image: Any) -> list[Demand]:
+def _demands(path: str, image: pefile.PE) -> list[Demand]:
     image.parse_data_directories([_IMPORTS])
     return [
         Demand(path, (_dll(entry),), tuple(_symbol(item.name, item.ordinal) for item in entry.imports))
@@ -69,13 +69,13 @@ def _demands(path: str, image: Any) -> list[Demand]:
     ]
 
 
-def _exports(image: Any) -> Exports:
+def _exports(image: pefile.PE) -> Exports:
     image.parse_data_directories([_EXPORTS])
     symbols = image.DIRECTORY_ENTRY_EXPORT.symbols if hasattr(image, "DIRECTORY_ENTRY_EXPORT") else []
     return Exports.of(_symbol(name, item.ordinal) for item in symbols for name in (item.name, None))
 
 
-def _version(image: Any) -> str | None:
+def _version(image: pefile.PE) -> str | None:
     image.parse_data_directories([_RESOURCES])
     for block in (block for blocks in getattr(image, "FileInfo", []) for block in blocks):
         for table in getattr(block, "StringTable", []):

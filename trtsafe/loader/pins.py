@@ -11,7 +11,7 @@ from ..storage import typed_path
 from . import system
 from .catalog import FAMILIES, group_of
 from .folders import libraries_in, library_folders
-from .record import NamedTuple
+from .named_tuple import NamedTuple
 
 KINDS = ("tensorrt", "cuda", "cudnn")
 VERSIONED = (*KINDS, "cublas", "torch", "pycuda")
@@ -166,7 +166,7 @@ def read_file(path: str) -> dict[str, Any]:
     return table
 
 
-def _check_entries(where: str, entries: Iterable[tuple[str, Any]], keys: tuple[str, ...]) -> None:
+def _check_entries(where: str, entries: Iterable[tuple[str, object]], keys: tuple[str, ...]) -> None:
     for key, value in entries:
         if key not in keys:
             from difflib import get_close_matches

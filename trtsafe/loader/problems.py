@@ -12,9 +12,9 @@ from .catalog import FAMILIES, WINDOWS, Group, group_of, numbers
 from .discover import Copy
 from .folders import text_of
 from .library import CUT_OFF
+from .named_tuple import NamedTuple
 from .packages import Package
 from .pins import Pins
-from .record import NamedTuple
 from .resolve import Flaw
 
 BUILDER = "builder"  # in `Problem.blocks`: importing works, building does not

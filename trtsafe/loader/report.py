@@ -34,7 +34,7 @@ def render(status: dict[str, Any]) -> str:
     if len(passed_over) > _MOST_PASSED_OVER:
         lines.append(f"Passed over {len(passed_over) - _MOST_PASSED_OVER} more; `trtsafe doctor --json` lists all")
 
-    problems = [Problem(**problem) for problem in status["problems"]] + (
-        [] if "tensorrt" in versions else [no_tensorrt()]
-    )
+    problems = [Problem(**problem) for problem in status["problems"]]
+    if "tensorrt" not in versions:
+        problems.append(no_tensorrt())
     return "\n".join(lines + [f"\nProblem: {problem}" for problem in problems])

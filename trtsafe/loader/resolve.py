@@ -9,7 +9,7 @@ from typing import Any, Callable, Dict, Iterable, Mapping, Optional, Sequence
 from .catalog import FAMILIES, Group, group_of, numbers
 from .discover import Copy
 from .library import Demand, Library
-from .record import NamedTuple
+from .named_tuple import NamedTuple
 
 Choice = Dict[Group, Optional[Copy]]  # None: the group is not loaded at all
 
@@ -135,6 +135,7 @@ def walk(machine: Machine, demands: Iterable[Demand], choice: Choice) -> Walk:
 
 
 def _mismatch(machine: Machine, demand: Demand, providers: dict[str, Copy], blame: frozenset[Group]) -> Flaw | None:
+    """Finds why the copies that provide a demand's files do not meet it: by their version, or their symbols."""
     if not providers:
         return None
     name, copy = next(iter(providers.items()))
@@ -143,9 +144,26 @@ def _mismatch(machine: Machine, demand: Demand, providers: dict[str, Copy], blam
         have, want = numbers(version)[:3], numbers(demand.version)[:3]
         if have and want and (have[0] != want[0] or have < want[: len(have)]):
             return Flaw("version", demand, name, copy, str(version), blame)
-    if machine.read(copy.files[name]).exports.issuperset(demand.symbols):
+    missing = _missing_symbols(machine, demand, providers)
+    damaged = [member for member, path in copy.files.items() if missing and machine.read(path).defect]
+    if damaged and ".so" in name and not demand.guessed:  # the symbols may well be that file's
+        return Flaw("defect", demand, damaged[0], copy, str(machine.read(copy.files[damaged[0]]).defect), blame)
+    if missing and demand.guessed:
+        homes = _homes_in_rivals(machine, missing, providers)
+        missing = set(homes)
+        if missing and homes[min(missing)] in providers:  # blame the file that should have it
+            name = homes[min(missing)]
+            copy = providers[name]
+    if not missing:
         return None
+    more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
+    return Flaw("symbol", demand, name, copy, min(missing) + more, blame)
 
+
+def _missing_symbols(machine: Machine, demand: Demand, providers: dict[str, Copy]) -> set[str]:
+    name, copy = next(iter(providers.items()))
+    if machine.read(copy.files[name]).exports.issuperset(demand.symbols):
+        return set()
     paths: Iterable[str] = [provider.files[named] for named, provider in providers.items()]
     if ".so" in name:  # ELF takes a symbol from any loaded file; PE only from the one named
         paths = chain(paths, *(provider.files.values() for provider in providers.values()))
@@ -155,25 +173,16 @@ def _mismatch(machine: Machine, demand: Demand, providers: dict[str, Copy], blam
             break
         library = machine.read(path)
         if library.defect and name in copy.loaded:  # replaced on disk since it loaded
-            return None
+            return set()
         missing.difference_update(library.exports)
-    damaged = [member for member, path in copy.files.items() if missing and machine.read(path).defect]
-    if damaged and ".so" in name and not demand.guessed:  # the symbols may well be that file's
-        return Flaw("defect", demand, damaged[0], copy, str(machine.read(copy.files[damaged[0]]).defect), blame)
-    if missing and demand.guessed:
-        rivals = (rival for provider in providers.values() for rival in machine.copies.get(provider.group, ()))
-        files = (item for rival in rivals for item in rival.files.items())
-        homes = {
-            symbol: member for member, path in files for symbol in missing.intersection(machine.read(path).exports)
-        }
-        missing = set(homes)
-        if missing and homes[min(missing)] in providers:  # blame the file that should have it
-            name = homes[min(missing)]
-            copy = providers[name]
-    if not missing:
-        return None
-    more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
-    return Flaw("symbol", demand, name, copy, min(missing) + more, blame)
+    return missing
+
+
+def _homes_in_rivals(machine: Machine, symbols: set[str], providers: dict[str, Copy]) -> dict[str, str]:
+    """Returns the name of the file that has each symbol in any copy of the providers' groups, if one does."""
+    rivals = (rival for provider in providers.values() for rival in machine.copies.get(provider.group, ()))
+    files = (item for rival in rivals for item in rival.files.items())
+    return {symbol: name for name, path in files for symbol in symbols.intersection(machine.read(path).exports)}
 
 
 def _path_order(machine: Machine, choice: Choice, files: dict[str, str]) -> tuple[tuple[str, ...], Flaw | None]:

@@ -17,8 +17,8 @@ from .catalog import Group
 from .discover import Copy
 from .folders import forget
 from .library import Library
+from .named_tuple import NamedTuple
 from .packages import Package, installed
-from .record import NamedTuple
 
 FLAVOUR_VARIABLE, CHOSEN_VARIABLE = "TRTSAFE_FLAVOUR", "TRTSAFE_CHOSEN"
 

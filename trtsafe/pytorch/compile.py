@@ -7,11 +7,12 @@ import logging
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any, Iterable, Mapping, TypeVar
 
-from ..builder.calibration import batches_of
+from ..builder.batches import batches_of
 from ..builder.onnx.source import UnknownLayer, is_module, names_a_node
 from ..builder.settings import BuildOptions, Settings, patterns, require_tolerance
 from ..errors import BuildError
-from ..kinds import Batch, Module
+from ..foreign import Module
+from ..kinds import Batch, ModuleLike
 from ..optional import torch
 from ..runtime import driver
 from .compiled import rehearsal, substitutes
@@ -29,7 +30,7 @@ from .state.snapshot import Snapshot
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-SameModule = TypeVar("SameModule", bound=Module)
+SameModule = TypeVar("SameModule", bound=ModuleLike)
 
 
 def compile(
@@ -67,30 +68,37 @@ def compile(
     if "" in wrappers(original, Sealed):
         raise BuildError(f"{type(original).__name__} holds an engine already, and has no weights.")
     with torch.inference_mode(False):
-        fast = _working_copy(original)
-        named = None if parts is None else _checked_names(fast, parts)
-        names = named or worthwhile(fast, lone_layers=examples is not None)
-        dispatchers = {}
-        for name in ("", *names):
-            recipe = Recipe(name, checked, examples is not None, fallback, is_split=bool(named) and not name)
-            dispatchers[name] = Dispatcher(submodule(fast, name), Learner(recipe))
-        if examples is None:
-            return fast
-        has_changed = _build_at_once(fast, dispatchers, examples, checked, named or ())
-        if not fallback:
-            return rehearsal.seal(fast, dispatchers, examples)
-        if has_changed:  # the examples were no calls of the user's, so they are to leave no trace
-            for dispatcher in dispatchers.values():
-                dispatcher.detach()
-            del fast
-            gc.collect()
-            fast = _working_copy(original)
-            for name, dispatcher in dispatchers.items():
-                dispatcher.attach(submodule(fast, name))
+        return _compiled_copy(original, examples, parts, fallback, checked)
+
+
+def _compiled_copy(
+    original: Module, examples: Batch | None, parts: str | Iterable[str] | None, fallback: bool, options: dict[str, Any]
+) -> Module:
+    """Gives a copy of the model its dispatchers, and with examples its engines."""
+    fast = _working_copy(original)
+    named = None if parts is None else _checked_names(fast, parts)
+    names = named or worthwhile(fast, lone_layers=examples is not None)
+    dispatchers = {}
+    for name in ("", *names):
+        recipe = Recipe(name, options, examples is not None, fallback, is_split=bool(named) and not name)
+        dispatchers[name] = Dispatcher(submodule(fast, name), Learner(recipe))
+    if examples is None:
         return fast
+    has_changed = _build_at_once(fast, dispatchers, examples, options, named or ())
+    if not fallback:
+        return rehearsal.seal(fast, dispatchers, examples)
+    if has_changed:  # the examples were no calls of the user's, so they are to leave no trace
+        for dispatcher in dispatchers.values():
+            dispatcher.detach()
+        del fast
+        gc.collect()
+        fast = _working_copy(original)
+        for name, dispatcher in dispatchers.items():
+            dispatcher.attach(submodule(fast, name))
+    return fast
 
 
-def _working_copy(model: Any) -> Any:
+def _working_copy(model: Module) -> Module:
     fast = in_eval_mode(copies.copy_of(model))
     for weight in fast.parameters():
         weight.requires_grad = False
@@ -98,7 +106,11 @@ def _working_copy(model: Any) -> Any:
 
 
 def _build_at_once(
-    fast: Any, dispatchers: Mapping[str, Dispatcher], examples: Any, options: Mapping[str, Any], named: Iterable[str]
+    fast: Module,
+    dispatchers: Mapping[str, Dispatcher],
+    examples: Batch,
+    options: Mapping[str, Any],
+    named: Iterable[str],
 ) -> bool:
     """Raises if what was asked for cannot be built. Returns whether the examples have changed the module."""
     before = Snapshot(fast)
@@ -110,24 +122,29 @@ def _build_at_once(
             raise BuildError(f"The part {name!r} cannot be built. {reasons}")
     error = dispatchers[""].learner.error
     if error and not any(built.values()):
-        raise (
-            error if isinstance(error, BuildError) else BuildError(f"{type(fast).__name__} cannot be built: {error!r}")
-        )
-    why = "".join(
-        f"\n- {name or 'The whole'}: {reason:.600}"
-        for name, dispatcher in dispatchers.items()
-        for reason in dispatcher.lasting_reasons()
-    )
-    if why and not named and (driver.has_gpu() or not built[""]):
-        where = ", ".join(name or "the whole" for name in engines(fast)) or "nothing"
-        message = f"trtsafe: in {type(fast).__name__}, TensorRT runs {where}, and torch the rest.{why}"
-        logging.getLogger("trtsafe").warning(message)
+        if isinstance(error, BuildError):
+            raise error
+        raise BuildError(f"{type(fast).__name__} cannot be built: {error!r}")
+    if not named and (driver.has_gpu() or not built[""]):
+        _log_what_stays_in_torch(fast, dispatchers)
     for dispatcher in dispatchers.values():
         dispatcher.end_rehearsal()
     return bool(before.changes())
 
 
-def _checked_options(model: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+def _log_what_stays_in_torch(fast: Module, dispatchers: Mapping[str, Dispatcher]) -> None:
+    why = "".join(
+        f"\n- {name or 'The whole'}: {reason:.600}"
+        for name, dispatcher in dispatchers.items()
+        for reason in dispatcher.lasting_reasons()
+    )
+    if why:
+        where = ", ".join(name or "the whole" for name in engines(fast)) or "nothing"
+        message = f"trtsafe: in {type(fast).__name__}, TensorRT runs {where}, and torch the rest.{why}"
+        logging.getLogger("trtsafe").warning(message)
+
+
+def _checked_options(model: Module, given: Mapping[str, Any]) -> dict[str, Any]:
     """A mistake in them must show now. In a later build it would only send the calls to torch."""
     options = {**given, "keep_fp32": patterns(given.get("keep_fp32", ()))}
     Settings.of(options)
@@ -143,7 +160,7 @@ def _checked_options(model: Any, given: Mapping[str, Any]) -> dict[str, Any]:
     return options
 
 
-def _checked_names(model: Any, given: str | Iterable[str]) -> list[str]:
+def _checked_names(model: Module, given: str | Iterable[str]) -> list[str]:
     names = [name for name, _ in model.named_modules() if name]
     chosen = [given] if isinstance(given, str) else list(given)
     for name in set(chosen) - set(names):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Mapping, NamedTuple
 
-from ..kinds import Module
+from ..kinds import ModuleLike
 from ..runtime.engine import Engine
 from ..runtime.signature import Signature
 from .compiled.dispatcher import Dispatcher
@@ -32,7 +32,7 @@ class Report(NamedTuple):
         return "\n".join(text)
 
 
-def report(module: Module) -> Report:
+def report(module: ModuleLike) -> Report:
     """Tells how many calls engines and torch have served, what runs where, and why.
 
     Args:
@@ -66,7 +66,7 @@ def _takes(signature: Signature) -> str:
     )
 
 
-def engines(module: Module) -> dict[str, Engine]:
+def engines(module: ModuleLike) -> dict[str, Engine]:
     """The engines within a module, by the name of the submodule that each stands for. The whole's name is "".
 
     Where a submodule has several, this is the first for the weights that it was last called with, and the others have

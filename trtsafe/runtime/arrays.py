@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..foreign import Array, Arrays
 from . import driver, dtypes, inputs
 from .copying import HUGE, copy_in_parts
 from .cuda_graphs import Key
@@ -23,8 +24,8 @@ class Views(NamedTuple):
     """One layout's place in the pinned block."""
 
     layout: Layout
-    inputs: list[Any]
-    outputs: list[tuple[Any, Any]]  # each with the dtype that the caller gets
+    inputs: list[Array]
+    outputs: list[tuple[Array, np.dtype[Any]]]  # each with the dtype that the caller gets
     key: Key  # of the graph that holds both copies
 
 
@@ -33,13 +34,15 @@ class ArrayDesk:
         self._lane, self._names = lane, [spec.name for spec in lane.loaded.signature.outputs]
         self._pinned = Memory(lane.device, pinned=True)
         self._views: dict[Layout, Views] = {}
-        self._checked: dict[tuple[Any, ...], Views] = {}  # by each input's shape and dtype
-        self._started: tuple[Views, list[Any]] | None = None  # and the lent memory, which the GPU may be filling
+        self._checked: dict[tuple[object, ...], Views] = {}  # by each input's shape and dtype
+        self._started: tuple[Views, list[Array | None]] | None = (
+            None  # and the lent memory, which the GPU may be filling
+        )
         self._poll = driver.library().cuStreamQueryWithGil
 
-    def replay(self, arrays: Sequence[Any], out: Any, stream: Any) -> Any:
+    def replay(self, arrays: Arrays, out: Arrays | None, stream: int | None) -> object:
         """The hot path, for inputs just like some that passed `start`. Returns None for any others."""
-        key: list[Any] = []
+        key: list[object] = []
         for array in arrays:
             if type(array) is not _Array:
                 return None
@@ -63,9 +66,7 @@ class ArrayDesk:
             result[...] = view
         return results[0] if len(results) == 1 else pack(self._names, results)
 
-    def start(
-        self, layout: Layout, arrays: Sequence[Any], out: Sequence[Any] | None = None, waits: bool = False
-    ) -> None:
+    def start(self, layout: Layout, arrays: Arrays, out: Arrays | None = None, waits: bool = False) -> None:
         """Takes inputs that are converted already. Unless the caller `waits` for `finish`, they are read by now."""
         lane, count = self._lane, layout.input_count
         for spec, shape, target in zip(layout.specs[count:], layout.shapes[count:], out or ()):
@@ -97,14 +98,15 @@ class ArrayDesk:
         finally:
             lane.end(stream)
 
-    def finish(self, out: Sequence[Any] | None = None) -> Any:
+    def finish(self, out: Arrays | None = None) -> object:
         """The results belong to the caller."""
         self._lane.settle()
         assert self._started
         (views, loans), self._started, results = self._started, None, []
         for index, (view, dtype) in enumerate(views.outputs):
-            if loans and loans[index] is not None:
-                results.append(loans[index].view(dtype).reshape(view.shape))
+            lent = loans[index] if loans else None
+            if lent is not None:
+                results.append(lent.view(dtype).reshape(view.shape))
             else:
                 results.append(out[index] if out else np.empty(view.shape, dtype))
                 for _ in copy_in_parts(results[-1], view):
@@ -127,7 +129,7 @@ class ArrayDesk:
         return self._views[layout]
 
 
-def _fit(out: Sequence[Any], views: Views) -> bool:
+def _fit(out: Arrays, views: Views) -> bool:
     return len(out) == len(views.outputs) and all(
         type(target) is _Array and target.shape == view.shape and target.dtype == dtype and target.flags.writeable
         for target, (view, dtype) in zip(out, views.outputs)

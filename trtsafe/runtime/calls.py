@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Mapping
 from functools import lru_cache
+from types import ModuleType
 from typing import Any, Callable, Iterable, Iterator, NamedTuple, Sequence
 
 import numpy as np
@@ -21,14 +22,14 @@ _OVERLAP_BYTES = 4 << 20  # GPU tensors beyond this lose more to the copies than
 
 
 @lru_cache(maxsize=None)
-def torch_side() -> tuple[type, Any]:
+def torch_side() -> tuple[type, ModuleType]:
     """The desk for tensors, and `torch_gpu`. They import torch, so they wait for the first tensor."""
     from . import tensors, torch_gpu
 
     return tensors.TensorDesk, torch_gpu
 
 
-def call(pool: Pool, values: Sequence[Any], named: Mapping[str, Any], out: Any) -> Any:
+def call(pool: Pool, values: Sequence[object], named: Mapping[str, object], out: object) -> object:
     specs = pool.signature.inputs
     values = inputs.arrange(specs, values, named, "input")
     targets = None if out is None else _targets(pool, out)
@@ -45,7 +46,7 @@ def call(pool: Pool, values: Sequence[Any], named: Mapping[str, Any], out: Any) 
         return general.call(lane, converted, targets)
 
 
-def _converted(pool: Pool, values: Sequence[Any], targets: Sequence[Any]) -> tuple[Any, Sequence[Any], int | None]:
+def _converted(pool: Pool, values: Sequence[object], targets: Sequence[Any]) -> tuple[Any, Sequence[Any], int | None]:
     """The desk that takes these, if one does, the values as it takes them, and the stream to work on."""
     specs, everything = pool.signature.inputs, [*values, *targets]
     if all(map(general.is_for_numpy, everything)):
@@ -58,7 +59,7 @@ def _converted(pool: Pool, values: Sequence[Any], targets: Sequence[Any]) -> tup
     return kind, tensors, torch_gpu.current_stream(index)
 
 
-def _targets(pool: Pool, out: Any) -> list[Any]:
+def _targets(pool: Pool, out: object) -> list[Any]:
     specs, home = pool.signature.outputs, f"cuda:{pool.device.index}"
     targets = inputs.arrange(specs, out if isinstance(out, (list, tuple)) else [out], {}, "output")
     for spec, target in zip(specs, targets):
@@ -77,11 +78,13 @@ class _Started(NamedTuple):
     kind: Any
 
 
-def map_batches(pool: Pool, batches: Iterable[Any], call_alone: Callable[..., Any], ahead: bool) -> Iterator[Any]:
+def map_batches(
+    pool: Pool, batches: Iterable[object], call_alone: Callable[..., object], ahead: bool
+) -> Iterator[object]:
     """Yields each batch's result. With `ahead`, it starts further batches while earlier ones run."""
     pending: deque[_Started] = deque()
 
-    def drain(keep: int) -> Iterator[Any]:
+    def drain(keep: int) -> Iterator[object]:
         """Also what is finished, before another batch is read: that may take a camera's whole frame."""
         while pending and (len(pending) > keep or pool.has_finished(pending[0].lane)):
             yield _finish(pool, pending.popleft())
@@ -140,7 +143,7 @@ def _start(pool: Pool, values: list[Any]) -> _Started | None:
     return _Started(lane, layout, kind)
 
 
-def _finish(pool: Pool, started: _Started) -> Any:
+def _finish(pool: Pool, started: _Started) -> object:
     lane, layout, kind = started
     with pool.using(pool.unpark(lane)):
         if kind is ArrayDesk:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any, Collection, Sequence
+from typing import Collection, Sequence
 
 from ..errors import EngineError, InputError
+from ..foreign import Array, ICudaEngine
 from . import driver, plans, signature, tensorrt
 from .layout import InputShapes, Layout
 from .memory import Lender
@@ -36,12 +37,14 @@ class Loaded:
         self.data_dependent: set[str] | None = None
         self.recorded: dict[object, Context] = {}  # contexts within the caller's own graphs
 
-    def deserialize(self) -> Any:
+    def deserialize(self) -> ICudaEngine:
         return plans.deserialize(self._runtime, self._plan, self._label, self.device)
 
 
 class Context:
-    def __init__(self, loaded: Loaded, workspace: int, engine: Any = None, for_a_graph: bool = False) -> None:
+    def __init__(
+        self, loaded: Loaded, workspace: int, engine: ICudaEngine | None = None, for_a_graph: bool = False
+    ) -> None:
         """One that is `for_a_graph` of the caller's makes no graphs of its own."""
         engine = engine or loaded.engine
         config = tensorrt.runtime_config(engine, is_captured=True) if for_a_graph else loaded.runtime_config
@@ -55,7 +58,7 @@ class Context:
             raise EngineError(f"An execution context could not be created. {heard}")
         self._outlives_it = (config, engine)  # attributes die in the order of their making
         self.call: InputShapes | None = None
-        self.host: dict[str, Any] = {}  # shape tensors, for as long as the context points at them
+        self.host: dict[str, Array] = {}  # shape tensors, for as long as the context points at them
         self.allocators: set[object] = set()  # those that are attached
 
     def has_profile(self, call: InputShapes) -> bool:

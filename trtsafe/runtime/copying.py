@@ -5,9 +5,11 @@ from __future__ import annotations
 import os
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
-from typing import Any, Iterator
+from typing import Iterator
 
 import numpy as np
+
+from ..foreign import Array
 
 HELPER_THREADS = "trtsafe-copy"
 HUGE = 12 << 20  # bytes, from which one thread's copy takes longer than waking several
@@ -15,7 +17,7 @@ _PARTS = 8
 _helpers = ThreadPoolExecutor(min(_PARTS, os.cpu_count() or 1), HELPER_THREADS)
 
 
-def copy_in_parts(target: Any, source: Any) -> Iterator[tuple[int, int]]:
+def copy_in_parts(target: Array, source: Array) -> Iterator[tuple[int, int]]:
     """Yields each byte range once it is copied."""
     is_plain = source.dtype == target.dtype and source.flags.c_contiguous and target.flags.c_contiguous
     if source.nbytes < HUGE or not is_plain:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from typing import Any, Collection, Tuple
+from typing import Collection, Tuple
 
 from .layout import Layout
 
@@ -25,7 +25,7 @@ class Graph:
 
     __slots__ = ("context", "handle", "key", "used")
 
-    def __init__(self, handle: int, context: Any, key: Key) -> None:
+    def __init__(self, handle: int, context: object, key: Key) -> None:
         self.handle, self.context, self.key, self.used = handle, context, key, True
 
     @property

@@ -40,7 +40,7 @@ _started_in: int | None = None
 
 
 @lru_cache(maxsize=None)
-def library() -> Any:
+def library() -> SimpleNamespace:
     """Its functions take plain numbers, and return CUDA's error code. An older driver lacks some."""
     driver, functions = open_driver(), SimpleNamespace()
     if driver is None:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import EngineError
+from ..foreign import DataType, DType
 
 # TensorRT's name: ours, and the bytes that one item takes.
 _TYPES = {
@@ -29,7 +30,7 @@ _ITEM_SIZES = dict(_TYPES.values())
 PACKED = ("int4", "float4")  # passed as uint8, two values to a byte along the last axis
 
 
-def from_tensorrt(dtype: Any) -> str:
+def from_tensorrt(dtype: DataType) -> str:
     if dtype.name not in _TYPES:
         raise EngineError(f"This version of trtsafe does not know TensorRT's data type {dtype.name}.")
     return _TYPES[dtype.name][0]
@@ -73,7 +74,7 @@ def for_numpy(name: str) -> np.dtype[Any]:
 
 
 @lru_cache(maxsize=None)
-def for_torch(name: str) -> Any:
+def for_torch(name: str) -> DType:
     from ..optional import torch
 
     if not hasattr(torch, carrier(name)):
@@ -81,6 +82,6 @@ def for_torch(name: str) -> Any:
     return getattr(torch, carrier(name))
 
 
-def name_of(dtype: Any) -> str:
+def name_of(dtype: object) -> str:
     """Of a NumPy or torch dtype."""
     return dtype.name if isinstance(dtype, np.dtype) else str(dtype).rpartition(".")[2]

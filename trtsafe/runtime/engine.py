@@ -84,9 +84,8 @@ class Engine:
             given = [*first, *map(by_name.get, self._names[len(first) :])] if fits else ()
         shortcut = self._shortcuts.get(type(given[0])) if given else None
         try:
-            if (
-                shortcut and shortcut[0] is self._pool
-            ):  # the hot path: a desk knows the inputs that passed all checks there
+            # The hot path: a desk knows the inputs that have passed all checks there.
+            if shortcut and shortcut[0] is self._pool:
                 pool, kind, current_stream = shortcut
                 stream = current_stream and current_stream(self.device)
                 lane = pool.take(stream)

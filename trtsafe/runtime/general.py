@@ -11,6 +11,7 @@ from typing import Any, Callable, NamedTuple, Sequence
 import numpy as np
 
 from ..errors import InputError
+from ..foreign import Array
 from . import driver, dtypes, inputs
 from .lane import Lane
 from .results import pack
@@ -20,19 +21,19 @@ from .signature import Shape, TensorSpec
 class DeviceArray(NamedTuple):
     """Another library's array on the GPU."""
 
-    owner: Any
+    owner: object
     address: int
     shape: Shape
-    dtype: Any
+    dtype: np.dtype[Any]
     strides: Shape | None  # None if row-major
     read_only: bool
 
 
-def on_gpu(value: Any) -> bool:
+def on_gpu(value: object) -> bool:
     return inputs.is_gpu_tensor(value) if inputs.is_tensor(value) else hasattr(value, "__cuda_array_interface__")
 
 
-def is_for_numpy(value: Any) -> bool:
+def is_for_numpy(value: object) -> bool:
     return type(value) is np.ndarray or not (inputs.is_tensor(value) or on_gpu(value))
 
 
@@ -48,15 +49,14 @@ def view_device_array(name: str, value: Any, device: driver.Device) -> DeviceArr
         raise InputError(f"{name!r} is on GPU {home}, and the engine on GPU {device.index}.")
     with device:  # pycuda names no stream. The default one waits for all of its own.
         driver.synchronize(interface.get("stream") or 0)
-    strides, dense = interface.get("strides"), []
-    for axis in range(len(shape)):
-        dense.append(int(np.prod(shape[axis + 1 :])) * dtype.itemsize)
+    strides = interface.get("strides")
+    dense = [int(np.prod(shape[axis + 1 :])) * dtype.itemsize for axis in range(len(shape))]
     if strides is not None and all(size < 2 or got == want for size, got, want in zip(shape, strides, dense)):
         strides = None
     return DeviceArray(value, address or 0, shape, dtype, None if 0 in shape else strides, read_only)
 
 
-def _download(array: DeviceArray, device: driver.Device) -> Any:
+def _download(array: DeviceArray, device: driver.Device) -> Array:
     strides = array.strides or np.empty(array.shape, array.dtype).strides
     reaches = [(size - 1) * stride for size, stride in zip(array.shape, strides)]
     low, high = sum(reach for reach in reaches if reach < 0), sum(reach for reach in reaches if reach > 0)
@@ -109,7 +109,7 @@ def _allocator(values: Sequence[Any], device: driver.Device) -> Callable[[Shape,
     return lambda shape, dtype: np.empty(shape, dtypes.for_numpy(dtype))
 
 
-def _settle(values: Sequence[Any], device: driver.Device) -> None:
+def _settle(values: Sequence[object], device: driver.Device) -> None:
     """Waits for torch's stream, and for both contexts if there are two: no stream orders one against the other."""
     if device.has_rival_context():
         driver.call("cuCtxSynchronize")
@@ -163,7 +163,7 @@ def _deliver(spec: TensorSpec, shape: Shape, source: int, target: Any, lane: Lan
         (target.detach() if is_tensor else target)[...] = landing
 
 
-def call(lane: Lane, values: Sequence[Any], out: Sequence[Any] | None) -> Any:
+def call(lane: Lane, values: Sequence[Any], out: Sequence[Any] | None) -> object:
     device, stream, signature = lane.device, lane.stream, lane.loaded.signature
     _settle([*values, *(out or ())], device)
     sources = [_source(spec, value, device) for spec, value in zip(signature.inputs, values)]

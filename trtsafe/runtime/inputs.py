@@ -8,11 +8,13 @@ from typing import Any, Mapping, Sequence
 import numpy as np
 
 from ..errors import InputError
+from ..foreign import Array, DType, Tensor
+from ..kinds import Shaped
 from . import dtypes
 from .signature import Shape, TensorSpec
 
 
-def arrange(specs: Sequence[TensorSpec], values: Sequence[Any], named: Mapping[str, Any], role: str) -> list[Any]:
+def arrange(specs: Sequence[TensorSpec], values: Sequence[Any], named: Mapping[str, object], role: str) -> list[Any]:
     """The values in the engine's order."""
     if len(values) == 1 and isinstance(values[0], Mapping):
         values, named = [], {**values[0], **named}
@@ -59,7 +61,7 @@ def _check_range(spec: TensorSpec, got: str, low: int, high: int) -> None:
         raise _does_not_fit(spec, got, low if low < limits.min else high)
 
 
-def as_array(spec: TensorSpec, value: Any) -> np.ndarray[Any, Any]:
+def as_array(spec: TensorSpec, value: object) -> Array:
     """Row-major, in native byte order and the engine's type."""
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise InputError(f"Input {spec.name!r} has masked values. Fill them first, with .filled().")
@@ -88,7 +90,7 @@ def as_array(spec: TensorSpec, value: Any) -> np.ndarray[Any, Any]:
     return converted
 
 
-def as_tensor(spec: TensorSpec, tensor: Any, device: int, capturing: bool = False) -> Any:
+def as_tensor(spec: TensorSpec, tensor: Tensor, device: int, capturing: bool = False) -> Tensor:
     """Contiguous and in the engine's type, where it was. Checking a narrowing on the GPU waits for the GPU."""
     torch, where = sys.modules["torch"], tensor.device
     if where.type != "cpu" and (where.type, where.index) != ("cuda", device):
@@ -114,17 +116,23 @@ def as_tensor(spec: TensorSpec, tensor: Any, device: int, capturing: bool = Fals
                 f"Input {spec.name!r} is {got}, and within a graph capture its values cannot be checked to fit "
                 f"{spec.stored}. Convert it yourself."
             )
-        if dtypes.kind(got) == "integer":
-            wide = tensor.long() if got in ("uint16", "uint32") else tensor
-            _check_range(spec, got, *torch.stack(torch.aminmax(wide)).tolist())
-        else:
-            largest = tensor.abs().nan_to_num(0, 0).max()
-            if not largest.to(target).float().isfinite():
-                raise _does_not_fit(spec, got, f"a value of size {largest.item():g}")
+        _check_values(spec, tensor, target)
     return tensor.to(target, memory_format=torch.contiguous_format).contiguous()
 
 
-def shapes_of(specs: Sequence[TensorSpec], values: Sequence[Any]) -> list[Shape]:
+def _check_values(spec: TensorSpec, tensor: Tensor, target: DType) -> None:
+    """Raises if a tensor holds a value that the narrower `target` type cannot."""
+    torch, got = sys.modules["torch"], dtypes.name_of(tensor.dtype)
+    if dtypes.kind(got) == "integer":
+        wide = tensor.long() if got in ("uint16", "uint32") else tensor
+        _check_range(spec, got, *torch.stack(torch.aminmax(wide)).tolist())
+    else:
+        largest = tensor.abs().nan_to_num(0, 0).max()
+        if not largest.to(target).float().isfinite():
+            raise _does_not_fit(spec, got, f"a value of size {largest.item():g}")
+
+
+def shapes_of(specs: Sequence[TensorSpec], values: Sequence[Shaped]) -> list[Shape]:
     return [dtypes.logical_shape(spec.stored, value.shape) for spec, value in zip(specs, values)]
 
 

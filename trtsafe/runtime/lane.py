@@ -14,6 +14,7 @@ from contextlib import suppress
 from typing import Any, Callable, Sequence, TypeVar
 
 from ..errors import EngineError, InputError, TrtsafeError
+from ..foreign import IExecutionContext
 from . import cuda_graphs, driver, tensorrt
 from .contexts import Context, Loaded
 from .copying import HELPER_THREADS
@@ -319,7 +320,7 @@ class Lane:
             self._context.set_to(call, self.stream)
         return self._context
 
-    def expose_context(self) -> Any:
+    def expose_context(self) -> IExecutionContext:
         """Hands out TensorRT's own context, whose state is therefore set anew for every call."""
         self._find_data_dependent()
         self.is_exposed = True

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Sequence
+from typing import Sequence
 
 import numpy as np
 
+from ..foreign import Array
 from . import driver, dtypes
 from .signature import Shape, Signature
 
@@ -22,7 +23,7 @@ class InputShapes:
         self.input_shapes, self.input_count = tuple(shapes), len(shapes)
         self.values = values  # of the shape tensors
 
-    def host_arrays(self) -> dict[str, Any]:
+    def host_arrays(self) -> dict[str, Array]:
         return {
             spec.name: np.array(self.values.get(spec.name, [0] * max(math.prod(spec.shape), 1)), spec.stored)
             for spec in self.specs

@@ -10,6 +10,7 @@ from typing import Any, Iterator
 import numpy as np
 
 from ..errors import EngineError
+from ..foreign import Array
 from . import driver, tensorrt
 
 MOST_LENT = 512 << 20  # pinned bytes that one engine's results may hold
@@ -100,7 +101,7 @@ class _Bytes:
             self._home.append(self._memory)
 
 
-def as_bytes(memory: Memory) -> Any:
+def as_bytes(memory: Memory) -> Array:
     return np.asarray(_Bytes(memory, memory.size, None))
 
 
@@ -121,7 +122,7 @@ class Lender:
         self._returned: list[Memory] = []
         self._sizes: list[int] = []
 
-    def lend(self, size: int) -> Any:
+    def lend(self, size: int) -> Array | None:
         """An array of bytes. None if too much is lent already."""
         for memory in self._returned[::-1]:
             if size <= memory.size <= 2 * size and claim(self._returned, memory):

@@ -8,6 +8,7 @@ import struct
 from typing import Any
 
 from ..errors import EngineError
+from ..foreign import ICudaEngine, Runtime
 from . import driver, tensorrt
 
 # From TensorRT 8.6 on: magic, 12 bytes that we skip, the plan's size, and the version that built it.
@@ -86,7 +87,7 @@ def is_old(plan: bytes) -> bool:
     return plan[:4] != _RTX_MAGIC and (built_by(plan) or ()) < (10,)
 
 
-def deserialize(runtime: Any, plan: bytes, label: str, device: driver.Device) -> Any:
+def deserialize(runtime: Runtime, plan: bytes, label: str, device: driver.Device) -> ICudaEngine:
     with tensorrt.Listening() as heard:
         engine = runtime.deserialize_cuda_engine(plan)
     if engine is not None and tensorrt.lacks_weights(engine, is_old(plan)):

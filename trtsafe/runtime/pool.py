@@ -14,6 +14,7 @@ from threading import RLock, get_ident
 from typing import Any, Iterator
 
 from ..errors import EngineError, TrtsafeError
+from ..foreign import IExecutionContext
 from . import driver, tensorrt
 from .contexts import Loaded
 from .cuda_graphs import Graph
@@ -167,7 +168,7 @@ class Pool:
             with suppress(IndexError):
                 self._idle.pop().close()
 
-    def sole_context(self) -> Any:
+    def sole_context(self) -> IExecutionContext:
         """TensorRT's own context, on which every call runs from now on."""
         with self._narrowing:  # or two threads could each hold a lane, and wait for the other's
             self._most = 1

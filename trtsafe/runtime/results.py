@@ -45,7 +45,7 @@ class Check(NamedTuple):
         return "\n".join([*lines, *self.notes])
 
 
-def pack(names: Sequence[str], values: Sequence[Any]) -> Any:
+def pack(names: Sequence[str], values: Sequence[object]) -> Any:
     if len(values) == 1:
         return values[0]
     outputs = Outputs(values)
@@ -53,5 +53,5 @@ def pack(names: Sequence[str], values: Sequence[Any]) -> Any:
     return outputs
 
 
-def unpack(result: Any) -> list[Any]:
+def unpack(result: object) -> list[Any]:
     return list(result) if isinstance(result, Outputs) else [result]

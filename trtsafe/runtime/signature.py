@@ -10,6 +10,7 @@ import zlib
 from typing import Any, Dict, NamedTuple, Sequence, Tuple
 
 from ..errors import EngineError, InputError
+from ..foreign import ICudaEngine
 from . import dtypes, tensorrt
 
 Shape = Tuple[int, ...]
@@ -110,7 +111,7 @@ def embedded_in(data: bytes) -> Signature | None:
     return Signature(specs(inputs), specs(outputs), ranges, *rest)
 
 
-def of_engine(engine: Any, old_plan: bool) -> Signature:
+def of_engine(engine: ICudaEngine, old_plan: bool) -> Signature:
     """TensorRT is the authority. What `build` noted adds the order, wider dtypes, and shape tensors' ranges."""
     trt = tensorrt.bindings()
     noted = embedded_in((engine.name or "").encode())
@@ -121,27 +122,38 @@ def of_engine(engine: Any, old_plan: bool) -> Signature:
     inputs: list[TensorSpec] = []
     outputs: list[TensorSpec] = []
     for name in names:
-        dims = engine.get_tensor_shape(name)
-        if dims.__len__() < 0:  # TensorRT 8.6, for fixed inputs beside a data-dependent output
-            dims = tensorrt.create_context(engine, old_plan).get_tensor_shape(name)
-        shape = tensorrt.shape_of(dims)
-        for layout in tensorrt.tensor_formats(engine, name, old_plan):
-            if re.search("channel|stride|vector", layout.lower()):
-                raise EngineError(
-                    f"Tensor {name!r} has the format {layout!r}, and trtsafe passes only row-major "
-                    "tensors. Build the engine with linear input and output formats, which is TensorRT's default."
-                )
+        shape = _row_major_shape(engine, name, old_plan)
         stored = dtypes.from_tensorrt(engine.get_tensor_dtype(name))
         on_host = engine.get_tensor_location(name) == trt.TensorLocation.HOST
         spec = TensorSpec(name, dtypes.widened(stored, source.get(name)), shape, stored, on_host, rows.get(name))
         (inputs if engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT else outputs).append(spec)
     varying = [spec for spec in inputs if spec.on_host or -1 in spec.shape]
-    profiles = noted.profiles if noted else ()
-    described = all(spec.name in profile for profile in profiles for spec in varying)
-    if len(profiles) != engine.num_optimization_profiles or not described or not any(it.on_host for it in varying):
-        profiles = tuple(
-            {spec.name: tensorrt.profile_range(engine, spec.name, index, spec.on_host) for spec in varying}
-            for index in range(engine.num_optimization_profiles)
-        )
+    profiles = _profiles_of(engine, varying, noted.profiles if noted else ())
     shares = not old_plan or not varying or bool(noted and noted.shares_profiles)
     return Signature(tuple(inputs), tuple(outputs), profiles or ({},), shares, noted and noted.precision)
+
+
+def _row_major_shape(engine: ICudaEngine, name: str, old_plan: bool) -> Shape:
+    """Returns the shape of an input or output, and raises if its format is not row-major."""
+    dims = engine.get_tensor_shape(name)
+    if dims.__len__() < 0:  # TensorRT 8.6, for fixed inputs beside a data-dependent output
+        dims = tensorrt.create_context(engine, old_plan).get_tensor_shape(name)
+    for layout in tensorrt.tensor_formats(engine, name, old_plan):
+        if re.search("channel|stride|vector", layout.lower()):
+            raise EngineError(
+                f"Tensor {name!r} has the format {layout!r}, and trtsafe passes only row-major "
+                "tensors. Build the engine with linear input and output formats, which is TensorRT's default."
+            )
+    return tensorrt.shape_of(dims)
+
+
+def _profiles_of(engine: ICudaEngine, varying: list[TensorSpec], noted: tuple[Profile, ...]) -> tuple[Profile, ...]:
+    """Asks TensorRT for the profiles. With shape tensors, which it may tell only in part, complete notes serve."""
+    count = engine.num_optimization_profiles
+    are_complete = len(noted) == count and all(spec.name in profile for profile in noted for spec in varying)
+    if are_complete and any(spec.on_host for spec in varying):
+        return noted
+    return tuple(
+        {spec.name: tensorrt.profile_range(engine, spec.name, index, spec.on_host) for spec in varying}
+        for index in range(count)
+    )

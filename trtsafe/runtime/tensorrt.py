@@ -7,13 +7,25 @@ import logging
 import os
 import threading
 from functools import lru_cache
-from typing import Any, Callable, Iterable
+from typing import Any, Callable, Iterable, TypeVar
 
 from ..errors import EngineError, LoadError
+from ..foreign import (
+    Dims,
+    ICudaEngine,
+    IErrorRecorder,
+    IExecutionContext,
+    ILogger,
+    INetworkDefinition,
+    IRuntimeConfig,
+    Runtime,
+    Severity,
+)
 from ..loader.activation import import_tensorrt
 from ..loader.catalog import numbers
 from ..quiet import no_warnings
 
+Value = TypeVar("Value")
 log = logging.getLogger("trtsafe.tensorrt")
 _thread = threading.local()
 _plugins: dict[str, object] = {}
@@ -43,7 +55,7 @@ def is_before(major: int) -> bool:
     return not is_rtx() and version() < (major,)
 
 
-def native_instance_norm() -> Any:
+def native_instance_norm() -> object:
     """From TensorRT 8.6.1 on, this flag tells the parser to do without its plugin."""
     return getattr(getattr(bindings(), "OnnxParserFlag", None), "NATIVE_INSTANCENORM", None)
 
@@ -53,7 +65,7 @@ def has_precision_flags() -> bool:
     return hasattr(bindings().BuilderFlag, "FP16")
 
 
-def is_strongly_typed(network: Any) -> bool:
+def is_strongly_typed(network: INetworkDefinition) -> bool:
     flag = getattr(bindings().NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
     return flag is not None and network.get_flag(flag)
 
@@ -96,18 +108,18 @@ def _hear(severity: int, message: str) -> None:
         log.log(logging.INFO if severity <= 2 else logging.DEBUG, message)
 
 
-def keep_forever(value: Any) -> Any:
+def keep_forever(value: Value) -> Value:
     """For what native code points at, even while the interpreter shuts down."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
     return value
 
 
 @lru_cache(maxsize=None)
-def logger() -> Any:
+def logger() -> ILogger:
     trt = bindings()
 
     class Logger(trt.ILogger):  # type: ignore[name-defined]
-        def log(self, severity: Any, message: str) -> None:
+        def log(self, severity: Severity, message: str) -> None:
             _hear(int(severity), message)
 
     instance = keep_forever(Logger())
@@ -117,11 +129,11 @@ def logger() -> Any:
 
 
 @lru_cache(maxsize=None)
-def error_recorder() -> Any:
+def error_recorder() -> IErrorRecorder:
     """Errors reach this even when the program gave TensorRT a logger of its own first."""
 
     class Recorder(bindings().IErrorRecorder):  # type: ignore[misc]
-        def report_error(self, code: Any, message: str) -> bool:
+        def report_error(self, code: object, message: str) -> bool:
             _hear(1, message)
             return False
 
@@ -160,7 +172,7 @@ def plugin_paths(plugins: str | os.PathLike[str] | Iterable[str | os.PathLike[st
     return tuple(os.path.abspath(os.path.expanduser(path)) for path in listed)
 
 
-def create_runtime(allow_host_code: bool) -> Any:
+def create_runtime(allow_host_code: bool) -> Runtime:
     runtime = bindings().Runtime(logger())
     runtime.error_recorder = error_recorder()
     if allow_host_code and hasattr(runtime, "engine_host_code_allowed"):
@@ -168,7 +180,9 @@ def create_runtime(allow_host_code: bool) -> Any:
     return runtime
 
 
-def runtime_config(engine: Any, own_graphs: bool = False, is_captured: bool = False) -> Any:
+def runtime_config(
+    engine: ICudaEngine, own_graphs: bool = False, is_captured: bool = False
+) -> tuple[IRuntimeConfig, object] | None:
     """For TensorRT-RTX, whose contexts then share the kernels that it compiles. With them goes their cache."""
     if not is_rtx():
         return None
@@ -183,7 +197,9 @@ def runtime_config(engine: Any, own_graphs: bool = False, is_captured: bool = Fa
     return config, cache
 
 
-def create_context(engine: Any, old_plan: bool, config: Any = None) -> Any:
+def create_context(
+    engine: ICudaEngine, old_plan: bool, config: tuple[IRuntimeConfig, object] | None = None
+) -> IExecutionContext:
     """Without memory of its own for activations. An `old_plan` runs on the TensorRT 8 runtime that it embeds."""
     if config:
         return engine.create_execution_context(config[0])
@@ -192,31 +208,31 @@ def create_context(engine: Any, old_plan: bool, config: Any = None) -> Any:
     return engine.create_execution_context(bindings().ExecutionContextAllocationStrategy.USER_MANAGED)
 
 
-def workspace_size(engine: Any, old_plan: bool) -> int:
+def workspace_size(engine: ICudaEngine, old_plan: bool) -> int:
     if _takes_older(engine, old_plan, "device_memory_size", "device_memory_size_v2"):
         return _deprecated(lambda: engine.device_memory_size)
     return engine.device_memory_size_v2
 
 
-def set_workspace(context: Any, address: int, size: int, old_plan: bool) -> None:
+def set_workspace(context: IExecutionContext, address: int, size: int, old_plan: bool) -> None:
     if _takes_older(context, old_plan, "device_memory", "set_device_memory"):
         _deprecated(lambda: setattr(context, "device_memory", address))
     else:
         context.set_device_memory(address, size)
 
 
-def _takes_older(value: Any, old_plan: bool, older: str, newer: str) -> bool:
+def _takes_older(value: object, old_plan: bool, older: str, newer: str) -> bool:
     return not hasattr(type(value), newer) or (old_plan and hasattr(type(value), older))
 
 
-def select_profile(context: Any, profile: int, stream: int) -> bool:
+def select_profile(context: IExecutionContext, profile: int, stream: int) -> bool:
     try:
         return context.set_optimization_profile_async(profile, stream) is not False
     except RuntimeError:  # how the bindings report it
         return False
 
 
-def lacks_weights(engine: Any, old_plan: bool) -> bool:
+def lacks_weights(engine: ICudaEngine, old_plan: bool) -> bool:
     """Whether its plan was stripped of them, which TensorRT can do from version 10 on."""
     trt = bindings()
     if old_plan or not getattr(engine, "refittable", False):
@@ -227,23 +243,23 @@ def lacks_weights(engine: Any, old_plan: bool) -> bool:
         return hasattr(trt, "Refitter") and bool(trt.Refitter(engine, logger()).get_missing_weights())
 
 
-def aux_stream_count(engine: Any) -> int:
+def aux_stream_count(engine: ICudaEngine) -> int:
     return getattr(engine, "num_aux_streams", 0)
 
 
-def set_aux_streams(context: Any, streams: list[int]) -> None:
+def set_aux_streams(context: IExecutionContext, streams: list[int]) -> None:
     if streams:
         context.set_aux_streams(streams)
 
 
-def aliased_input(engine: Any, output: str, old_plan: bool) -> str | None:
+def aliased_input(engine: ICudaEngine, output: str, old_plan: bool) -> str | None:
     """From 10.15 on, an output such as a KV cache may have to lie in an input's memory."""
     return (
         None if old_plan or not hasattr(engine, "get_aliased_input_tensor") else engine.get_aliased_input_tensor(output)
     )
 
 
-def attach_profiler(context: Any) -> dict[str, list[float]]:
+def attach_profiler(context: IExecutionContext) -> dict[str, list[float]]:
     """Each run then adds its layers' milliseconds."""
     times: dict[str, list[float]] = {}
 
@@ -255,24 +271,24 @@ def attach_profiler(context: Any) -> dict[str, list[float]]:
     return times
 
 
-def _deprecated(call: Callable[[], Any]) -> Any:
+def _deprecated(call: Callable[[], Value]) -> Value:
     with no_warnings(DeprecationWarning):
         return call()
 
 
-def shape_of(dims: Any) -> tuple[int, ...]:
+def shape_of(dims: Dims) -> tuple[int, ...]:
     """TensorRT gives a length of -1 to a shape that it cannot tell."""
     return tuple(dims) if dims.__len__() >= 0 else (-1,)
 
 
-def tensor_formats(engine: Any, name: str, old_plan: bool) -> list[str]:
+def tensor_formats(engine: ICudaEngine, name: str, old_plan: bool) -> list[str]:
     """Described in words, since the lean runtime has no names for them. TensorRT 8 tells only the first profile's."""
     if old_plan:
         return [engine.get_tensor_format_desc(name) or ""]
     return [engine.get_tensor_format_desc(name, index) or "" for index in range(engine.num_optimization_profiles)]
 
 
-def profile_range(engine: Any, name: str, profile: int, of_values: bool) -> tuple[tuple[int, ...], ...]:
+def profile_range(engine: ICudaEngine, name: str, profile: int, of_values: bool) -> tuple[tuple[int, ...], ...]:
     """The lowest, usual and highest shape of an input, or values of a shape tensor."""
     if not of_values:
         found = engine.get_tensor_profile_shape(name, profile)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from ctypes import byref, c_void_p
 from typing import Any, Sequence
 
+from ..foreign import Array, DType, Tensor
 from ..optional import torch
 from . import driver, dtypes, inputs, torch_gpu
 from .lane import MOST_LAYOUTS, Lane
@@ -26,15 +27,15 @@ class TensorDesk:
         self._stored = [dtypes.for_torch(spec.stored) for spec in self._specs]
         self._widens = any(spec.dtype != spec.stored for spec in self._specs)
         self._int32_places = [place for place, it in enumerate(lane.loaded.signature.inputs) if it.stored == "int32"]
-        self._tokens: tuple[int, Any] | None = None  # pinned memory, by its address and as an array of int64
+        self._tokens: tuple[int, Array] | None = None  # pinned memory, by its address and as an array of int64
         self._device = torch_gpu.device(lane.device.index)
         self._current, self._primary = c_void_p(), lane.device.context
         self._current_pointer, self._get_context = byref(self._current), driver.library().cuCtxGetCurrentWithGil
-        self._checked: dict[tuple[Any, ...], Layout] = {}  # by each tensor's shape, dtype and device
+        self._checked: dict[tuple[object, ...], Layout] = {}  # by each tensor's shape, dtype and device
         self._has_other_gpus = driver.device_count() > 1
         self._spare: tuple[Any, Any, Any] = None, None, ()  # what the next results are meant for, those, and where
 
-    def replay(self, tensors: Sequence[Any], out: Any, stream: int) -> Any:
+    def replay(self, tensors: Sequence[Tensor], out: Sequence[Tensor] | None, stream: int) -> object:
         """The hot path, for tensors just like some that passed `call`. Returns None for any others."""
         key: list[Any] = [len(tensors)]
         addresses = []
@@ -76,7 +77,7 @@ class TensorDesk:
             outputs = self._widened(outputs)
         return outputs[0] if len(outputs) == 1 else pack(self._names, outputs)
 
-    def _replay_narrowed(self, tensors: Sequence[Any], key: list[Any], stream: int) -> Any:
+    def _replay_narrowed(self, tensors: Sequence[Tensor], key: list[Any], stream: int) -> object:
         """Tokens are int64, and TensorRT 8 takes int32. Whether they fit is seen on the host, while the engine runs."""
         wide = [place for place in self._int32_places if place < key[0] and key[3 * place + 2] is torch.int64]
         for place in wide:
@@ -101,7 +102,7 @@ class TensorDesk:
         values = values[: size // 8]
         return result if (values.astype("int32") == values).all() else None
 
-    def call(self, layout: Layout, tensors: Sequence[Any], out: Sequence[Any] | None, stream: int) -> Any:
+    def call(self, layout: Layout, tensors: Sequence[Tensor], out: Sequence[Tensor] | None, stream: int) -> object:
         """Takes inputs that are converted already."""
         for spec, shape, target in zip(self._specs, layout.shapes[layout.input_count :], out or ()):
             inputs.check_target(spec, shape, dtypes.name_of(target.dtype), target.shape)
@@ -111,16 +112,15 @@ class TensorDesk:
         if len(self._checked) >= MOST_LAYOUTS:
             self._checked.clear()
         known = (*tensors, *(out if out and direct else ()))
-        self._checked[(len(tensors), *(it for each in known for it in (each.shape, each.dtype, each.get_device())))] = (
-            layout
-        )
+        traits = (trait for tensor in known for trait in (tensor.shape, tensor.dtype, tensor.get_device()))
+        self._checked[(len(tensors), *traits)] = layout
         outputs = list(out) if out and direct else self._allocate(layout)
         self._lane.run_in_place(layout, tuple(tensor.data_ptr() for tensor in (*tensors, *outputs)), stream)
         for target in outputs if direct else ():
             torch_gpu.note_write(target)
         return pack(self._names, outputs if direct else self._delivered(outputs, out))
 
-    def start(self, layout: Layout, tensors: Sequence[Any], stream: int) -> None:
+    def start(self, layout: Layout, tensors: Sequence[Tensor], stream: int) -> None:
         """Reads the inputs on the caller's stream, and runs on the lane's."""
         lane = self._lane
         lane.staging(layout)
@@ -135,7 +135,7 @@ class TensorDesk:
         finally:
             lane.end(lane.stream)
 
-    def finish(self, layout: Layout, stream: int) -> Any:
+    def finish(self, layout: Layout, stream: int) -> object:
         """Only here does the caller's stream wait."""
         lane, outputs = self._lane, self._allocate(layout)
         lane.begin(stream)
@@ -145,7 +145,7 @@ class TensorDesk:
             lane.end(stream)
         return pack(self._names, self._delivered(outputs, None))
 
-    def _record(self, layout: Layout, tensors: Sequence[Any], out: Sequence[Any] | None, stream: int) -> Any:
+    def _record(self, layout: Layout, tensors: Sequence[Tensor], out: Sequence[Tensor] | None, stream: int) -> object:
         tensors = [tensor.clone() if tensor.data_ptr() % driver.ALIGNMENT else tensor for tensor in tensors]
         outputs = self._allocate(layout)
         # From the graph's own pool: its replays then share nothing with our other calls.
@@ -155,10 +155,10 @@ class TensorDesk:
         self._lane.record(layout, where, workspace.data_ptr(), stream)
         return pack(self._names, self._delivered(outputs, out))
 
-    def _allocate(self, layout: Layout) -> list[Any]:
+    def _allocate(self, layout: Layout) -> list[Tensor]:
         return list(map(self._empty, layout.carried[layout.input_count :], self._stored))
 
-    def _empty(self, shape: Any, dtype: Any) -> Any:
+    def _empty(self, shape: int | Sequence[int], dtype: DType) -> Tensor:
         try:
             tensor = torch_gpu.empty(shape, dtype=dtype, device=self._device)
         except torch.cuda.OutOfMemoryError as error:
@@ -167,10 +167,10 @@ class TensorDesk:
             driver.call("cuCtxSetCurrent", self._primary)
         return tensor
 
-    def _widened(self, outputs: list[Any]) -> list[Any]:
+    def _widened(self, outputs: list[Tensor]) -> list[Tensor]:
         return [output.to(dtypes.for_torch(spec.dtype)) for spec, output in zip(self._specs, outputs)]
 
-    def _delivered(self, outputs: list[Any], out: Sequence[Any] | None) -> Sequence[Any]:
+    def _delivered(self, outputs: list[Tensor], out: Sequence[Tensor] | None) -> Sequence[Tensor]:
         if out is None:
             return self._widened(outputs) if self._widens else outputs
         for target, output in zip(out, outputs):

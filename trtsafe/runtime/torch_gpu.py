@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
-
+from ..foreign import Tensor, TorchDevice
 from ..optional import torch
 
 current_stream = getattr(
@@ -13,18 +12,18 @@ is_capturing = getattr(torch._C, "_cuda_isCurrentStreamCapturing", torch.cuda.is
 empty, empty_like, to_int32 = torch.empty, torch.empty_like, torch.Tensor.int
 
 
-def device(index: int) -> Any:
+def device(index: int) -> TorchDevice:
     return torch.device("cuda", index)
 
 
-def _write_nothing(tensor: Any) -> None:
+def _write_nothing(tensor: Tensor) -> None:
     tensor.detach().unsqueeze(0)[:0].zero_()
 
 
 _increment_version = getattr(torch.autograd.graph, "increment_version", _write_nothing)
 
 
-def note_write(tensor: Any) -> None:
+def note_write(tensor: Tensor) -> None:
     """Autograd then refuses a gradient that needs the old values, as it does after torch's own `out=`."""
     if not tensor.is_inference():
         _increment_version(tensor)

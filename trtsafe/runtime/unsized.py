@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from functools import lru_cache
-from typing import Any
 
 from ..errors import EngineError
+from ..foreign import Dims, IExecutionContext
 from . import tensorrt
 from .contexts import Context
 from .memory import Memory
@@ -35,7 +35,7 @@ class UnsizedOutput:
             raise EngineError(f"TensorRT refused memory for output {self.name!r}.")
         context.allocators.add(self)
 
-    def result(self, context: Any) -> tuple[Shape, int]:
+    def result(self, context: IExecutionContext) -> tuple[Shape, int]:
         shape = self._allocator.shape if self._allocator else tensorrt.shape_of(context.get_tensor_shape(self.name))
         if shape is None or -1 in shape:
             raise EngineError(f"TensorRT reported no shape for output {self.name!r}.")
@@ -43,7 +43,7 @@ class UnsizedOutput:
 
 
 @lru_cache(maxsize=None)
-def _allocator_class() -> Any:
+def _allocator_class() -> type:
     class Allocator(tensorrt.bindings().IOutputAllocator):  # type: ignore[misc]
         def __init__(self, memory: Memory) -> None:
             super().__init__()
@@ -61,7 +61,7 @@ def _allocator_class() -> Any:
         def reallocate_output_async(self, name: str, current: int, size: int, alignment: int, stream: int) -> int:
             return self.reallocate_output(name, current, size, alignment)
 
-        def notify_shape(self, name: str, shape: Any) -> None:
+        def notify_shape(self, name: str, shape: Dims) -> None:
             self.shape = tuple(shape)
 
     return Allocator

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from contextlib import nullcontext
 from functools import partial
-from typing import Any, Callable, Iterator, NoReturn, Sequence
+from typing import Any, Callable, Iterable, NoReturn, Sequence
 
 from .. import trees
-from ..builder import planner, shapes
+from ..builder import networks, shapes
 from ..builder.job import Job
 from ..builder.onnx.source import Source
 from ..builder.settings import Settings, patterns
 from ..errors import BuildError, InputError
+from ..foreign import IBuilderConfig, INetworkDefinition, Module, Tensor
 from ..optional import torch
 from ..pytorch.export.steps import build_module
 from ..pytorch.export.subject import Subject
@@ -43,23 +44,24 @@ def tensorrt_converter(method: object, *args: object, **kwargs: object) -> NoRet
 class _InCheckpointOrder(Subject):
     """Numbers the tensors as the flatteners do: dicts by sorted key."""
 
-    def __init__(self, module: Any, arguments: Sequence[Any]) -> None:
+    def __init__(self, module: Module, arguments: Sequence[object]) -> None:
         super().__init__(module, arguments)
         self.input_flattener = self._flattener(arguments, self.input_names)
         self.output_flattener = Flattener(None, 0)
         self.examples = self.input_flattener.flatten(arguments)
-        self._places = _places_in_given_order(arguments, self.input_flattener.schema)
+        places = dict(trees.walk(self.input_flattener.schema))
+        self._places = [places[keys] for keys, item in trees.walk(arguments) if torch.is_tensor(item)]
 
-    def call(self, module: Any, tensors: Sequence[Any]) -> Any:
+    def call(self, module: Module, tensors: Sequence[Tensor]) -> list[tuple[str, Tensor]]:
         return super().call(module, [tensors[place] for place in self._places])
 
-    def name_outputs(self, result: Any) -> list[tuple[str, Any]]:
+    def name_outputs(self, result: object) -> list[tuple[str, Tensor]]:
         flattener = self._flattener(result, [name for name, _ in super().name_outputs(result)])
         if not self.output_flattener.size:
             self.output_flattener = flattener
         return [(f"output_{index}", tensor) for index, tensor in enumerate(flattener.flatten(result))]
 
-    def _flattener(self, value: Any, names: Sequence[str]) -> Flattener:
+    def _flattener(self, value: object, names: Sequence[str]) -> Flattener:
         flattener = Flattener.from_value(value)
         if flattener.size != len(names):
             raise BuildError(
@@ -67,13 +69,6 @@ class _InCheckpointOrder(Subject):
                 "Use trtsafe.compile."
             )
         return flattener
-
-
-def _places_in_given_order(value: Any, schema: Any) -> list[int]:
-    if isinstance(schema, int):
-        return [schema]
-    keys = value if isinstance(schema, dict) else range(len(schema or ()))
-    return [place for key in keys for place in _places_in_given_order(value[key], schema[key])]
 
 
 def torch2trt(
@@ -130,22 +125,12 @@ def torch2trt(
         avg_timing_iterations: How many runs TensorRT averages as it times a kernel.
         kwargs: `build`'s check, tolerance, keep_fp32, optimization_level, plugins, cache and progress.
     """
-    if set(kwargs) - _OUR_OPTIONS:
-        raise BuildError(f"{min(set(kwargs) - _OUR_OPTIONS)}= cannot be honoured: only torch2trt's converters read it.")
-    if device_types:
-        raise BuildError("device_types= cannot be honoured. Use default_device_type=, or trtsafe.build(hook=...).")
     method = _METHODS.get(getattr(int8_calib_algorithm, "name", int8_calib_algorithm))
+    _refuse_what_cannot_be_honoured(kwargs, device_types, int8_mode and fp16_mode)
     if int8_mode and not method:
         raise BuildError(f"int8_calib_algorithm={int8_calib_algorithm} is not one of {', '.join(_METHODS)}.")
-    if int8_mode and fp16_mode and not tensorrt.has_precision_flags():
-        raise BuildError(f"int8_mode with fp16_mode cannot be honoured with {tensorrt.title()}. Choose one.")
-
-    dataset: Any = inputs if hasattr(inputs, "median_numel_shapes") else ListDataset([inputs])
-    if not len(dataset):
-        raise InputError("The dataset is empty: it needs at least one example.")
+    dataset = _as_dataset(inputs)
     arguments = dataset[0]
-    if not isinstance(arguments, (list, tuple)):
-        raise BuildError("inputs= must be a list of the module's arguments, such as [x].")
     flat = _InCheckpointOrder(module if isinstance(module, torch.nn.Module) else _Function(module), arguments)
     flat.input_names = list(input_names or (f"input_{index}" for index in range(len(flat.examples))))
     ranges = _ranges(dataset, flat.input_flattener, min_shapes, opt_shapes, max_shapes, max_batch_size)
@@ -174,34 +159,56 @@ def torch2trt(
 
     outputs = [spec.name for spec in runner.outputs]
     converted = TRTModule(runner, flat.input_names, outputs, flat.input_flattener, flat.output_flattener)
-    converted.constants = dict(_constants(arguments, ()))
+    converted.constants = _constants(arguments)
     if keep_network:
         model = None if source.external_files else source.data
         converted.parse_network = partial(_parse, model, flat.label, runner.device)
     return converted
 
 
-def _constants(value: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], str]]:
-    if isinstance(value, (list, tuple, dict)) and (not path or Flattener.from_value(value).size):
-        for key, item in trees.items_of(value).items():
-            yield from _constants(item, (*path, key))
-    elif not torch.is_tensor(value) and " at 0x" not in repr(value):  # an address says nothing of a value
-        yield path, repr(value)
+def _refuse_what_cannot_be_honoured(keywords: Iterable[str], device_types: object, mixes_int8_and_fp16: bool) -> None:
+    unknown = set(keywords) - _OUR_OPTIONS
+    if unknown:
+        raise BuildError(f"{min(unknown)}= cannot be honoured: only torch2trt's converters read it.")
+    if device_types:
+        raise BuildError("device_types= cannot be honoured. Use default_device_type=, or trtsafe.build(hook=...).")
+    if mixes_int8_and_fp16 and not tensorrt.has_precision_flags():
+        raise BuildError(f"int8_mode with fp16_mode cannot be honoured with {tensorrt.title()}. Choose one.")
+
+
+def _as_dataset(inputs: Any) -> Dataset:
+    """Takes one call's arguments, or a dataset of ours or of torch2trt's own."""
+    dataset: Dataset = inputs if hasattr(inputs, "median_numel_shapes") else ListDataset([inputs])
+    if not len(dataset):
+        raise InputError("The dataset is empty: it needs at least one example.")
+    if not isinstance(dataset[0], (list, tuple)):
+        raise BuildError("inputs= must be a list of the module's arguments, such as [x].")
+    return dataset
+
+
+def _constants(arguments: Sequence[object]) -> dict[trees.Keys, str]:
+    """Returns the `repr` of each largest part of the arguments that holds no tensor, by its keys."""
+    parts = dict(trees.walk(arguments))
+    holders = {keys for keys, part in parts.items() if not keys or trees.tensors_in(part)}
+    shown = {keys: repr(part) for keys, part in parts.items() if keys not in holders and keys[:-1] in holders}
+    return {keys: text for keys, text in shown.items() if " at 0x" not in text}  # an address says nothing of a value
 
 
 class _Function(torch.nn.Module):
     """torch2trt takes any callable."""
 
-    def __init__(self, function: Any) -> None:
+    def __init__(self, function: Callable[..., object]) -> None:
         super().__init__()
         self.function = function
         self.owner = getattr(function, "__self__", None)  # a method's module, so that its weights are exported
 
-    def forward(self, *arguments: Any) -> Any:
+    def forward(self, *arguments: object) -> object:
         return self.function(*arguments)
 
 
-def _ranges(dataset: Dataset, flattener: Flattener, low: Any, usual: Any, high: Any, batch: int | None) -> list[Any]:
+def _ranges(
+    dataset: Dataset, flattener: Flattener, low: object, usual: object, high: object, batch: int | None
+) -> list[Any]:
     lows = dataset.min_shapes(flat=True) if low is None else flattener.flatten(low)
     usuals = dataset.median_numel_shapes(flat=True) if usual is None else flattener.flatten(usual)
     highs = dataset.max_shapes(flat=True) if high is None else flattener.flatten(high)
@@ -214,18 +221,17 @@ def _ranges(dataset: Dataset, flattener: Flattener, low: Any, usual: Any, high: 
 def _tune(
     fp16: bool,
     strict: bool,
-    device_type: Any,
+    device_type: object,
     dla_core: int,
     gpu_fallback: bool,
     timing_iterations: int | None,
-    network: Any,
-    config: Any,
+    network: INetworkDefinition,
+    config: IBuilderConfig,
 ) -> None:
     flags = trt.BuilderFlag
     config.set_flag(flags.TF32)  # torch2trt leaves it on
-    if tensorrt.has_precision_flags() and not tensorrt.is_strongly_typed(
-        network
-    ):  # otherwise the types are in the graph, and always strict
+    # Otherwise the types are in the graph, and always strict.
+    if tensorrt.has_precision_flags() and not tensorrt.is_strongly_typed(network):
         if fp16:
             config.set_flag(flags.FP16)
         if strict:
@@ -240,9 +246,9 @@ def _tune(
             config.set_flag(flags.GPU_FALLBACK)
 
 
-def _parse(model: bytes | None, label: str, device: int) -> Any:
+def _parse(model: bytes | None, label: str, device: int) -> INetworkDefinition:
     """A cached build parses nothing, so the network is made when it is first asked for."""
     if model is None:
         raise BuildError(f"The network of {label} was not kept: its weights are over 2 GiB.")
     with driver.device(device) if driver.has_gpu() else nullcontext():
-        return planner.parse(planner.create_builder(), Source(model, label))
+        return networks.parse(networks.create_builder(), Source(model, label))

@@ -6,8 +6,10 @@ import math
 import os
 from contextlib import suppress
 from itertools import count
-from typing import Any, Callable, Iterable, Sequence
+from typing import Any, Iterable
 
+from ..builder.ranges import span
+from ..foreign import Module, Tensor
 from ..optional import torch
 from .flattener import Flattener
 
@@ -15,7 +17,7 @@ from .flattener import Flattener
 class DatasetRecorder:
     """While entered, adds the arguments of each call of `module` to `dataset`."""
 
-    def __init__(self, dataset: Dataset, module: Any) -> None:
+    def __init__(self, dataset: Dataset, module: Module) -> None:
         self.dataset, self.module = dataset, module
         self.handle: Any = None
 
@@ -39,10 +41,10 @@ class Dataset:
     def __getitem__(self, index: int) -> Any:
         raise NotImplementedError
 
-    def insert(self, item: Any) -> None:
+    def insert(self, item: object) -> None:
         raise NotImplementedError
 
-    def record(self, module: Any) -> DatasetRecorder:
+    def record(self, module: Module) -> DatasetRecorder:
         return DatasetRecorder(self, module)
 
     @property
@@ -52,7 +54,7 @@ class Dataset:
     def num_inputs(self) -> int:
         return self.flattener.size
 
-    def getitem_flat(self, index: int) -> list[Any]:
+    def getitem_flat(self, index: int) -> list[Tensor]:
         item = self[index]
         return Flattener.from_value(item).flatten(item)
 
@@ -67,10 +69,10 @@ class Dataset:
         return self._nested([list(column) for column in zip(*by_item)], flat)
 
     def min_shapes(self, flat: bool = False) -> Any:
-        return self._per_axis(min, flat)
+        return self._end_of_ranges(0, flat)
 
     def max_shapes(self, flat: bool = False) -> Any:
-        return self._per_axis(max, flat)
+        return self._end_of_ranges(-1, flat)
 
     def median_numel_shapes(self, flat: bool = False) -> Any:
         by_size = sorted(zip(*self.shapes(flat=True)), key=lambda shapes: sum(map(math.prod, shapes)))
@@ -81,15 +83,15 @@ class Dataset:
         axes = [[axis for axis, sizes in enumerate(zip(*column)) if len(set(sizes)) > 1] for column in columns]
         return self._nested(axes, flat)
 
-    def _per_axis(self, pick: Callable[[Sequence[int]], int], flat: bool) -> Any:
-        return self._nested([torch.Size(map(pick, zip(*column))) for column in self.shapes(flat=True)], flat)
+    def _end_of_ranges(self, end: int, flat: bool) -> Any:
+        return self._nested([torch.Size(span(column)[end]) for column in self.shapes(flat=True)], flat)
 
     def _nested(self, values: list[Any], flat: bool) -> Any:
         return values if flat else self.flattener.unflatten(values)
 
 
 class ListDataset(Dataset):
-    def __init__(self, items: Iterable[Any] | None = None) -> None:
+    def __init__(self, items: Iterable[object] | None = None) -> None:
         self.items = list(items or ())
 
     def __len__(self) -> int:
@@ -98,15 +100,15 @@ class ListDataset(Dataset):
     def __getitem__(self, index: int) -> Any:
         return self.items[index]
 
-    def insert(self, item: Any) -> None:
+    def insert(self, item: object) -> None:
         self.items.append(item)
 
 
 class TensorBatchDataset(Dataset):
     """Holds whole batches, and gives them out one sample at a time."""
 
-    def __init__(self, tensors: Any = None) -> None:
-        self.tensors: list[Any] | None = None
+    def __init__(self, tensors: object = None) -> None:
+        self.tensors: list[Tensor] | None = None
         if tensors is not None:
             self.insert(tensors)
 
@@ -117,7 +119,7 @@ class TensorBatchDataset(Dataset):
         start = range(len(self))[index]
         return self._structure.unflatten([tensor[start : start + 1] for tensor in self.tensors or ()])
 
-    def insert(self, item: Any) -> None:
+    def insert(self, item: object) -> None:
         if self.tensors is None:
             self._structure = Flattener.from_value(item)
             self.tensors = self._structure.flatten(item)
@@ -141,7 +143,7 @@ class FolderDataset(Dataset):
     def __getitem__(self, index: int) -> Any:
         return torch.load(self.file_paths()[index], weights_only=True)
 
-    def insert(self, item: Any) -> None:
+    def insert(self, item: object) -> None:
         for number in count(len(self)):
             with suppress(FileExistsError), open(os.path.join(self.folder, f"input_{number}.pth"), "xb") as file:
                 torch.save(item, file)

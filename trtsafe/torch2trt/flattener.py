@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from functools import reduce
 from itertools import count
-from typing import Any, Callable, Mapping
+from operator import getitem
+from typing import Any, Callable, Mapping, Sequence
 
+from .. import trees
 from ..errors import InputError
 from ..optional import torch
 
 
-def _rebuild(structure: Any, leaf: Callable[[Any], Any], is_leaf: Callable[[Any], bool]) -> Any:
+def _rebuild(structure: object, leaf: Callable[[Any], Any], is_leaf: Callable[[Any], bool]) -> Any:
     if is_leaf(structure):
         return leaf(structure)
     if isinstance(structure, Mapping):
@@ -27,7 +30,7 @@ class Flattener:
         self.schema, self.size = schema, size
 
     @staticmethod
-    def from_value(value: Any, condition: Callable[[Any], bool] = torch.is_tensor) -> Flattener:
+    def from_value(value: object, condition: Callable[[object], bool] = torch.is_tensor) -> Flattener:
         places = count()
         schema = _rebuild(value, lambda _: next(places), condition)
         return Flattener(schema, next(places))
@@ -43,28 +46,26 @@ class Flattener:
         return self.size
 
     def flatten(self, value: Any) -> list[Any]:
+        """Lists what lies at the tensors' places in a value, or raises `InputError` if it is nested otherwise."""
         flat: list[Any] = [None] * self.size
-        pending = [(self.schema, value)]
-        while pending:
-            schema, item = pending.pop()
-            if isinstance(schema, int):
-                flat[schema] = item
-            elif isinstance(schema, Mapping) and isinstance(item, Mapping) and schema.keys() <= item.keys():
-                pending += [(schema[key], item[key]) for key in schema]
-            elif isinstance(schema, (list, tuple)) and _fills(item, schema):
-                pending += zip(schema, item)
-            elif schema is not None:
+        for keys, part in trees.walk(self.schema):
+            item: Any = None if part is None else reduce(getitem, keys, value)
+            if isinstance(part, int):
+                flat[part] = item
+            elif part is not None and not _fits(item, part):
                 got = _rebuild(item, lambda _: "tensor", torch.is_tensor)
-                wanted = _rebuild(schema, lambda _: "tensor", lambda place: isinstance(place, int))
+                wanted = _rebuild(part, lambda _: "tensor", lambda place: isinstance(place, int))
                 raise InputError(f"The inputs are nested as {got}, but the engine was built for {wanted}.")
         return flat
 
-    def unflatten(self, flattened: Any) -> Any:
+    def unflatten(self, flattened: Sequence[object]) -> Any:
         return _rebuild(self.schema, flattened.__getitem__, lambda place: isinstance(place, int))
 
 
-def _fills(item: Any, schema: Any) -> bool:
-    """Arguments at the end that were constants may be left out."""
-    return (
-        isinstance(item, (list, tuple)) and len(item) <= len(schema) and all(it is None for it in schema[len(item) :])
-    )
+def _fits(item: object, container: Any) -> bool:
+    """Whether an item is a container like the schema's. Constants at the end of a list may be left out."""
+    if isinstance(container, Mapping):
+        return isinstance(item, Mapping) and container.keys() <= item.keys()
+    if not isinstance(item, (list, tuple)) or len(item) > len(container):
+        return False
+    return all(left_out is None for left_out in container[len(item) :])

@@ -7,7 +7,8 @@ from typing import Any, Callable, Mapping, Sequence
 
 from .. import trees
 from ..errors import EngineError
-from ..kinds import Module
+from ..foreign import ICudaEngine, IExecutionContext, INetworkDefinition
+from ..kinds import ModuleLike
 from ..optional import torch
 from ..pytorch.compiled.interface import Bound, Interface, bind
 from ..runtime import tensorrt
@@ -53,17 +54,17 @@ class TRTModule(torch.nn.Module):
         super().__init__()
         self.runner: Engine | None = None
         self._call: Bound | None = None
-        self.constants: dict[tuple[Any, ...], str] = {}  # the `repr` of each built-in argument, by its keys
-        self.parse_network: Callable[[], Any] | None = None
-        self._network: Any = None
-        self._context: Any = None
+        self.constants: dict[trees.Keys, str] = {}  # the `repr` of each built-in argument, by its keys
+        self.parse_network: Callable[[], INetworkDefinition] | None = None
+        self._network: INetworkDefinition | None = None
+        self._context: IExecutionContext | None = None
         self._bound_for: object = None
         self.input_names, self.output_names = input_names, output_names
         self.input_flattener, self.output_flattener = input_flattener, output_flattener
         self.engine = engine
 
     @property
-    def engine(self) -> Any:
+    def engine(self) -> ICudaEngine | None:
         """TensorRT's own `ICudaEngine`."""
         return getattr(self.runner.open().loaded, "engine", None) if self.runner else None
 
@@ -79,14 +80,14 @@ class TRTModule(torch.nn.Module):
         self.constants = {}
 
     @property
-    def context(self) -> Any:
+    def context(self) -> IExecutionContext:
         """TensorRT's own `IExecutionContext`. Once it has a profiler, every call runs on it."""
         if self.runner and self._context is None:
             self._context = self.runner.open().sole_context()
         return self._context
 
     @property
-    def network(self) -> Any:
+    def network(self) -> INetworkDefinition:
         """The network of a module that was built with `keep_network`."""
         if self._network is None and self.parse_network:
             self._network = self.parse_network()
@@ -104,7 +105,7 @@ class TRTModule(torch.nn.Module):
         if not self.context.profiler:
             self.context.profiler = tensorrt.bindings().Profiler()
 
-    def forward(self, *inputs: Any) -> Any:
+    def forward(self, *inputs: object) -> Any:
         if self._context is not None and self._context.profiler:
             self.required_runner().open().stop_using_graphs()  # a replay reports no layers
         state = (self.input_names, self.output_names, self.input_flattener, self.output_flattener)
@@ -126,7 +127,8 @@ class TRTModule(torch.nn.Module):
         if sorted(given) != sorted(takes) or not set(returned) <= set(gives):
             raise EngineError(f"The names {given} and {returned} are not the engine's, {takes} and {gives}.")
         schema = self.input_flattener.schema if self.input_flattener else list(range(len(given)))
-        arguments = _tree(schema, [takes.index(name) for name in given], self.constants).items
+        places = [takes.index(name) for name in given]
+        arguments = {key: _tree(part, places, self.constants, (key,)) for key, part in trees.items_of(schema).items()}
         plain = 0 if len(returned) == 1 else tuple(range(len(returned)))
         schema = self.output_flattener.schema if self.output_flattener else plain
         result = _tree(schema, [gives.index(name) for name in returned], None)
@@ -144,7 +146,7 @@ class TRTModule(torch.nn.Module):
             destination[prefix + "input_flattener"]["constants"] = list(self.constants.items())
 
     def _load_from_state_dict(
-        self, state: dict[str, Any], prefix: str, metadata: Any, strict: bool, missing: list[str], *problems: Any
+        self, state: dict[str, Any], prefix: str, metadata: object, strict: bool, missing: list[str], *problems: object
     ) -> None:
         absent = [prefix + key for key in ("engine", "input_names", "output_names") if prefix + key not in state]
         if absent:
@@ -167,7 +169,9 @@ class TRTModule(torch.nn.Module):
         self.constants = dict(((key,), repr(it)) if isinstance(key, int) else (key, it) for key, it in pairs)
 
 
-def _tree(schema: Any, places: Sequence[int], constants: Mapping[Any, str] | None, path: tuple[Any, ...] = ()) -> Any:
+def _tree(
+    schema: Any, places: Sequence[int], constants: Mapping[trees.Keys, str] | None, path: trees.Keys = ()
+) -> trees.Tree:
     """For arguments, with their `constants`; or for results."""
     if constants is not None and (schema is None or path in constants):
         return trees.Constant(_Shown(constants.get(path)))
@@ -180,7 +184,7 @@ def _tree(schema: Any, places: Sequence[int], constants: Mapping[Any, str] | Non
 TRTModule.__module__ = "trtsafe.torch2trt"  # pickles name the public class
 
 
-def wrap(module: Module) -> TRTModule:
+def wrap(module: ModuleLike) -> TRTModule:
     """A `TRTModule` with trtsafe's runner. The original still works.
 
     Args:

@@ -1,1 +1,1 @@
-"""Holds an engine against its source: on which `inputs`, by which `rule`, and the `driver` that does it."""
+"""Holds an engine against its source: on which `inputs`, by which `rule`, and the `comparison` that runs both."""

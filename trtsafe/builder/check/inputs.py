@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from math import prod
-from typing import Any, Iterator, NamedTuple, Sequence
+from typing import Iterator, NamedTuple, Sequence
 
 import numpy as np
 
+from ...foreign import Array, Arrays
 from ...runtime.signature import Profile, Shape, TensorSpec, within
 from ..shapes import resized
 
@@ -16,18 +17,18 @@ _MOST_AXES_APART = 16
 
 class Case(NamedTuple):
     where: str  # completes "the engine is wrong ..."
-    values: Sequence[Any]
+    values: Arrays
     shapes: Sequence[Shape] | None = None  # to crop or repeat the values to
     is_given: bool = False
     is_made_up: bool = False  # its values are ours, so the model may never have been meant for them
     is_promised: bool = False  # the user has named these shapes
 
-    def arrays(self) -> Sequence[Any]:
+    def arrays(self) -> Arrays:
         return list(map(resized, self.values, self.shapes)) if self.shapes else self.values
 
 
 def propose(
-    specs: Sequence[TensorSpec], profiles: Sequence[Profile], batches: Sequence[Any], first: str, sizes: bool = True
+    specs: Sequence[TensorSpec], profiles: Sequence[Profile], batches: Sequence[Arrays], first: str, sizes: bool = True
 ) -> list[Case]:
     """The `batches`, and cases like the first. A shape tensor is `on_host`, and stays."""
     dice = np.random.default_rng(0)
@@ -61,7 +62,7 @@ def is_too_large(case: Case) -> bool:
     return sum(map(prod, case.shapes or ())) > LARGEST
 
 
-def is_within(specs: Sequence[TensorSpec], profiles: Sequence[Profile], arrays: Sequence[Any]) -> bool:
+def is_within(specs: Sequence[TensorSpec], profiles: Sequence[Profile], arrays: Arrays) -> bool:
     given = {spec.name: tuple(array.flat) if spec.on_host else array.shape for spec, array in zip(specs, arrays)}
     return any(all(within(given[name], bounds) for name, bounds in profile.items()) for profile in profiles)
 
@@ -87,7 +88,7 @@ def _sizes(
         yield [tuple(axis[0][2] if moving in axis else odd(*axis[0]) for axis in each) for each in axes], False
 
 
-def _blank(spec: TensorSpec, profile: Profile) -> Any:
+def _blank(spec: TensorSpec, profile: Profile) -> Array:
     usual = profile[spec.name][1] if spec.name in profile else tuple(max(size, 1) for size in spec.shape)
     dtype = "float32" if spec.dtype in ("", "bfloat16") else spec.dtype
     if spec.on_host:
@@ -95,20 +96,20 @@ def _blank(spec: TensorSpec, profile: Profile) -> Any:
     return np.full(usual, "mask" in spec.name.lower() or spec.dtype == "bool", dtype)
 
 
-def _is_mask(spec: TensorSpec, array: Any, input_count: int) -> bool:
+def _is_mask(spec: TensorSpec, array: Array, input_count: int) -> bool:
     could_be = "mask" in spec.name.lower() or (array.dtype.kind != "f" and array.ndim > 1 and input_count > 1)
     return could_be and array.size > 1 and bool(((array == 0) | (array == 1)).all())
 
 
-def _is_dull(array: Any) -> bool:
+def _is_dull(array: Array) -> bool:
     return array.size > 1 and not (np.isfinite(array).any() and np.nanmin(array) < np.nanmax(array))
 
 
-def _padded(mask: Any) -> Any:
+def _padded(mask: Array) -> Array:
     return mask * (np.arange(mask.shape[-1]) < 0.75 * mask.shape[-1]).astype(mask.dtype)
 
 
-def _varied(spec: TensorSpec, array: Any, is_mask: bool, input_count: int, dice: np.random.Generator) -> Any:
+def _varied(spec: TensorSpec, array: Array, is_mask: bool, input_count: int, dice: np.random.Generator) -> Array:
     """Other values of the same kind. Integers are often indices, of which only the given ones, 0 and 1 are safe."""
     is_float = array.dtype.kind not in "biu"
     if spec.on_host or (is_mask and array.any()) or (not is_float and array.ndim < 2 and input_count > 1):

@@ -7,9 +7,11 @@ breaks exact ties another way. It is None where the source cannot tell.
 from __future__ import annotations
 
 from functools import partial
-from typing import Any, Callable, NamedTuple
+from typing import Any, Callable, NamedTuple, Optional, TypeVar
 
 import numpy as np
+
+from ...foreign import Array
 
 TOLERANCES = {"fp32": 5e-3, "fp16": 3e-2, "bf16": 1e-1, "int8": 3e-1}
 BITS = {"fp32": 10, "fp16": 10, "bf16": 7, "int8": 6}  # of the mantissa. fp32's are TF32's, which torch itself uses
@@ -18,7 +20,8 @@ _SLACK = 3  # one slice among thousands strays further than their average
 _JUMP, _MOST_JUMPS = 0.3, 0.1  # a value this far off follows another decision, as may this share of the values
 _LONE = 3  # decisions, which are too few to be counted in two runs
 _CHUNK, _MOST_PAIRS = 1 << 16, 1 << 32
-Disturbed = Callable[[float], Any]
+Disturbed = Callable[[float], Optional[Array]]
+Values = TypeVar("Values", bound=Any)  # an array or a tensor
 
 
 class Finding(NamedTuple):
@@ -35,7 +38,7 @@ class Rule(NamedTuple):
     def tolerance(self) -> float:
         return TOLERANCES[self.precision] if self.own_tolerance is None else self.own_tolerance
 
-    def judge(self, got: Any, exact: Any, disturbed: Disturbed = lambda _: None) -> Finding:
+    def judge(self, got: Array, exact: Array, disturbed: Disturbed = lambda _: None) -> Finding:
         """Asks for no more disturbed runs than it needs, which for a right engine is seldom more than one."""
         got, exact = np.asarray(got), np.asarray(exact)
         finding = self._measure(got, exact, exact) if _is_float(exact) else _count(got, exact, self.own_tolerance or 0)
@@ -58,7 +61,9 @@ class Rule(NamedTuple):
             rest = self._measure(np.where(_has_jumped(got, exact), exact, got), exact, noisy)
             if not rest.fault:
                 return Finding(rest.error if _is_float(exact) else finding.error, None, ties)
-        resizes = any(np.shape(each) not in ((), exact.shape) for each in (got, noisy, disturbed(-GAIN)))
+        resizes = any(
+            getattr(result, "shape", ()) not in ((), exact.shape) for result in (got, noisy, disturbed(-GAIN))
+        )
         reorders = not _is_float(exact) or (exact.ndim > 1 and _jumps(noisy, exact) > share * exact.size / GAIN)
         if not (is_as_often and (resizes or (jumps and reorders))):
             return finding
@@ -68,7 +73,7 @@ class Rule(NamedTuple):
             return finding if rest.fault else rest
         return finding
 
-    def _measure(self, got: Any, exact: Any, noisy: Any) -> Finding:
+    def _measure(self, got: Array, exact: Array, noisy: Array) -> Finding:
         """Compares the norms of the error, the noise and the values: overall, and in each slice along each axis."""
         if got.shape != exact.shape or not exact.size:
             return _count(got, exact, 0)
@@ -97,21 +102,21 @@ class Rule(NamedTuple):
         return Finding(float(error / size))
 
 
-def disturb(values: Any, bits: int, gain: float) -> Any:
+def disturb(values: Values, bits: int, gain: float) -> Values:
     """fp32 values, of NumPy or torch, with `gain` times the error of rounding them. The range stays that of fp32."""
 
-    def rounded(exact: Any) -> Any:
+    def rounded(exact: Values) -> Values:
         spread = exact * (2.0 ** (23 - bits) + 1)
         return spread - (spread - exact)
 
     return rounded(values + gain * (rounded(values) - values))
 
 
-def _is_float(array: Any) -> bool:
+def _is_float(array: Array) -> bool:
     return array.dtype.kind not in "biu"
 
 
-def _count(got: Any, exact: Any, tolerance: float) -> Finding:
+def _count(got: Array, exact: Array, tolerance: float) -> Finding:
     if got.shape != exact.shape:
         return Finding(np.inf, f"has the shape {got.shape}, and the source's has {exact.shape}")
     wrong = _jumps(got, exact)
@@ -119,28 +124,28 @@ def _count(got: Any, exact: Any, tolerance: float) -> Finding:
     return Finding(share, f"differs in {wrong} of {got.size} values" if share > tolerance else None)
 
 
-def _sample(values: Any) -> Any:
+def _sample(values: Array) -> Array:
     return values.flat[:: max(values.size // _CHUNK, 1) | 1]
 
 
-def _telling(exact: Any) -> float:
+def _telling(exact: Array) -> float:
     """How many values are not the commonest one, so that a sparse mask cannot pass by being empty."""
     counts = np.unique(_sample(exact), return_counts=True)[1]
     return max(exact.size * (1 if _is_float(exact) else 1 - counts.max(initial=0) / max(counts.sum(), 1)), 1)
 
 
-def _small_size(exact: Any) -> float:
+def _small_size(exact: Array) -> float:
     """The size that a tenth of the values stay below, zeros aside."""
     sizes = np.abs(_sample(exact).astype(float))
     sizes = np.sort(sizes[np.isfinite(sizes) & (sizes > 0)])
     return float(sizes[len(sizes) // 10]) if len(sizes) else 0.0
 
 
-def _sums_of_squares(got: Any, exact: Any, noisy: Any, small: float) -> list[Any]:
+def _sums_of_squares(got: Array, exact: Array, noisy: Array, small: float) -> list[Array]:
     """For each axis, those of the error, the noise and the values in each slice. Chunks keep the memory small."""
     cut = next((axis for axis, size in enumerate(exact.shape) if size * _CHUNK >= exact.size), np.argmax(exact.shape))
     step = max(_CHUNK * exact.shape[cut] // exact.size, 1)
-    sums: list[list[Any]] = [[] for _ in exact.shape]
+    sums: list[list[Array]] = [[] for _ in exact.shape]
     for start in range(0, exact.shape[cut], step):
         where = (slice(None),) * cut + (slice(start, start + step),)
         squares = _squares(np.array([got[where], noisy[where], exact[where]], float), small)
@@ -154,7 +159,7 @@ def _sums_of_squares(got: Any, exact: Any, noisy: Any, small: float) -> list[Any
 
 
 @np.errstate(all="ignore")
-def _squares(chunk: Any, small: float) -> Any:
+def _squares(chunk: Array, small: float) -> Array:
     """Turns the engine's, the noisy and the exact values into the squares of the error, the noise and the values."""
     huge = max(1e4, 1e3 * small)  # as a mask's -1e9, which would drown all else
     if -huge < chunk.min() and chunk.max() < huge:
@@ -167,21 +172,21 @@ def _squares(chunk: Any, small: float) -> Any:
     return np.square(chunk, out=chunk)
 
 
-def _has_jumped(candidate: Any, exact: Any) -> Any:
+def _has_jumped(candidate: Array, exact: Array) -> Array:
     """Which values follow another decision than the exact ones."""
     if not _is_float(exact):
         return candidate != exact
     return ~np.isclose(candidate, exact, _JUMP, _JUMP * _small_size(exact), equal_nan=True) & np.isfinite(candidate)
 
 
-def _jumps(candidate: Any, exact: Any) -> int:
+def _jumps(candidate: Array | None, exact: Array) -> int:
     if candidate is None or candidate.shape != exact.shape:
         return 0 if candidate is None else exact.size
     chunks = (np.array_split(each.reshape(-1), each.size // _CHUNK + 1) for each in (candidate, exact))
     return sum(int(_has_jumped(*pair).sum()) for pair in zip(*chunks))
 
 
-def _tips_as_often(needed: float, count: Callable[[Any], float], disturbed: Disturbed) -> bool:
+def _tips_as_often(needed: float, count: Callable[[Array], float], disturbed: Disturbed) -> bool:
     """Whether the disturbed runs together reach the engine's count. A lone near tie takes several to find."""
     seen = 0.0
     for gain in (GAIN, -GAIN, 4 * GAIN, -4 * GAIN, 8 * GAIN, -8 * GAIN):
@@ -190,7 +195,7 @@ def _tips_as_often(needed: float, count: Callable[[Any], float], disturbed: Dist
     return seen >= needed
 
 
-def _paired(candidate: Any, exact: Any) -> tuple[Any, int, int]:
+def _paired(candidate: Array, exact: Array) -> tuple[Array, int, int]:
     """For what a selection has picked: the candidate's rows in the places of the nearest exact ones.
 
     Also counts the rows without a partner, and all exact ones. Indices are paired one by one, within their row.
@@ -205,7 +210,7 @@ def _paired(candidate: Any, exact: Any) -> tuple[Any, int, int]:
         return exact, len(ours) + len(theirs), len(theirs)
     scale = np.abs(theirs).mean(0, float) + 1e-30
 
-    def distances(rows: Any, row: Any) -> Any:
+    def distances(rows: Array, row: Array) -> Array:
         return np.abs((rows - row.astype(float)) / scale).mean(-1)
 
     nearest = ours[[distances(ours, row).argmin() for row in theirs]]

@@ -6,20 +6,21 @@ ONNX Runtime alone would compute fp16 in fp32, and hide an overflow. It only sup
 from __future__ import annotations
 
 from contextlib import suppress
-from typing import Any, Callable, Optional, Sequence
+from typing import Any, Callable, Optional
 
 import numpy as np
 
+from ...foreign import Array, Arrays, ModelProto, NodeProto, ValueInfoProto
 from ..check.rule import disturb
 from . import graphs
-from .source import Source, import_onnx
+from .graphs import import_onnx
+from .source import Source
 
-Arrays = Sequence[Any]
-Visit = Callable[[Any, Arrays, Arrays], Optional[Arrays]]  # sees a node with its inputs and outputs; may replace these
+Visit = Callable[[NodeProto, Arrays, Arrays], Optional[Arrays]]  # sees a node, its inputs and outputs; may replace
 _Kernel = Callable[[Arrays], Arrays]
 
 
-def is_narrow(value: Any) -> bool:
+def is_narrow(value: object) -> bool:
     return isinstance(value, np.ndarray) and value.dtype.name in ("float16", "bfloat16")
 
 
@@ -29,7 +30,7 @@ class Evaluator:
         self._weights = {tensor.name: tensor for tensor in source.model.graph.initializer}
         self._kernels: dict[object, _Kernel] = {}
 
-    def __call__(self, arrays: Arrays, visit: Visit | None = None, before: Visit | None = None) -> list[Any]:
+    def __call__(self, arrays: Arrays, visit: Visit | None = None, before: Visit | None = None) -> list[Array]:
         """`before` may replace a node's inputs, for that node alone."""
         graph = self.source.model.graph
         declared = {value.name: value.type.tensor_type.elem_type for value in graph.input}
@@ -51,10 +52,10 @@ class Evaluator:
                         values.pop(name, None)
             return [self._value(name, values) for name in wanted]
 
-    def _value(self, name: str, values: dict[str, Any]) -> Any:
+    def _value(self, name: str, values: dict[str, Array]) -> Any:
         return values[name] if name in values else self.source.array(self._weights[name]) if name else None
 
-    def compute(self, node: Any, inputs: Arrays) -> Arrays:
+    def compute(self, node: NodeProto, inputs: Arrays) -> Arrays:
         """As on a GPU, a node works in fp32 within, and rounds its results."""
         attributes = {attribute.name: attribute for attribute in node.attribute}
         if node.op_type == "Constant" and "value" in attributes:
@@ -71,7 +72,7 @@ class Evaluator:
         outputs: Arrays = [it if isinstance(it, list) else np.asarray(it) for it in self._kernel(node, inputs)(inputs)]
         return [it.astype(narrow) if narrow is not None and graphs.is_fp32(it) else it for it in outputs]
 
-    def _kernel(self, node: Any, inputs: Arrays) -> _Kernel:
+    def _kernel(self, node: NodeProto, inputs: Arrays) -> _Kernel:
         """Like nodes share one."""
         onnx = import_onnx()
         alone, names = onnx.NodeProto(), graphs.reads(node)
@@ -109,13 +110,13 @@ class GraphReference:
         if not noise[1]:
             return self._evaluator(arrays, before=_with_ties_broken)
 
-        def disturb_outputs(node: Any, _: Arrays, outputs: Arrays) -> Arrays:
+        def disturb_outputs(node: NodeProto, _: Arrays, outputs: Arrays) -> Arrays:
             return [_disturbed(each, *noise) for each in outputs] if node.output[0] in self._derived else outputs
 
         return self._evaluator([_disturbed(np.asarray(array), *noise) for array in arrays], disturb_outputs)
 
 
-def _disturbed(value: Any, bits: int, gain: float) -> Any:
+def _disturbed(value: Array, bits: int, gain: float) -> Array:
     if not (graphs.is_fp32(value) or is_narrow(value)):
         return value
     own_bits = {"float16": 10, "bfloat16": 7}.get(value.dtype.name, 24)  # a narrow value has lost its own error
@@ -124,20 +125,22 @@ def _disturbed(value: Any, bits: int, gain: float) -> Any:
     return np.where(np.isfinite(disturbed), disturbed, value)
 
 
-def _with_ties_broken(node: Any, inputs: Arrays, _: Arrays) -> Arrays | None:
+def _with_ties_broken(node: NodeProto, inputs: Arrays, _: Arrays) -> Arrays | None:
     if node.op_type not in ("TopK", "ArgMax", "ArgMin") or not graphs.is_fp32(inputs[0]):
         return None
     jitter = np.random.default_rng(0).random(inputs[0].shape, np.float32)
     return [inputs[0] + np.nan_to_num(jitter * (np.abs(inputs[0]) * 1e-6 + 1e-30), posinf=0), *inputs[1:]]
 
 
-def _declaration(name: str, value: Any) -> Any:
-    helper, is_sequence = import_onnx().helper, isinstance(value, list)
-    kind = helper.np_dtype_to_tensor_dtype((value[0] if value else np.float32(0)).dtype if is_sequence else value.dtype)
-    return (helper.make_tensor_sequence_value_info if is_sequence else helper.make_tensor_value_info)(name, kind, None)
+def _declaration(name: str, value: Array | list[Array]) -> ValueInfoProto:
+    helper = import_onnx().helper
+    if not isinstance(value, list):
+        return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(value.dtype), None)
+    dtype = value[0].dtype if value else np.dtype(np.float32)
+    return helper.make_tensor_sequence_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), None)
 
 
-def _session(model: Any, is_heavy: bool) -> Callable[..., Arrays]:
+def _session(model: ModelProto, is_heavy: bool) -> Callable[..., Arrays]:
     with suppress(Exception):  # it is not installed, or lacks this kernel. onnx's own is slower, and gives the same
         from ...optional import onnxruntime
 
@@ -155,7 +158,7 @@ def _session(model: Any, is_heavy: bool) -> Callable[..., Arrays]:
     return ReferenceEvaluator(model).run
 
 
-def _is_plain_pool(node: Any) -> bool:
+def _is_plain_pool(node: NodeProto) -> bool:
     is_dense = set(graphs.attribute(node, "dilations", [1])) == {1}
     return (
         is_dense
@@ -164,15 +167,12 @@ def _is_plain_pool(node: Any) -> bool:
     )
 
 
-def _max_pool(node: Any, x: Any) -> Any:
+def _max_pool(node: NodeProto, x: Array) -> Array:
     """onnx's own loops over every value in Python, for most of a network's time."""
     window = graphs.attribute(node, "kernel_shape")
-    pads, strides = (
-        graphs.attribute(node, "pads", [0, 0] * len(window)),
-        graphs.attribute(node, "strides", [1] * len(window)),
-    )
+    pads = graphs.attribute(node, "pads", [0, 0] * len(window))
+    strides = graphs.attribute(node, "strides", [1] * len(window))
     padded = np.pad(x, [(0, 0), (0, 0), *zip(pads, pads[len(window) :])], constant_values=x.min(initial=0))
     views: Any = np.lib.stride_tricks.sliding_window_view(padded, window, tuple(range(2, x.ndim)))
-    return views[(..., *(slice(None, None, step) for step in strides), *[slice(None)] * len(window))].max(
-        tuple(range(x.ndim, views.ndim))
-    )
+    strided = views[(..., *(slice(None, None, step) for step in strides), *[slice(None)] * len(window))]
+    return strided.max(tuple(range(x.ndim, views.ndim)))

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from typing import Any
 
 import numpy as np
 
+from ...foreign import Array, NodeProto
 from ...runtime import tensorrt
 from . import graphs
 from .graphs import Editor, attribute
-from .source import ONNX_TYPES, Source
+from .source import FLOATS, Source
 
-_FLOATS = {ONNX_TYPES[name] for name in ("float32", "float16", "bfloat16")}
 _LAYERS = ("MatMul", "Gemm", "Conv")
 
 
@@ -35,7 +34,7 @@ class _Flow:
         self.readers = Counter(name for node in self.graph.node for name in graphs.reads(node))
         self.readers.update(value.name for value in self.graph.output)
 
-    def sole(self, name: str, *operators: str) -> Any:
+    def sole(self, name: str, *operators: str) -> NodeProto | None:
         """The node that makes a value, if it is one of the operators and the value has just one reader."""
         node = self.makers.get(name)
         return node if node is not None and node.op_type in operators and self.readers[name] == 1 else None
@@ -43,11 +42,11 @@ class _Flow:
     def before_casts(self, name: str, only_sole: bool = True) -> str:
         """The value from which this one is cast to a float."""
         node = self.sole(name, "Cast") if only_sole else self.makers.get(name)
-        if node is None or node.op_type != "Cast" or attribute(node, "to") not in _FLOATS:
+        if node is None or node.op_type != "Cast" or attribute(node, "to") not in FLOATS:
             return name
         return self.before_casts(node.input[0], only_sole)
 
-    def bypass(self, node: Any) -> str:
+    def bypass(self, node: NodeProto) -> str:
         """Lets the maker of a node's first input, which nothing else reads, make its output. Returns its name."""
         maker = self.makers[node.output[0]] = self.makers[node.input[0]]
         maker.output[0] = node.output[0]
@@ -67,9 +66,8 @@ def _merge_adapters(source: Source, folder: str) -> None:
         return
     for cast in (node for node in flow.graph.node if node.op_type == "Cast"):  # PEFT ends each of its layers in one
         layer = flow.sole(cast.input[0], "Add", *_LAYERS)
-        if layer and {flow.known[name].data_type for name in layer.input if name in flow.known} == {
-            attribute(cast, "to")
-        }:
+        weight_types = {flow.known[name].data_type for name in layer.input if name in flow.known} if layer else set()
+        if weight_types == {attribute(cast, "to")}:
             dropped.append(flow.bypass(cast))
     editor = Editor(flow.graph)
     for node in (node for node in flow.graph.node if node.name not in dropped):
@@ -98,8 +96,8 @@ def _merge(flow: _Flow, base: str, addition: str, folder: str) -> bool:
     return True
 
 
-def _are_a_layer_and_its_adapter(flow: _Flow, layer: Any, down: Any, up: Any) -> bool:
-    def settings(node: Any) -> dict[str, Any]:
+def _are_a_layer_and_its_adapter(flow: _Flow, layer: NodeProto, down: NodeProto, up: NodeProto) -> bool:
+    def settings(node: NodeProto) -> dict[str, list[float]]:
         """Those that are not the defaults. A transposed weight is allowed for."""
         defaults = {"group": [1], "alpha": [1], "beta": [1], "transA": [0], "transB": [0, 1], "pads": [0]}
         values = {item.name: np.ravel(attribute(node, item.name)).tolist() for item in node.attribute}
@@ -113,7 +111,7 @@ def _are_a_layer_and_its_adapter(flow: _Flow, layer: Any, down: Any, up: Any) ->
         flow.before_casts(layer.input[0], only_sole=False) == flow.before_casts(down.input[0], only_sole=False)
         and flow.readers[weight] == 1
         and flow.known[weight].name == weight
-        and flow.known[weight].data_type in _FLOATS
+        and flow.known[weight].data_type in FLOATS
         and len(down.input) == len(up.input) == 2
         and len({(node.op_type == "Conv", len(flow.known[node.input[1]].dims)) for node in nodes}) == 1
         and (layer.op_type == "Conv" or len(flow.known[weight].dims) == 2)
@@ -125,17 +123,17 @@ def _are_a_layer_and_its_adapter(flow: _Flow, layer: Any, down: Any, up: Any) ->
     )
 
 
-def _has_outputs_first(layer: Any) -> bool:
+def _has_outputs_first(layer: NodeProto) -> bool:
     return layer.op_type == "Conv" or bool(attribute(layer, "transB"))
 
 
-def _as_matrix_shape(flow: _Flow, layer: Any) -> tuple[int, int]:
+def _as_matrix_shape(flow: _Flow, layer: NodeProto) -> tuple[int, int]:
     """The counts of a layer's inputs and outputs."""
     first, *rest = flow.known[layer.input[1]].dims
     return (int(np.prod(rest)), first) if _has_outputs_first(layer) else (first, int(np.prod(rest)))
 
 
-def _as_matrix(flow: _Flow, layer: Any) -> Any:
+def _as_matrix(flow: _Flow, layer: NodeProto) -> Array:
     weight = flow.source.array(flow.known[layer.input[1]]).astype(np.float32)
     return weight.reshape(len(weight), -1).T if _has_outputs_first(layer) else weight
 

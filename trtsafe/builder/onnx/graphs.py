@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+from types import ModuleType
 from typing import Any, Iterable, Iterator, Sequence
 
 import numpy as np
 
 from ...errors import BuildError
+from ...foreign import GraphProto, ModelProto, NodeProto, TensorProto, TensorType
 from ...runtime import dtypes
 
 PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum")
 _SMALL = 1024
 
 
-def import_onnx() -> Any:
+def import_onnx() -> ModuleType:
     try:
         import onnx
     except ModuleNotFoundError as error:
@@ -21,7 +23,7 @@ def import_onnx() -> Any:
     return onnx
 
 
-def numpy_type(kind: int) -> Any:
+def numpy_type(kind: int) -> np.dtype[Any]:
     """Before 1.19, onnx has no real type for bf16."""
     onnx = import_onnx()
     return (
@@ -31,31 +33,31 @@ def numpy_type(kind: int) -> Any:
     )
 
 
-def is_fp32(value: Any) -> bool:
+def is_fp32(value: object) -> bool:
     return isinstance(value, np.ndarray) and value.dtype == np.float32
 
 
-def attribute(node: Any, name: str, default: Any = None) -> Any:
+def attribute(node: NodeProto, name: str, default: object = None) -> Any:
     return next((import_onnx().helper.get_attribute_value(it) for it in node.attribute if it.name == name), default)
 
 
-def subgraphs(node: Any) -> list[Any]:
+def subgraphs(node: NodeProto) -> list[GraphProto]:
     return [item.g for item in node.attribute if item.HasField("g")]
 
 
-def scopes(graph: Any) -> list[Any]:
+def scopes(graph: GraphProto) -> list[GraphProto]:
     """The graph, and those of its loops and branches at any depth."""
     return [graph, *(scope for node in graph.node for inner in subgraphs(node) for scope in scopes(inner))]
 
 
-def tensors(graph: Any) -> Iterator[Any]:
+def tensors(graph: GraphProto) -> Iterator[TensorProto]:
     """All that it holds, as initializers or as its nodes' attributes."""
     for scope in scopes(graph):
         yield from scope.initializer
         yield from (item.t for node in scope.node for item in node.attribute if item.HasField("t"))
 
 
-def reads(node: Any) -> list[str]:
+def reads(node: NodeProto) -> list[str]:
     """Its inputs, and then what its loops and branches take from outside."""
     captured = []
     for graph in subgraphs(node):
@@ -66,7 +68,7 @@ def reads(node: Any) -> list[str]:
     return [*node.input, *dict.fromkeys(captured)]
 
 
-def in_order(nodes: Sequence[Any]) -> list[Any]:
+def in_order(nodes: Sequence[NodeProto]) -> list[NodeProto]:
     """Each node after those that it reads. Some converters leave them otherwise."""
     pending, ordered = list(nodes), []
     unmade = {name for node in nodes for name in node.output if name}
@@ -84,7 +86,7 @@ def in_order(nodes: Sequence[Any]) -> list[Any]:
     return ordered
 
 
-def derived(graph: Any, inputs: Iterable[str]) -> set[str]:
+def derived(graph: GraphProto, inputs: Iterable[str]) -> set[str]:
     """The values that depend on those of the inputs, not just on their shapes."""
     names = set(inputs)
     for node in graph.node:
@@ -93,7 +95,7 @@ def derived(graph: Any, inputs: Iterable[str]) -> set[str]:
     return names
 
 
-def constants(graph: Any) -> dict[str, Any]:
+def constants(graph: GraphProto) -> dict[str, TensorProto]:
     found = {tensor.name: tensor for tensor in graph.initializer}
     for node in graph.node:
         if node.op_type == "Constant" and node.attribute[0].name == "value":
@@ -103,7 +105,7 @@ def constants(graph: Any) -> dict[str, Any]:
     return found
 
 
-def inferred(model: Any) -> dict[str, Any]:
+def inferred(model: ModelProto) -> dict[str, TensorType]:
     """Each value's type and shape, as far as ONNX can tell. The weights are left out of the copy that this takes."""
     onnx, graph = import_onnx(), model.graph
     small = [it for it in graph.initializer if np.prod(it.dims) <= _SMALL and not it.data_location]
@@ -123,27 +125,26 @@ def inferred(model: Any) -> dict[str, Any]:
     }
 
 
-def types(model: Any) -> dict[str, int]:
+def types(model: ModelProto) -> dict[str, int]:
     found = {name: kind.elem_type for name, kind in inferred(model).items()}
     return {**found, **{tensor.name: tensor.data_type for scope in scopes(model.graph) for tensor in scope.initializer}}
 
 
-def ranks(model: Any) -> dict[str, int]:
+def ranks(model: ModelProto) -> dict[str, int]:
     """The number of axes of each value for which ONNX can tell it."""
     found = {name: len(kind.shape.dim) for name, kind in inferred(model).items() if kind.HasField("shape")}
     return {**found, **{tensor.name: len(tensor.dims) for tensor in model.graph.initializer}}
 
 
-def fixed_shapes(model: Any) -> dict[str, tuple[int, ...]]:
+def fixed_shapes(model: ModelProto) -> dict[str, tuple[int, ...]]:
     """The shape of each value for which ONNX can tell all sizes."""
     shapes = {name: tuple(axis.dim_value for axis in kind.shape.dim) for name, kind in inferred(model).items()}
     return {name: shape for name, shape in shapes.items() if all(shape)}
 
 
-def drop_unused_weights(graph: Any) -> None:
-    used = {name for node in graph.node for name in reads(node)} | {
-        value.name for value in (*graph.input, *graph.output)
-    }
+def drop_unused_weights(graph: GraphProto) -> None:
+    used = {name for node in graph.node for name in reads(node)}
+    used.update(value.name for value in (*graph.input, *graph.output))
     for place in reversed([place for place, tensor in enumerate(graph.initializer) if tensor.name not in used]):
         del graph.initializer[place]
 
@@ -151,13 +152,13 @@ def drop_unused_weights(graph: Any) -> None:
 class Editor:
     """Collects a graph's new list of nodes. Those that it adds are named after the node at hand."""
 
-    def __init__(self, graph: Any) -> None:
+    def __init__(self, graph: GraphProto) -> None:
         self.graph = graph
-        self.nodes: list[Any] = []
+        self.nodes: list[NodeProto] = []
         self.beside = ""
         self._taken = {name for node in graph.node for name in (node.name, *node.output)}
 
-    def keep(self, node: Any) -> Any:
+    def keep(self, node: NodeProto) -> NodeProto:
         self.nodes.append(type(node)())
         self.nodes[-1].CopyFrom(node)
         return self.nodes[-1]
@@ -174,10 +175,10 @@ class Editor:
         self.nodes.append(import_onnx().helper.make_node(operator, inputs, [output or name], name, **attributes))
         return output or name
 
-    def constant(self, value: Any, dtype: Any = np.int64) -> str:
+    def constant(self, value: object, dtype: type | np.dtype[Any] = np.int64) -> str:
         return self.add("Constant", value=import_onnx().numpy_helper.from_array(np.asarray(value, dtype)))
 
-    def finish(self, graph: Any = None) -> None:
+    def finish(self, graph: GraphProto | None = None) -> None:
         """Into `graph`, or the one that was read, without the nodes that nothing needs."""
         graph = self.graph if graph is None else graph
         needed, kept = {value.name for value in graph.output}, []

@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 from math import prod
-from typing import Any
 
 import numpy as np
 
 from ...errors import BuildError
+from ...foreign import NodeProto
 from ...runtime import tensorrt
 from . import graphs
 from .graphs import Editor, attribute
-from .source import ONNX_TYPES, Source
+from .source import FLOATS, ONNX_TYPES, Source
 
 _LARGEST_INPUT = 1 << 18  # what an integer input is taken to reach, as the largest vocabularies do
 _CARRIERS = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose")
 _INT64 = ONNX_TYPES["int64"]
 _INTEGERS = {ONNX_TYPES["int32"], _INT64}
-_FLOATS = {ONNX_TYPES[name] for name in ("float32", "float16", "bfloat16")}
 
 
 def _magnitudes(source: Source, types: dict[str, int]) -> dict[str, float]:
@@ -28,11 +27,9 @@ def _magnitudes(source: Source, types: dict[str, int]) -> dict[str, float]:
     found = {name: 1.0 if "mask" in name.lower() else float(_LARGEST_INPUT) for name in inputs}
 
     def magnitude(name: str) -> float:
-        return (
-            float(np.abs(source.array(known[name]).astype(float)).max(initial=0))
-            if name in known
-            else found.get(name, 1)
-        )
+        if name in known:
+            return float(np.abs(source.array(known[name]).astype(float)).max(initial=0))
+        return found.get(name, 1)
 
     for node in source.model.graph.node:
         operands = node.input[1:] if node.op_type == "Where" else node.input[:2]
@@ -47,9 +44,8 @@ def _magnitudes(source: Source, types: dict[str, int]) -> dict[str, float]:
             size = size**2
         elif node.op_type == "Gather":
             size = magnitude(operands[0])
-        quotients.update(
-            node.output if node.op_type == "Div" or (node.op_type == "Cast" and operands[0] in quotients) else ()
-        )
+        if node.op_type == "Div" or (node.op_type == "Cast" and operands[0] in quotients):
+            quotients.update(node.output)
         found[node.output[0]] = min(size, 2.0**64)
     return found
 
@@ -77,10 +73,10 @@ def guard_lookups(source: Source) -> None:
     graph, types = source.model.graph, graphs.types(source.model)
     from_inputs = _magnitudes(source, types)
 
-    def is_lookup(node: Any) -> bool:
+    def is_lookup(node: NodeProto) -> bool:
         return node.op_type in ("Gather", "GatherElements") and node.input[1] in from_inputs
 
-    lookups = {node.name for node in graph.node if is_lookup(node) and types.get(node.input[0]) in _FLOATS}
+    lookups = {node.name for node in graph.node if is_lookup(node) and types.get(node.input[0]) in FLOATS}
     if not lookups:
         return
     source.table_rows = _table_rows(source, lookups)
@@ -111,7 +107,7 @@ def _table_rows(source: Source, lookups: set[str]) -> dict[str, int]:
     return rows
 
 
-def _guard(editor: Editor, node: Any, rank: int, types: dict[str, int]) -> None:
+def _guard(editor: Editor, node: NodeProto, rank: int, types: dict[str, int]) -> None:
     add, (table, index), axis = editor.add, node.input, attribute(node, "axis", 0) % rank
     zero = editor.constant(0, graphs.numpy_type(types[index]))
     size = add("Cast", add("Gather", add("Shape", table), editor.constant(axis)), to=types[index])

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any, Collection, Iterable, Sequence
+from math import prod
+from typing import Collection, Iterable
 
 import numpy as np
 
+from ...foreign import Array, Arrays, NodeProto, TensorProto
 from ..check.rule import Rule
 from . import graphs
-from .evaluate import Arrays, Evaluator
+from .evaluate import Evaluator
+from .half import LARGEST_HALF, is_beyond_fp16
 from .source import Source
-from .typed import LARGEST_HALF, is_beyond_fp16
 
+_SMALLEST_HALF = 2.0**-14  # below it, a GPU's kernel may take a value for zero, and its inverse overflows
+_CARRY_ON = ("Sqrt", "Reciprocal", "Pow", "Expand", "Reshape", "Unsqueeze", "Squeeze", "Transpose", "Identity", "Cast")
 _MASKED = -1e4  # a value this low only has to stay low
 # For each attempt: the error that one node may add, and how near to overflow a cheap node and a product may come.
 _ATTEMPTS = ((1e-2, 0.25, 1.0), (2e-3, 0.05, 0.25))
@@ -28,23 +32,13 @@ def attempts(source: Source, batches: Iterable[Arrays]) -> list[set[str]]:
     found: list[set[str]] = [set() for _ in _ATTEMPTS]
     makers = {name: node for node in graph.node for name in node.output}
 
-    def try_in_fp16(node: Any, inputs: Arrays, outputs: Arrays) -> None:
+    def try_in_fp16(node: NodeProto, inputs: Arrays, outputs: Arrays) -> None:
         if derived.isdisjoint(node.input) or graphs.subgraphs(node) or not any(map(graphs.is_fp32, inputs)):
             return
-        floats = [it for it in (*inputs, *outputs) if graphs.is_fp32(it) and it.size]
-        if node.op_type in ("Shape", "Size") or not all(map(graphs.is_fp32, outputs[:1])):
-            # A decision may tip at any precision, so only what does not fit at all counts.
-            error = (
-                np.inf
-                if node.op_type != "Shape" and any(map(is_beyond_fp16, floats)) and _peak(floats) > LARGEST_HALF
-                else 0.0
-            )
-        else:
-            keeps = [node.op_type == "Resize" and place > 0 for place in range(len(inputs))]
-            halves = [_half(it) if graphs.is_fp32(it) and not keep else it for it, keep in zip(inputs, keeps)]
-            error = _local_error(evaluator.compute(node, halves)[0], outputs[0])
+        floats = [value for value in (*inputs, *outputs) if graphs.is_fp32(value) and value.size]
+        error, peak = _error_in_fp16(evaluator, node, inputs, outputs, floats), _peak(floats)
         for nodes, (allowed, cheap, costly) in zip(found, _ATTEMPTS):
-            if error > allowed or _peak(floats) > LARGEST_HALF * (costly if node.op_type in graphs.PRODUCTS else cheap):
+            if error > allowed or peak > LARGEST_HALF * (costly if node.op_type in graphs.PRODUCTS else cheap):
                 nodes.add(node.name)
             if error > allowed and np.isfinite(error):  # digits were lost before it, when its inputs were rounded
                 lost = (makers[name] for name in node.input if name in makers and name in derived)
@@ -56,6 +50,44 @@ def attempts(source: Source, batches: Iterable[Arrays]) -> list[set[str]]:
     return [nodes for index, nodes in enumerate(widened) if nodes and nodes not in widened[:index]]
 
 
+def _error_in_fp16(evaluator: Evaluator, node: NodeProto, inputs: Arrays, outputs: Arrays, floats: Arrays) -> float:
+    """Measures the relative error that fp16 adds at one node. `floats` are its fp32 inputs and outputs."""
+    if node.op_type in ("Shape", "Size") or not all(map(graphs.is_fp32, outputs[:1])):
+        # A decision may tip at any precision, so only what does not fit at all counts.
+        overflows = node.op_type != "Shape" and any(map(is_beyond_fp16, floats)) and _peak(floats) > LARGEST_HALF
+        return np.inf if overflows else 0.0
+    narrow_count = 1 if node.op_type == "Resize" else len(inputs)  # its scales stay in fp32
+    halves = [_half(value) if graphs.is_fp32(value) else value for value in inputs[:narrow_count]]
+    return _local_error(evaluator.compute(node, [*halves, *inputs[narrow_count:]])[0], outputs[0])
+
+
+def guarded_by_epsilon(source: Source) -> set[str]:
+    """The nodes from an epsilon that fp16 cannot hold up to what it guards, as in `x / (total + 1e-6)`.
+
+    No check can be relied on to find them: they fail only on a zero, such as padding gives.
+    """
+    if source.float_types() - {"float32"}:
+        return set()
+    known, found = graphs.constants(source.model.graph), set()
+    extreme: set[str] = set()  # values that may be as small as an epsilon, or as large as its inverse
+    for node in source.model.graph.node:
+        follows = not extreme.isdisjoint(node.input)
+        inverts = node.op_type == "Div" and node.input[0] in known
+        if _applies_an_epsilon(node, source, known) or (follows and (inverts or node.op_type in _CARRY_ON)):
+            extreme.update(node.output)
+            found.add(node.name)
+        elif follows and node.op_type in ("Div", "Mul", "Log"):
+            found.add(node.name)
+    return found
+
+
+def _applies_an_epsilon(node: NodeProto, source: Source, known: dict[str, TensorProto]) -> bool:
+    if node.op_type not in ("Add", "Max", "Clip"):
+        return False
+    scalars = [source.array(known[name]).item() for name in node.input if name in known and prod(known[name].dims) == 1]
+    return any(0 < value < _SMALLEST_HALF for value in (*scalars, graphs.attribute(node, "min", 0)))
+
+
 def all_but_products(source: Source) -> set[str]:
     """All but the products with weights. For an error of TensorRT's own, as in its fused attention."""
     graph = source.model.graph
@@ -65,19 +97,19 @@ def all_but_products(source: Source) -> set[str]:
     }
 
 
-def _half(values: Any) -> Any:
-    return np.where(np.isinf(values), values, np.maximum(values, -LARGEST_HALF) if values.size == 1 else values).astype(
-        np.float16
-    )
+def _half(values: Array) -> Array:
+    """Rounds to fp16. A finite scalar is kept from minus infinity, as a mask's is in the converted graph."""
+    clamped = np.maximum(values, -LARGEST_HALF) if values.size == 1 else values
+    return np.where(np.isinf(values), values, clamped).astype(np.float16)
 
 
-def _peak(arrays: Sequence[Any]) -> float:
+def _peak(arrays: Arrays) -> float:
     """The largest size, but for a mask's."""
     peaks = (np.abs(it[np.isfinite(it) & (it > -1e8) & (it != _MASKED)]).max(initial=0) for it in arrays)
     return float(max(peaks, default=0))
 
 
-def _local_error(half: Any, exact: Any) -> float:
+def _local_error(half: Array, exact: Array) -> float:
     half = np.where((exact <= -1e8) & (half <= _MASKED), exact, half.astype(np.float32))
     finite = np.isfinite(exact) & (exact > -1e8)
     if (~np.isfinite(half) & np.isfinite(exact)).any():
@@ -88,7 +120,7 @@ def _local_error(half: Any, exact: Any) -> float:
 
 def _with_their_kind(source: Source, names: set[str]) -> set[str]:
     """Other data may trouble the rest of a small layer, and others of its class, so those join: they cost little."""
-    members: dict[str, list[Any]] = {}
+    members: dict[str, list[NodeProto]] = {}
     for node in source.model.graph.node:
         members.setdefault(source.owner(node), []).append(node)
     parents = {path.rpartition(".")[0] for path in source.classes}
@@ -113,11 +145,11 @@ def in_users_words(source: Source, names: Collection[str]) -> tuple[str, ...]:
     )
 
 
-def first_wrong_node(source: Source, arrays: Arrays, seen: dict[str, Any], tolerance: float) -> Any:
+def first_wrong_node(source: Source, arrays: Arrays, seen: dict[str, Array], tolerance: float) -> NodeProto | None:
     """`seen` holds the engine's values by name."""
-    wrong: list[Any] = []
+    wrong: list[NodeProto] = []
 
-    def compare(node: Any, _: Arrays, outputs: Arrays) -> None:
+    def compare(node: NodeProto, _: Arrays, outputs: Arrays) -> None:
         for name, exact in zip(node.output, outputs):
             if not wrong and name in seen and graphs.is_fp32(exact):
                 got = np.asarray(seen[name])

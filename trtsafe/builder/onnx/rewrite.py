@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable
+from typing import Callable
 
 import numpy as np
 
 from ...errors import BuildError
+from ...foreign import GraphProto, NodeProto
 from ...runtime import tensorrt
 from . import graphs, integers
 from .graphs import Editor, attribute
@@ -61,7 +62,7 @@ def for_old_parser(source: Source) -> bytes:
             node.attribute.pop()
 
 
-def _refuse_what_is_ignored(node: Any, source: Source) -> None:
+def _refuse_what_is_ignored(node: NodeProto, source: Source) -> None:
     if node.op_type in ("RNN", "GRU", "LSTM") and attribute(node, "layout"):
         fault, fix = "layout=1", "Put the sequence first, and transpose around the layer."
     elif node.op_type in _scatters_without_reduction() and attribute(node, "reduction", b"none") != b"none":
@@ -92,34 +93,38 @@ def _carry_bytes_as_int32(source: Source) -> None:
             if name in known and known[name].data_type == _UINT8 and name not in carried:
                 carried[name] = editor.constant(source.array(known[name]), np.int32)
         node = editor.keep(original)
-        if node.output[0] in known or (
-            node.op_type == "Cast"
-            and attribute(node, "to") == _FLOAT
-            and node.input[0] in (spec.name for spec in source.inputs)
-        ):
+        makes_a_float = node.op_type == "Cast" and attribute(node, "to") == _FLOAT
+        if node.output[0] in known or (makes_a_float and node.input[0] in (spec.name for spec in source.inputs)):
             continue
         node.input[:] = [carried.get(name, name) for name in node.input]
         for index, name in enumerate(original.output):
-            if types.get(name) != _UINT8:
-                continue
-            value = node.output[index] = editor.new_name("int32")
-            for item in node.attribute:
-                if item.name == "to":
-                    item.i = _INT32
-                elif item.name == "value" and item.t.data_type == _UINT8:
-                    item.t.CopyFrom(graphs.import_onnx().numpy_helper.from_array(source.array(item.t).astype(np.int32)))
-            if node.op_type in ("Cast", "Add", "Sub", "Mul") and types.get(original.input[0]) != _BOOL:  # they wrap
-                base = editor.constant(256, np.int32)
-                rest = editor.add("Sub", value, editor.add("Mul", editor.add("Div", value, base), base))
-                negative = editor.add("Less", rest, editor.constant(0, np.int32))
-                value = editor.add("Where", negative, editor.add("Add", rest, base), rest)
-            carried[name] = value
-            editor.add("Cast", editor.add("Cast", value, to=_FLOAT), to=_UINT8, output=name)  # dropped if unused
+            if types.get(name) == _UINT8:
+                value = node.output[index] = editor.new_name("int32")
+                _widen_attributes(node, source)
+                wraps = node.op_type in ("Cast", "Add", "Sub", "Mul") and types.get(original.input[0]) != _BOOL
+                carried[name] = _modulo_256(editor, value) if wraps else value
+                editor.add("Cast", editor.add("Cast", carried[name], to=_FLOAT), to=_UINT8, output=name)
     editor.finish()
     del graph.value_info[:]
 
 
-def _part_of_a_shape(editor: Editor, node: Any, source: Source) -> bool:
+def _widen_attributes(node: NodeProto, source: Source) -> None:
+    """Has a cast or a constant make int32 in place of uint8."""
+    for item in node.attribute:
+        if item.name == "to":
+            item.i = _INT32
+        elif item.name == "value" and item.t.data_type == _UINT8:
+            item.t.CopyFrom(graphs.import_onnx().numpy_helper.from_array(source.array(item.t).astype(np.int32)))
+
+
+def _modulo_256(editor: Editor, value: str) -> str:
+    base = editor.constant(256, np.int32)
+    rest = editor.add("Sub", value, editor.add("Mul", editor.add("Div", value, base), base))
+    is_negative = editor.add("Less", rest, editor.constant(0, np.int32))
+    return editor.add("Where", is_negative, editor.add("Add", rest, base), rest)
+
+
+def _part_of_a_shape(editor: Editor, node: NodeProto, source: Source) -> bool:
     """TensorRT 8 ignores `start` and `end`."""
     start, end = attribute(node, "start", 0), attribute(node, "end", 99)
     if (start, end) == (0, 99):
@@ -129,7 +134,7 @@ def _part_of_a_shape(editor: Editor, node: Any, source: Source) -> bool:
     return True
 
 
-def _best_few(editor: Editor, node: Any, source: Source) -> bool:
+def _best_few(editor: Editor, node: NodeProto, source: Source) -> bool:
     """A sort of which only the first few are used becomes a TopK of just those."""
     graph, axis = editor.graph, attribute(node, "axis", -1)
     known, ends = graphs.constants(graph), []
@@ -160,14 +165,14 @@ def _best_few(editor: Editor, node: Any, source: Source) -> bool:
     return True
 
 
-def _is_length_of(graph: Any, count: str, value: str) -> bool:
+def _is_length_of(graph: GraphProto, count: str, value: str) -> bool:
     """Whether `count` is picked from the shape of `value`, as the exporter spells a sort."""
     makers = {node.output[0]: node for node in graph.node}
     shape = makers.get(makers[count].input[0]) if count in makers and makers[count].op_type == "Gather" else None
     return shape is not None and (shape.op_type, shape.input[0]) == ("Shape", value)
 
 
-def _spell_out_instance_norm(editor: Editor, node: Any, source: Source) -> bool:
+def _spell_out_instance_norm(editor: Editor, node: NodeProto, source: Source) -> bool:
     """It is also torch's GroupNorm. Before 8.6.1, TensorRT has it only as a plugin that needs cuDNN."""
     if (
         tensorrt.native_instance_norm() is not None
@@ -193,7 +198,7 @@ def _spell_out_instance_norm(editor: Editor, node: Any, source: Source) -> bool:
     return True
 
 
-_RULES: dict[str, Callable[[Editor, Any, Source], bool]] = {
+_RULES: dict[str, Callable[[Editor, NodeProto, Source], bool]] = {
     "Shape": _part_of_a_shape,
     "TopK": _best_few,
     "InstanceNormalization": _spell_out_instance_norm,

@@ -2,19 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
-
+from ...foreign import TensorProto
 from . import graphs
-from .source import ONNX_TYPES, Source
-
-_FLOATS = {ONNX_TYPES[name] for name in ("float32", "float16", "bfloat16")}
+from .source import FLOATS, Source
 
 
-def weights(source: Source) -> dict[str, Any]:
+def weights(source: Source) -> dict[str, TensorProto]:
     """The float constants by name. Graphs with the same skeleton have them in the same order."""
-    return {
-        name: tensor for name, tensor in graphs.constants(source.model.graph).items() if tensor.data_type in _FLOATS
-    }
+    return {name: tensor for name, tensor in graphs.constants(source.model.graph).items() if tensor.data_type in FLOATS}
 
 
 def skeleton(source: Source) -> bytes:
@@ -28,7 +23,7 @@ def skeleton(source: Source) -> bytes:
 
     lines: list[object] = [part.SerializeToString() for part in (*model.opset_import, *model.functions, *ends)]
     for name, tensor in known.items():
-        values = None if tensor.data_type in _FLOATS else source.digest(tensor)
+        values = None if tensor.data_type in FLOATS else source.digest(tensor)
         lines.append((number(name), tensor.data_type, list(tensor.dims), values))
     for node in model.graph.node:
         attributes = [] if node.output[0] in known else [item.SerializeToString() for item in node.attribute]

@@ -8,11 +8,12 @@ import re
 import sys
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
-from typing import Any, Collection, Iterator, Sequence
+from typing import Collection, Iterator, Sequence
 
 import numpy as np
 
 from ...errors import BuildError
+from ...foreign import Array, ModelProto, NodeProto, TensorProto, ValueInfoProto
 from ...runtime import plans
 from ...runtime.signature import TensorSpec
 from . import graphs
@@ -21,11 +22,11 @@ from .graphs import import_onnx
 LARGEST_FILE = (1 << 31) - 1  # protobuf's limit
 WRAPPED = "trtsafe_model"  # the exporter's attribute for the user's module, which shows in node names
 _DTYPES = {1: "float32", 2: "uint8", 3: "int8", 6: "int32", 7: "int64", 9: "bool", 10: "float16", 11: "float64"}
-_STRING = 8
 _DTYPES[16] = "bfloat16"
+_STRING = 8
 ONNX_TYPES = {name: number for number, name in _DTYPES.items()}
 
-__all__ = ["ONNX_TYPES", "WRAPPED", "Source", "import_onnx", "is_module"]
+FLOATS = {ONNX_TYPES[name] for name in ("float32", "float16", "bfloat16")}
 
 
 class UnknownLayer(BuildError):
@@ -46,7 +47,7 @@ def names_a_node(pattern: str) -> bool:
 class Source:
     """`model` has no external data loaded; that lies beside `path`. Its nodes are in order, each with its own name."""
 
-    def __init__(self, data: Any, label: str, path: str | None = None) -> None:
+    def __init__(self, data: bytes | ModelProto, label: str, path: str | None = None) -> None:
         """`data` is a serialized model, or one that is ours to keep."""
         self.label, self.path = label, path
         self.classes: dict[str, str] = {}  # a module's submodules
@@ -69,7 +70,7 @@ class Source:
                 )
         self.external_files = self._find_external_files()
 
-    def with_model(self, model: Any, path: str | None) -> Source:
+    def with_model(self, model: ModelProto, path: str | None) -> Source:
         other = Source(model, self.label, path)
         other.classes, other.needs_fp32 = self.classes, self.needs_fp32
         other.has_optional_layers, other.table_rows = self.has_optional_layers, self.table_rows
@@ -89,7 +90,7 @@ class Source:
     def outputs(self) -> list[TensorSpec]:
         return [_spec(value) for value in self.model.graph.output]
 
-    def array(self, tensor: Any) -> Any:
+    def array(self, tensor: TensorProto) -> Array:
         """A constant's values."""
         if tensor.data_location:
             tensor = type(tensor)(data_type=tensor.data_type, dims=tensor.dims, raw_data=self.external_bytes(tensor))
@@ -98,17 +99,17 @@ class Source:
             return bits.view(graphs.numpy_type(tensor.data_type)).reshape(tuple(tensor.dims))
         return import_onnx().numpy_helper.to_array(tensor)
 
-    def digest(self, tensor: Any) -> str:
+    def digest(self, tensor: TensorProto) -> str:
         return hashlib.sha256(self.array(tensor).tobytes()).hexdigest()
 
-    def external_bytes(self, tensor: Any) -> bytes:
+    def external_bytes(self, tensor: TensorProto) -> bytes:
         """Reads a tensor's external data. onnx's own reader refuses links, which Hugging Face's cache is made of."""
         path, offset, length = self._place_of(tensor)
         with open(path, "rb") as file:
             file.seek(offset)
             return file.read(length or -1)
 
-    def overwrite(self, tensor: Any, values: Any) -> None:
+    def overwrite(self, tensor: TensorProto, values: Array) -> None:
         """Gives a constant other values of the same type and count: in its external file, if it has one."""
         if not tensor.data_location:
             tensor.CopyFrom(type(tensor)(name=tensor.name, data_type=tensor.data_type, dims=list(tensor.dims)))
@@ -119,14 +120,14 @@ class Source:
             file.seek(offset)
             file.write(values.tobytes())
 
-    def _place_of(self, tensor: Any) -> tuple[str, int, int]:
+    def _place_of(self, tensor: TensorProto) -> tuple[str, int, int]:
         """The file, offset and length of a tensor's external data. A length of 0 reaches to the end."""
         entry = {item.key: item.value for item in tensor.external_data}
         path = os.path.join(os.path.dirname(str(self.path)), entry["location"])
         return path, int(entry.get("offset", 0)), int(entry.get("length", 0))
 
     @classmethod
-    def of(cls, model: Any) -> Source:
+    def of(cls, model: object) -> Source:
         if isinstance(model, (str, os.PathLike)):
             return cls.read(model)
         data = model.SerializeToString() if hasattr(model, "SerializeToString") else model
@@ -149,7 +150,7 @@ class Source:
     def opset(self) -> int:
         return next((item.version for item in self.model.opset_import if item.domain in ("", "ai.onnx")), 1)
 
-    def nodes(self) -> Iterator[Any]:
+    def nodes(self) -> Iterator[NodeProto]:
         """All nodes, also those within loops and branches."""
         return (node for scope in graphs.scopes(self.model.graph) for node in scope.node)
 
@@ -197,18 +198,18 @@ class Source:
             for node in self.nodes()
         )
 
-    def owners(self, node: Any) -> list[str]:
+    def owners(self, node: NodeProto) -> list[str]:
         """The submodules that a node lies in, outermost first."""
         paths = dict.fromkeys(_module_paths(node))
         return [path for path in paths if path and (path in self.classes or not self.classes)]
 
-    def owner(self, node: Any) -> str:
+    def owner(self, node: NodeProto) -> str:
         return max(self.owners(node), key=len, default="")
 
     def plain_name(self, name: str) -> str:
         return name.replace(f"/{WRAPPED}", "")
 
-    def describe(self, node: Any) -> str:
+    def describe(self, node: NodeProto) -> str:
         owner = self.owner(node)
         if owner in self.classes:
             return f"{node.op_type} in {owner!r} ({self.classes[owner]})"
@@ -245,7 +246,7 @@ def is_module(model: object) -> bool:
     return torch is not None and isinstance(model, torch.nn.Module)
 
 
-def _parse(data: bytes, label: str) -> Any:
+def _parse(data: bytes, label: str) -> ModelProto:
     model = import_onnx().ModelProto()
     try:
         model.ParseFromString(data)
@@ -258,14 +259,14 @@ def _parse(data: bytes, label: str) -> Any:
     return model
 
 
-def _spec(value: Any) -> TensorSpec:
+def _spec(value: ValueInfoProto) -> TensorSpec:
     tensor = value.type.tensor_type
     shape = tuple(dim.dim_value if dim.HasField("dim_value") else -1 for dim in tensor.shape.dim)
     dtype = _DTYPES.get(tensor.elem_type, "")
     return TensorSpec(value.name, dtype, shape, dtype)
 
 
-def _module_paths(node: Any) -> Iterator[str]:
+def _module_paths(node: NodeProto) -> Iterator[str]:
     """`/layer1/layer1.0/relu_1/Relu` lies in `layer1`, `layer1.0` and `layer1.0.relu`."""
     path = parent = ""
     for scope in node.name.split("/")[1:-1]:

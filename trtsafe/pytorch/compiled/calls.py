@@ -4,14 +4,19 @@ from __future__ import annotations
 
 from itertools import chain, islice
 from operator import attrgetter
-from typing import Any, Mapping, Sequence
+from typing import Any, Iterable, Tuple
 
 from ... import trees
+from ...foreign import Module, Tensor
+from ...kinds import Args, Kwargs
 from ...optional import torch
 from ...runtime import torch_gpu
+from ...runtime.signature import Shape
 from ..state import objects
 from ..state.weights import ORDINARY_TENSORS
 
+CallShapes = Tuple[Shape, ...]
+CallKey = Tuple[Tuple[object, ...], CallShapes]
 GRADIENT = "An input or a weight wants a gradient."
 _PLAIN = frozenset((type(None), bool, int, float, str))
 _TENSORS = frozenset(ORDINARY_TENSORS)
@@ -38,9 +43,9 @@ class Call:
 
     __slots__ = ("args", "key", "kwargs", "obstacle", "tensors")
 
-    def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    def __init__(self, args: Args, kwargs: Kwargs) -> None:
         self.args, self.kwargs = args, kwargs
-        self.tensors: list[Any] = []
+        self.tensors: list[Tensor] = []
         self.obstacle: str | None = None
         layout: list[object] = [*kwargs]
         try:
@@ -51,7 +56,7 @@ class Call:
             self.obstacle, layout = self.obstacle or "It takes no tensor.", []
         self.key = tuple(layout), tuple([tensor.shape for tensor in self.tensors])
 
-    def _describe(self, values: Any, layout: list[object]) -> None:
+    def _describe(self, values: Iterable[Any], layout: list[object]) -> None:
         for value in values:
             kind = type(value)
             if kind in _TENSORS and value.layout is _STRIDED and not value.is_nested:
@@ -84,7 +89,7 @@ class Call:
         return ", ".join(str(tuple(shape)) for shape in self.key[1])
 
 
-def is_on_gpu(module: Any, call: Call) -> bool:
+def is_on_gpu(module: Module, call: Call) -> bool:
     """Whether a GPU holds any of the call's tensors, or the module's first weight."""
     return any(tensor.is_cuda for tensor in chain(call.tensors, islice(module.parameters(), 1)))
 

@@ -11,10 +11,12 @@ from typing import Any, NamedTuple
 
 from ... import trees
 from ...errors import TrtsafeError
+from ...foreign import Module
+from ...kinds import Args, Kwargs
 from ...optional import torch
 from ..state.objects import ForwardWrapper
 from . import calls, demand
-from .calls import Call, ambient_obstacle, is_compiling, mode_obstacle
+from .calls import Call, CallKey, ambient_obstacle, is_compiling, mode_obstacle
 from .history import State
 from .learner import COMPARING, FAILED, WAITING, Learner
 from .parts import Approvals, Whole
@@ -31,7 +33,7 @@ _is_grad_enabled = torch.is_grad_enabled
 class _Habit(NamedTuple):
     """The call that a module keeps getting."""
 
-    key: Any
+    key: CallKey
     route: Route
     state: State
 
@@ -64,7 +66,7 @@ class Dispatcher(ForwardWrapper):
         "torch_calls",
     )
 
-    def __init__(self, module: Any, learner: Learner) -> None:
+    def __init__(self, module: Module, learner: Learner) -> None:
         self.learner = learner
         self.reasons: dict[str, tuple[str, int]] = {}
         self.engine_calls = self.torch_calls = 0
@@ -98,7 +100,7 @@ class Dispatcher(ForwardWrapper):
             for substitute in family.substitutes:
                 substitute.calls = 0
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
         if is_compiling():
             return self.torch_forward(*args, **kwargs)
         outer = _thread.outer
@@ -125,13 +127,13 @@ class Dispatcher(ForwardWrapper):
                 return self._attend(Call(args, kwargs), outer)
         call = Call(args, kwargs)
         route = state and state.routes.get(call.key)
-        if route and (outer is None or outer.allows(route)) and not call.needs_torch():
+        if state and route and (outer is None or outer.allows(route)) and not call.needs_torch():
             result = self._launch(route, state, call, outer)
             if result is not _MISSED:
                 return result
         return self._attend(call, outer)
 
-    def _launch(self, route: Route, state: Any, call: Call, outer: Whole | None) -> Any:
+    def _launch(self, route: Route, state: State, call: Call, outer: Whole | None) -> object:
         """The engine starts first, and the module is compared with its snapshot while the GPU works."""
         try:
             result = route.run(call.args, call.kwargs)
@@ -145,7 +147,7 @@ class Dispatcher(ForwardWrapper):
             self._habit = _Habit(call.key, route, state)
         return result
 
-    def _launch_by_habit(self, habit: _Habit, args: Any, kwargs: Any) -> Any:
+    def _launch_by_habit(self, habit: _Habit, args: Args, kwargs: Kwargs) -> object:
         """After many calls that were all alike, even the call is looked at only while the GPU works."""
         try:
             result = habit.route.run(args, kwargs)
@@ -176,7 +178,7 @@ class Dispatcher(ForwardWrapper):
             outer.has_used_an_engine = True
         return True
 
-    def _attend(self, call: Call, outer: Whole | None) -> Any:
+    def _attend(self, call: Call, outer: Whole | None) -> object:
         """Serves a call that the latest state has no engine for."""
         reason = call.needs_torch() or self._lasting_obstacle(call)
         if reason:
@@ -213,24 +215,24 @@ class Dispatcher(ForwardWrapper):
             return calls.GRADIENT
         return None
 
-    def _follow(self, route: Route, call: Call, result: Any, whole: Whole) -> Any:
+    def _follow(self, route: Route, call: Call, result: object, whole: Whole) -> object:
         try:
             whole.follow(route, route.substitute.inputs_in(call), [tensor for _, tensor in trees.flatten(result)[1]])
         except TrtsafeError:
             whole.is_complete = False
         return result
 
-    def _decline(self, call: Call, outer: Whole | None, reason: str, detail: str = "") -> Any:
+    def _decline(self, call: Call, outer: Whole | None, reason: str, detail: str = "") -> object:
         self._note(reason, outer, detail)
         return self._run_beside(call, outer, is_compared=False)
 
-    def _run_beside(self, call: Call, outer: Whole | None, is_compared: bool) -> Any:
+    def _run_beside(self, call: Call, outer: Whole | None, is_compared: bool) -> object:
         """Runs it all in torch. Shadows go through it too, unless an engine is to give those of its result."""
         with outer.shadows if outer and outer.shadows and not is_compared else nullcontext():
             return self.in_torch(call.args, call.kwargs)
 
-    def _in_parts(self, call: Call, outer: Whole | None, reason: str, approvals: Approvals) -> Any:
-        def run(whole: Whole) -> Any:
+    def _in_parts(self, call: Call, outer: Whole | None, reason: str, approvals: Approvals) -> object:
+        def run(whole: Whole) -> object:
             with whole.shadows or nullcontext():
                 return self._run(call.args, call.kwargs, whole)
 
@@ -247,11 +249,11 @@ class Dispatcher(ForwardWrapper):
             self._note(CHECKING, None, counts=False)
         return result
 
-    def in_torch(self, args: Any, kwargs: Any) -> Any:
+    def in_torch(self, args: Args, kwargs: Kwargs) -> object:
         """Calls the module's own `forward`, with no engine for any part either."""
         return self._run(args, kwargs, _ALL_IN_TORCH)
 
-    def _run(self, args: Any, kwargs: Any, within: object) -> Any:
+    def _run(self, args: Args, kwargs: Kwargs, within: object) -> object:
         outer, _thread.outer = _thread.outer, within
         try:
             return self.torch_forward(*args, **kwargs)
@@ -274,6 +276,6 @@ class Dispatcher(ForwardWrapper):
                 level, "trtsafe: torch runs %s. %s", who, f"{reason} {first_detail}".rstrip()
             )
 
-    def __getstate__(self) -> tuple[None, dict[str, Any]]:
+    def __getstate__(self) -> tuple[None, dict[str, object]]:
         slots = {name: getattr(self, name) for name in (*ForwardWrapper.__slots__, *self.__slots__)}
         return None, {**slots, "_habit": None}

@@ -5,8 +5,9 @@ from __future__ import annotations
 import threading
 from typing import Any
 
+from ...foreign import Module
 from ..state.snapshot import Snapshot
-from .calls import Call
+from .calls import Call, CallKey
 from .demand import Demand, remember
 from .parts import Approvals
 from .routes import Route, Substitute
@@ -20,7 +21,7 @@ class Family:
 
     def __init__(self) -> None:
         self.substitutes: list[Substitute] = []
-        self.demands: dict[Any, Demand] = {}  # by a call's layout
+        self.demands: dict[object, Demand] = {}  # by a call's layout
         self.approvals = Approvals()
 
     def demand_for(self, call: Call) -> Demand:
@@ -39,9 +40,11 @@ class State:
     def __init__(self, family: Family) -> None:
         self.family = family
         self.snapshot: Snapshot | None = None
-        self.routes: dict[Any, Route] = {}  # by a call's key
-        self.failures: dict[tuple[Any, bytes], str] = {}  # by a call's key and an engine's token
-        self.followed: dict[Any, None] = {}  # the keys of calls whose changes are known not to come from their values
+        self.routes: dict[CallKey, Route] = {}  # by a call's key
+        self.failures: dict[tuple[CallKey, bytes], str] = {}  # by a call's key and an engine's token
+        self.followed: dict[
+            CallKey, None
+        ] = {}  # the keys of calls whose changes are known not to come from their values
         self.is_new = True
 
     def untried(self, call: Call) -> Substitute | None:
@@ -53,10 +56,10 @@ class State:
         """Lets go of the module's objects, and with them of tensors that it may no longer hold."""
         self.snapshot, self.routes = None, self.lasting_routes()
 
-    def lasting_routes(self) -> dict[Any, Route]:
+    def lasting_routes(self) -> dict[CallKey, Route]:
         return {key: route for key, route in list(self.routes.items()) if not route.writes}
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "snapshot": None, "routes": self.lasting_routes()}
 
 
@@ -67,16 +70,16 @@ class History:
         current: The state whose engines are launched without looking first. The module may have left it.
     """
 
-    def __init__(self, states: dict[Any, State] | None = None) -> None:
+    def __init__(self, states: dict[object, State] | None = None) -> None:
         self.current: State | None = None
         self._states = states or {}
         self._latest: State | None = None
         self._previous: State | None = None  # the latest of another family
-        self._keys: dict[Any, None] = {}
+        self._keys: dict[CallKey, None] = {}
         self._new_in_a_row = self._rest = 0
         self._lock = threading.RLock()
 
-    def state_for(self, module: Any, call: Call) -> State | None:
+    def state_for(self, module: Module, call: Call) -> State | None:
         """The state that the module is in. None if it is in a new one at every call, so that no engine could serve."""
         if self._rest:  # looking costs milliseconds each time
             self._rest, self.current = self._rest - 1, None
@@ -91,7 +94,7 @@ class History:
             self._rest = min(2 ** (self._new_in_a_row // 2), _LONGEST_REST)
         return None
 
-    def find(self, module: Any, family: Family | None = None, is_known_to_differ: bool = False) -> State:
+    def find(self, module: Module, family: Family | None = None, is_known_to_differ: bool = False) -> State:
         """The state that the module is in. One that is not known yet joins `family`, or begins its own."""
         with self._lock:
             earlier = self._latest.snapshot if self._latest else None
@@ -157,6 +160,6 @@ class History:
             states = [*self._states.values(), *filter(None, [self._latest])]
         return list(dict.fromkeys(state.family for state in reversed(states)))[::-1]
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         with self._lock:
             return History, (dict(self._states),)

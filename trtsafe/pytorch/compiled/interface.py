@@ -7,20 +7,21 @@ from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
 from ... import trees
 from ...errors import InputError
+from ...kinds import Args, Kwargs
 from ...runtime.results import Outputs
 
 
 class Interface(NamedTuple):
     """How a module's arguments and results map to an engine's tensors."""
 
-    arguments: Mapping[Any, Any]  # each one's tree, by name; slots are numbered as the engine's inputs
-    result: Any  # a tree, with slots numbered as the engine's outputs
+    arguments: Mapping[Any, trees.Tree]  # each one's tree, by name; slots are numbered as the engine's inputs
+    result: trees.Tree  # a tree, with slots numbered as the engine's outputs
     positions: Sequence[Any]  # the names of the arguments that may come by position
     defaults: Mapping[Any, Any]  # what an argument amounts to when it is left out
-    settings: Mapping[str, Any]  # what one amounts to when it is None, as transformers' configuration says
+    settings: Mapping[str, bool]  # what one amounts to when it is None, as transformers' configuration says
 
 
-Bound = Callable[[Sequence[Any], Mapping[str, Any]], Any]  # takes a call's `args` and `kwargs`
+Bound = Callable[[Args, Kwargs], Any]
 
 
 def bind(interface: Interface, input_count: int, run: Callable[..., Any]) -> Bound:
@@ -32,7 +33,7 @@ def bind(interface: Interface, input_count: int, run: Callable[..., Any]) -> Bou
     flat = sorted(places, key=places.__getitem__) if len(places) == len(interface.arguments) else None
     by_position, by_name = input_count if flat == list(interface.positions[:input_count]) else None, set(places)
 
-    def call(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def call(args: Args, kwargs: Kwargs) -> object:
         if not args and flat and kwargs.keys() == by_name:
             outputs = run(*map(kwargs.__getitem__, flat))
         else:
@@ -48,10 +49,10 @@ def input_reader(interface: Interface, count: int) -> Bound:
     readers = {name: trees.reader(tree, str(name)) for name, tree in arguments.items()}
     required = len(arguments)
 
-    def effective(name: Any, value: Any) -> Any:
+    def effective(name: Any, value: object) -> object:
         return settings.get(name) if value is None else value
 
-    def tensors_of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    def tensors_of(args: Args, kwargs: Kwargs) -> list[Any]:
         given = dict(zip(positions, args), **kwargs)
         if len(given) != len(args) + len(kwargs):
             raise InputError(
@@ -76,7 +77,7 @@ def input_reader(interface: Interface, count: int) -> Bound:
     return tensors_of
 
 
-def callers_own(value: Any) -> Any:
+def callers_own(value: object) -> object:
     """A result that is no tensor, as an object that the caller may change."""
     try:
         return copy.copy(value)

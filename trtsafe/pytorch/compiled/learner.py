@@ -6,19 +6,21 @@ import threading
 import time
 from contextlib import nullcontext
 from functools import partial
-from typing import Any, Callable, NamedTuple
+from typing import Callable, NamedTuple
 
 from ... import trees
 from ...builder.onnx.source import UnknownLayer
+from ...builder.ranges import NamedShapes
 from ...builder.steps import TooImprecise
 from ...errors import BuildError
+from ...foreign import Module
 from ..export.subject import Arguments, named_arguments
 from ..state import copies
 from ..state.snapshot import Change, Snapshot
 from . import demand as demand_module
 from . import substitutes
 from .calls import Call
-from .demand import Demand, NamedShapes, Refusal, remember
+from .demand import Demand, Refusal, remember
 from .effects import Observer, carries_state
 from .history import History, State
 from .recipe import Recipe
@@ -27,21 +29,22 @@ from .routes import Route, Substitute
 COMPARING = "It is compared with its engine, as at each first call of a kind."
 WAITING = "It is waiting until an engine would pay."
 FAILED = "Its engine has failed on some calls."
+_NO_FASTER = "Its engine was no faster than torch."
 _MOST_ENGINES = 8  # for one set of weights
-Run = Callable[[bool], Any]  # makes a call in torch. The argument tells whether an engine will be held to its result
+Run = Callable[[bool], object]  # makes a call in torch, and is told whether an engine will be held to its result
 
 
 class Lesson(NamedTuple):
     """What came of a call in torch."""
 
-    result: Any
+    result: object
     reason: str  # why torch served it
     detail: str = ""
     route: Route | None = None  # for the next such call
 
 
 class _Outcome(NamedTuple):
-    result: Any
+    result: object
     seconds: float
     changes: list[Change]
     after: State
@@ -71,7 +74,7 @@ class Learner:
             obstacle = "parts= names its parts."
         return Refusal(obstacle) if obstacle else state.family.demand_for(call).refusal
 
-    def observe(self, module: Any, state: State, call: Call, run: Run) -> Lesson:
+    def observe(self, module: Module, state: State, call: Call, run: Run) -> Lesson:
         """Has `run` serve the call in torch, and learns what there is to learn from it."""
         is_possible = not self.refusal(state, call)
         substitute = state.untried(call) if is_possible else None
@@ -98,7 +101,7 @@ class Learner:
             route.calls = 0
         key = max(counts, key=counts.__getitem__, default=None)
         demand = state.family.demands.get(key[0]) if key and self.recipe.chooses_shapes else None
-        if not demand or counts[key] <= demand_module.CALLS_PER_REVIEW / 2:
+        if not (key and demand) or counts[key] <= demand_module.CALLS_PER_REVIEW / 2:
             return False
         return demand.note_dominant(key, substitute.signature.profiles) and bool(state.routes.pop(key, None))
 
@@ -110,7 +113,7 @@ class Learner:
         return demand.is_due(call.key, self._builds)
 
     def _run(
-        self, module: Any, state: State, call: Call, run: Run, is_compared: bool, builds: bool = False
+        self, module: Module, state: State, call: Call, run: Run, is_compared: bool, builds: bool = False
     ) -> _Outcome:
         """Makes the call, and looks for its effects: closely if an engine is to serve such calls from now on."""
         demand, before = state.family.demand_for(call), state.snapshot or Snapshot(module)
@@ -138,7 +141,7 @@ class Learner:
             self._changes_itself |= after is not state
         return _Outcome(result, seconds, changes, after)
 
-    def _count(self, module: Any, state: State, call: Call, outcome: _Outcome) -> Lesson:
+    def _count(self, module: Module, state: State, call: Call, outcome: _Outcome) -> Lesson:
         """Adds a call that no engine could take to the demand for one."""
         refusal, demand = self.refusal(state, call), state.family.demand_for(call)
         substitutes = state.family.substitutes
@@ -157,7 +160,7 @@ class Learner:
             return Lesson(outcome.result, FAILED, failure)
         return Lesson(outcome.result, unwanted or WAITING)
 
-    def _compare(self, module: Any, state: State, call: Call, outcome: _Outcome, substitute: Substitute) -> Lesson:
+    def _compare(self, module: Module, state: State, call: Call, outcome: _Outcome, substitute: Substitute) -> Lesson:
         """Gives the call's key a route, if the engine agrees with torch."""
         try:
             route = Route(substitute, outcome.result)
@@ -169,7 +172,7 @@ class Learner:
             route.writes, route.after = outcome.changes, outcome.after
         return Lesson(outcome.result, COMPARING, route=remember(state.routes, call.key, route))
 
-    def _build_after(self, module: Any, state: State, call: Call, run: Run, serving: Substitute | None) -> Lesson:
+    def _build_after(self, module: Module, state: State, call: Call, run: Run, serving: Substitute | None) -> Lesson:
         """Has torch serve the call, and then builds for it: in place of the engine that is `serving` it, if one is.
 
         A failure to build never reaches the caller. It becomes the reason why torch serves this form of call.
@@ -201,23 +204,27 @@ class Learner:
         if self.recipe.is_rehearsing and self.recipe.templates is not None:
             self.recipe.templates.append(substitute)
         lesson = self._compare(module, state, call, outcome, substitute)
-        if serving:
-            if lesson.route:
-                self.history.replace(state.family, serving, substitute)
-            return lesson
-        if (
-            lesson.route
-            and self.recipe.templates is None
-            and not substitutes.pays(lesson.route, borrowed, frozen, call)
-        ):
+        if not serving:
+            return self._adopt(
+                substitute, state, call, lesson, lambda route: substitutes.pays(route, borrowed, frozen, call)
+            )
+        if lesson.route:
+            self.history.replace(state.family, serving, substitute)
+        return lesson
+
+    def _adopt(
+        self, substitute: Substitute, state: State, call: Call, lesson: Lesson, pays: Callable[[Route], bool]
+    ) -> Lesson:
+        """Keeps a new engine, unless no examples have asked for it and it is no faster than torch."""
+        if lesson.route and self.recipe.templates is None and not pays(lesson.route):
             state.routes.pop(call.key, None)
-            demand.refusal = Refusal("Its engine was no faster than torch.", allows_parts=False)
-            return Lesson(outcome.result, demand.refusal.reason)
+            refusal = state.family.demand_for(call).refusal = Refusal(_NO_FASTER, allows_parts=False)
+            return Lesson(lesson.result, refusal.reason)
         state.family.substitutes.append(substitute)
         return lesson
 
     def _first_that_builds(
-        self, frozen: Any, demand: Demand, call: Call, has_changed: bool, serving: Substitute | None
+        self, frozen: Module, demand: Demand, call: Call, has_changed: bool, serving: Substitute | None
     ) -> Substitute:
         latest, shapes = Arguments(call.args, call.kwargs), _named_shapes(frozen, call)
         demand.shapes.setdefault(call.key, shapes)
@@ -243,20 +250,20 @@ class Learner:
                 failure = error.with_traceback(None)
         raise failure
 
-    def sufficient_engines(self, module: Any) -> list[Substitute]:
+    def sufficient_engines(self, module: Module) -> list[Substitute]:
         """The engines for the module's present state, if all of its calls so far can do with those."""
         families = [family for family in self.history.families() if family.substitutes]
         if len(families) != 1 or self.history.find(module).family is not families[0]:
             return []
         return [] if any(demand.refusal for demand in families[0].demands.values()) else families[0].substitutes
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_building": None, "carriers": set(), "error": None}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state, _building=threading.Lock())
 
 
-def _named_shapes(module: Any, call: Call) -> NamedShapes:
+def _named_shapes(module: Module, call: Call) -> NamedShapes:
     arguments = named_arguments(module, Arguments(call.args, call.kwargs))[0]
     return {name: tuple(tensor.shape) for name, tensor in trees.flatten(arguments)[1]}

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Iterator
+from typing import Callable, Iterator
 
-from ...builder.calibration import to_host
+from ...builder.batches import to_host
 from ...builder.check.rule import Rule
+from ...foreign import Module, Tensor
 from ...optional import torch
 from ..state import objects
+from .calls import CallShapes
 from .demand import remember
 from .routes import Route
 from .shadow import Shadows
@@ -16,10 +18,10 @@ _SMALLEST_SHARE = 0.02  # of the weights
 _FEWEST_LAYERS = 4
 
 
-def worthwhile(model: Any, lone_layers: bool) -> Iterator[str]:
+def worthwhile(model: Module, lone_layers: bool) -> Iterator[str]:
     """The submodules that may get an engine: those of several layers, or with a fair share of the weights."""
 
-    def size(part: Any) -> int:
+    def size(part: Module) -> int:
         return sum(weight.numel() for weight in part.parameters() if not torch.nn.parameter.is_lazy(weight))
 
     least = max(size(model) * _SMALLEST_SHARE, 1)
@@ -53,7 +55,7 @@ class Whole:
     def allows(self, route: Route) -> bool:
         return not self.shadows and (route.substitute.token in self.approved or route.substitute.rule is None)
 
-    def follow(self, route: Route, inputs: list[Any], results: list[Any]) -> None:
+    def follow(self, route: Route, inputs: list[Tensor], results: list[Tensor]) -> None:
         """Takes note of an engine that could have served a part, which torch has served with `results`."""
         if not self.shadows:
             self.has_waiting_engines = True
@@ -64,7 +66,7 @@ class Whole:
         self.shadows.attach(results, route.outputs_for(list(map(self.shadows.of, inputs))))
         self.shadows.check(results)
 
-    def _difference(self, shadow: Any, real: Any) -> str | None:
+    def _difference(self, shadow: Tensor, real: Tensor) -> str | None:
         """Each engine has been held to the noise of its own part. Here the tolerance is the limit."""
         rule = self._rule and self._rule._replace(own_tolerance=self._rule.tolerance)
         return rule.judge(to_host(shadow), to_host(real)).fault if rule else None
@@ -74,15 +76,15 @@ class Approvals:
     """For each set of shapes that a module gets, the parts' engines with which its result was right."""
 
     def __init__(self) -> None:
-        self._approved: dict[Any, frozenset[bytes]] = {}
-        self._faults: dict[Any, str] = {}
-        self._waiting: dict[Any, None] = {}
+        self._approved: dict[CallShapes, frozenset[bytes]] = {}
+        self._faults: dict[CallShapes, str] = {}
+        self._waiting: dict[CallShapes, None] = {}
         self._has_seen_an_engine = False
 
-    def fault_at(self, shapes: Any) -> str | None:
+    def fault_at(self, shapes: CallShapes) -> str | None:
         return self._faults.get(shapes)
 
-    def run(self, shapes: Any, call: Callable[[Whole], Any]) -> tuple[Any, Whole]:
+    def run(self, shapes: CallShapes, call: Callable[[Whole], object]) -> tuple[object, Whole]:
         """Makes the call, as a check if it is due."""
         is_new = self._has_seen_an_engine and shapes not in self._approved
         whole = Whole(self._approved.get(shapes, frozenset()), is_new or shapes in self._waiting)
@@ -99,7 +101,7 @@ class Approvals:
             remember(self._waiting, shapes, None)
         return result, whole
 
-    def _conclude(self, shapes: Any, whole: Whole, shadows: Shadows) -> None:
+    def _conclude(self, shapes: CallShapes, whole: Whole, shadows: Shadows) -> None:
         if shadows.fault:
             remember(self._faults, shapes, shadows.fault)
         elif whole.is_complete:

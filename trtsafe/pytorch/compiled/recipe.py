@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from typing import Any, Iterator, Mapping, Sequence
 
+from ...builder.ranges import NamedShapes, spanned_by, with_fixed
 from ...builder.settings import patterns
+from ...foreign import Module
 from ...runtime.signature import Profile
 from .calls import Call
-from .demand import Demand, NamedShapes, as_seen, with_fixed
+from .demand import Demand
 from .routes import Substitute
 from .substitutes import patterns_within
 
@@ -59,7 +61,7 @@ class Recipe:
         return next((each for each in self.templates or () if each.takes(call, in_any_type=True)), None)
 
     def attempts(
-        self, module: Any, call: Call, demand: Demand, shapes: NamedShapes, serving: Substitute | None
+        self, module: Module, call: Call, demand: Demand, shapes: NamedShapes, serving: Substitute | None
     ) -> Iterator[dict[str, Any]]:
         """The options of each build to try for a call, until one succeeds. `serving` takes it with a range already."""
         wanted = patterns(self.options.get("keep_fp32", ()))
@@ -85,13 +87,13 @@ class Recipe:
             return {name: len(shape) for name, shape in named.items()}
 
         further = [named for named in self.further_shapes if ranks(named) == ranks(shapes)]
-        return as_seen([shapes, *demand.shapes.values(), *further])
+        return spanned_by([shapes, *demand.shapes.values(), *further])
 
     def end_rehearsal(self) -> None:
         self.is_rehearsing = False
         self.options.pop("samples", None)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         """A saved module holds neither the user's data nor a function that may not pickle."""
         lost = [name for name in ("calibration", "hook") if self.options.get(name) is not None]
         options = {key: value for key, value in self.options.items() if key not in lost}

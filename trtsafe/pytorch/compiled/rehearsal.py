@@ -9,12 +9,15 @@ from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence
 
 from ... import trees
 from ...builder import shapes
-from ...builder.calibration import to_host
+from ...builder.batches import to_host
 from ...errors import BuildError, InputError
+from ...foreign import Module, Operator, Tensor
+from ...kinds import Args, Batch, Kwargs
 from ...optional import torch
 from ...runtime.engine import Engine
+from ..export.operators import DispatchMode
 from ..export.subject import Arguments, Subject, named_arguments
-from ..export.watch import DispatchMode, Watch, tensors_in
+from ..export.watch import Watch
 from ..state import copies
 from ..state.objects import submodule
 from .calls import Call
@@ -26,7 +29,7 @@ from .substitutes import Borrowing
 _MOST_ROUNDS = 50
 
 
-def rehearse(fast: Any, dispatchers: Mapping[str, Dispatcher], examples: Any, options: Mapping[str, Any]) -> None:
+def rehearse(fast: Module, dispatchers: Mapping[str, Dispatcher], examples: Batch, options: Mapping[str, Any]) -> None:
     """Each round goes one step further, in all parts at once: it learns a part's calls, builds, or checks the whole."""
     subject = Borrowing(fast, examples)
     samples = [subject.tensors_of(batch) for batch in options.get("samples") or ()]
@@ -70,7 +73,7 @@ def _progress(dispatchers: Mapping[str, Dispatcher]) -> int:
     return sum(passing) + sum(each.learner.first_calls for each in dispatchers.values())
 
 
-def _call(subject: Subject, module: Any, tensors: Sequence[Any]) -> None:
+def _call(subject: Subject, module: Module, tensors: Sequence[Tensor]) -> None:
     args, kwargs = subject.arguments_with([tensor.detach().clone() for tensor in tensors])
     try:
         module(*args, **{name: kwargs[name] for name in subject.keywords})
@@ -82,7 +85,10 @@ def _call(subject: Subject, module: Any, tensors: Sequence[Any]) -> None:
 
 
 def _survey_parts(
-    subject: Subject, dispatchers: Mapping[str, Dispatcher], samples: Sequence[Any], options: Mapping[str, Any]
+    subject: Subject,
+    dispatchers: Mapping[str, Dispatcher],
+    samples: Sequence[Sequence[Tensor]],
+    options: Mapping[str, Any],
 ) -> None:
     """Tells each part what the whole model's ranges and calibration data amount to for it."""
     recipes = {name: dispatcher.learner.recipe for name, dispatcher in dispatchers.items() if name}
@@ -97,13 +103,13 @@ def _survey_parts(
     ]
     watch = Watch()
 
-    def note_selection(name: str, tensors: dict[str, Any]) -> None:
+    def note_selection(name: str, tensors: dict[str, Tensor]) -> None:
         recipes[name].follows_a_selection |= watch.follows_a_selection(list(tensors.values()))
 
-    def note_shapes(name: str, tensors: dict[str, Any]) -> None:
+    def note_shapes(name: str, tensors: dict[str, Tensor]) -> None:
         recipes[name].further_shapes.append({key: tuple(tensor.shape) for key, tensor in tensors.items()})
 
-    def note_calibration(name: str, tensors: dict[str, Any]) -> None:
+    def note_calibration(name: str, tensors: dict[str, Tensor]) -> None:
         recipes[name].options.setdefault("calibration", []).append(
             {key: to_host(each.clone()) for key, each in tensors.items()}
         )
@@ -118,18 +124,18 @@ def _survey_parts(
 def _record(
     subject: Subject,
     names: Iterable[str],
-    note: Callable[[str, dict[str, Any]], None],
-    batches: Sequence[Any],
+    note: Callable[[str, dict[str, Tensor]], None],
+    batches: Sequence[Sequence[Tensor]],
     watch: Watch | None = None,
 ) -> None:
     """Runs a copy of the model on the batches, and shows `note` the tensors that each named part gets."""
 
-    def recorded(name: str, part: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def recorded(name: str, part: Module, forward: Callable[..., object], /, *args: object, **kwargs: object) -> object:
         with suppress(InputError):  # then it cannot be built anyway
             note(name, dict(trees.flatten(named_arguments(part, Arguments(args, kwargs))[0])[1]))
         return forward(*args, **kwargs)
 
-    def run(module: Any, /, *args: Any, **kwargs: Any) -> None:
+    def run(module: Module, /, *args: object, **kwargs: object) -> None:
         with watch.over(Call(args, kwargs).tensors) if watch else nullcontext():
             module(*args, **kwargs)
 
@@ -148,7 +154,7 @@ def _record(
                 raise BuildError(f"{subject.label} fails at the shapes {where}: {error}") from error
 
 
-def seal(fast: Any, dispatchers: Mapping[str, Dispatcher], examples: Any) -> Any:
+def seal(fast: Module, dispatchers: Mapping[str, Dispatcher], examples: Batch) -> Module:
     """Turns a rehearsed module into one for `fallback=False`."""
     label = type(fast).__name__
     forms: dict[str, list[tuple[Engine, Interface]]] = {}
@@ -171,14 +177,16 @@ def seal(fast: Any, dispatchers: Mapping[str, Dispatcher], examples: Any) -> Any
     return fast
 
 
-def _weights_used_outside(model: Any, names: Iterable[str], subject: Subject) -> set[int]:
+def _weights_used_outside(model: Module, names: Iterable[str], subject: Subject) -> set[int]:
     """The ids of the tensors that the code around the named parts computes with."""
     used: set[int] = set()
-    within: list[Any] = []  # the parts that are running
+    within: list[Module] = []  # the parts that are running
 
     class Uses(DispatchMode):
-        def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            used.update(() if within else map(id, tensors_in((args, kwargs))))
+        def __torch_dispatch__(
+            self, operator: Operator, types: object, args: Args = (), kwargs: Kwargs | None = None
+        ) -> object:
+            used.update(() if within else map(id, trees.tensors_in((args, kwargs))))
             return operator(*args, **(kwargs or {}))
 
     with ExitStack() as stack:

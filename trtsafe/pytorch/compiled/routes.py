@@ -6,10 +6,11 @@ import os
 from typing import Any, Callable, Sequence
 
 from ... import trees
-from ...builder.calibration import to_host
-from ...builder.check.driver import compare
+from ...builder.batches import to_host
+from ...builder.check.comparison import compare
 from ...builder.check.rule import Rule
 from ...errors import InputError
+from ...foreign import Arrays, Tensor, TorchDevice
 from ...optional import torch
 from ...runtime import torch_gpu
 from ...runtime.engine import Engine
@@ -29,14 +30,14 @@ class Substitute:
     """
 
     def __init__(
-        self, engine: Engine, interface: Interface, examples: Sequence[Any], outputs: list[str], rule: Rule | None
+        self, engine: Engine, interface: Interface, examples: Sequence[Tensor], outputs: list[str], rule: Rule | None
     ) -> None:
         self.engine, self.interface, self.outputs, self.rule = engine, interface, outputs, rule
         self.signature = engine.signature._replace(profiles=engine.signature.profiles or ({},))
         self.kinds = [(tensor.dtype, tensor.device) for tensor in examples]
         self.token, self.calls = os.urandom(8), 0
 
-    def inputs_in(self, call: Call) -> list[Any]:
+    def inputs_in(self, call: Call) -> list[Tensor]:
         return input_reader(self.interface, len(self.kinds))(call.args, call.kwargs)
 
     def takes(self, call: Call, in_any_type: bool = False) -> bool:
@@ -61,7 +62,7 @@ class Route:
         calls: How many it has served since its engine's last review.
     """
 
-    def __init__(self, substitute: Substitute, result: Any) -> None:
+    def __init__(self, substitute: Substitute, result: object) -> None:
         """Raises `InputError` if the engine's outputs cannot make up torch's `result`."""
         tree, named = trees.flatten(result)
         if [name for name, _ in named] != substitute.outputs:
@@ -86,10 +87,10 @@ class Route:
     def is_being_captured(self) -> bool:
         return self._is_on_gpu and torch_gpu.is_capturing()
 
-    def _arranged(self, *tensors: Any) -> Any:
+    def _arranged(self, *tensors: Tensor) -> object:
         return pack(self.substitute.outputs, self.outputs_for(tensors))
 
-    def outputs_for(self, tensors: Sequence[Any]) -> list[Any]:
+    def outputs_for(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Runs the engine. Each output lies where torch's did, with its axes in the same order in memory."""
         outputs = unpack(self.substitute.engine(*(tensor.to(self._device) for tensor in tensors)))
         for place, layout in enumerate(self._layouts):
@@ -99,7 +100,7 @@ class Route:
                 outputs[place] = outputs[place].to(device).permute(order).contiguous().permute(restored)
         return outputs
 
-    def require_agreement(self, call: Call, result: Any, disturbed: Callable[[tuple[int, float]], Any]) -> None:
+    def require_agreement(self, call: Call, result: object, disturbed: Callable[[tuple[int, float]], Arrays]) -> None:
         """Raises a `TrtsafeError` unless the engine gives torch's `result`. `disturbed` repeats the call with noise."""
         names, rule = self.substitute.outputs, self.substitute.rule
         got, exact = self.outputs_for(self.substitute.inputs_in(call)), [each for _, each in trees.flatten(result)[1]]
@@ -114,15 +115,15 @@ class Route:
         for name, fault in faults.items():
             raise InputError(f"The result {name!r} {fault}." if name else f"The result {fault}.")
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "run": None}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
         self.run = self._bind()
 
 
-def _layout_of(tensor: Any, usual_device: Any) -> tuple[Any, list[int]] | None:
+def _layout_of(tensor: Tensor, usual_device: TorchDevice) -> tuple[TorchDevice, list[int]] | None:
     """Its device, and its axes from the outermost in memory. None if an engine's output is like that already."""
     order = list(range(tensor.ndim))
     if not tensor.is_contiguous() and 0 not in tensor.stride():

@@ -7,7 +7,10 @@ import weakref
 from contextlib import suppress
 from typing import Any, Callable, Collection, NoReturn, Sequence
 
+from ... import trees
 from ...errors import EngineError, InputError
+from ...foreign import Module, Tensor
+from ...kinds import Args, Kwargs
 from ...optional import torch
 from ...runtime.engine import Engine
 from ..state import objects
@@ -25,7 +28,7 @@ class Sealed(objects.ForwardWrapper):
     __slots__ = ("_bound", "_fingerprint", "_snapshot", "engine_calls", "forms")
     has_weights = False
 
-    def __init__(self, module: Any, forms: Sequence[tuple[Engine, Interface]]) -> None:
+    def __init__(self, module: Module, forms: Sequence[tuple[Engine, Interface]]) -> None:
         self.attach(module)
         self.forms, self.engine_calls = list(forms), 0
         self._bound: list[Bound] = []
@@ -43,7 +46,7 @@ class Sealed(objects.ForwardWrapper):
             self._fingerprint = snapshot.fingerprint() if self._fingerprint is None else self._fingerprint
             self._snapshot = snapshot
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
         self.seal()
         reason = ambient_obstacle()
         result = None if reason else self._run(args, kwargs)
@@ -56,7 +59,7 @@ class Sealed(objects.ForwardWrapper):
         self.engine_calls += 1
         return result
 
-    def _run(self, args: Any, kwargs: Any) -> Any:
+    def _run(self, args: Args, kwargs: Kwargs) -> object:
         for bound in self._bound[:-1]:
             with suppress(InputError):
                 return bound(args, kwargs)
@@ -84,7 +87,7 @@ class Sealed(objects.ForwardWrapper):
         for engine, _ in self.forms:
             engine.unload()
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         self.seal()
         has_changed = not self._is_unchanged()
         return {
@@ -125,7 +128,7 @@ def refuse_state_dict(*_: object) -> NoReturn:
     )
 
 
-def hollow_out(part: Any, prefix: str, needed: Collection[int]) -> None:
+def hollow_out(part: Module, prefix: str, needed: Collection[int]) -> None:
     """Drops a part's weights, but for those whose ids are `needed`."""
     for path, inner in list(part.named_modules(prefix=prefix)):
         if isinstance(inner, torch.jit.ScriptModule):
@@ -148,10 +151,10 @@ def hollow_out(part: Any, prefix: str, needed: Collection[int]) -> None:
 class Hollow:
     """Stands for a weight that lives on in an engine. It tells its shape and type, and refuses to be computed with."""
 
-    def __init__(self, name: str, tensor: Any) -> None:
+    def __init__(self, name: str, tensor: Tensor) -> None:
         self.name, self.shape, self.dtype, self.device = name, tensor.shape, tensor.dtype, tensor.device
 
-    def size(self, axis: int | None = None) -> Any:
+    def size(self, axis: int | None = None) -> torch.Size | int:
         return self.shape if axis is None else self.shape[axis]
 
     def _refuse(self, *_: object) -> NoReturn:
@@ -163,6 +166,5 @@ class Hollow:
     T = data = property(_refuse)
 
     @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
-        given = torch.utils._pytree.tree_flatten((args, kwargs))[0]
-        next(value for value in given if isinstance(value, cls))._refuse()
+    def __torch_function__(cls, function: object, types: object, args: object = (), kwargs: object = None) -> NoReturn:
+        next(value for _, value in trees.walk((args, kwargs)) if isinstance(value, cls))._refuse()

@@ -11,8 +11,11 @@ from functools import partial
 from typing import Any, Callable, Iterator, Sequence
 from weakref import ref
 
+from ...foreign import Operator, Tensor
+from ...kinds import Args, Kwargs
 from ...optional import torch
-from ..export.watch import DispatchMode, draws_random, tensors_in, written_by
+from ...trees import tensors_in
+from ..export.operators import DispatchMode, draws_random, written_by
 
 
 class Shadows(DispatchMode):
@@ -22,23 +25,23 @@ class Shadows(DispatchMode):
         fault: The first such finding.
     """
 
-    def __init__(self, compare: Callable[[Any, Any], str | None]) -> None:
+    def __init__(self, compare: Callable[[Tensor, Tensor], str | None]) -> None:
         super().__init__()
         self.fault: str | None = None
         self._compare = compare
-        self._shadows: dict[int, tuple[Any, Any]] = {}
+        self._shadows: dict[int, tuple[object, Tensor]] = {}
 
     def of(self, value: Any) -> Any:
         """The shadow of a tensor, or the tensor itself if it has none."""
         return self._shadows.get(id(value), (None, value))[1]
 
-    def attach(self, tensors: Sequence[Any], shadows: Sequence[Any]) -> None:
+    def attach(self, tensors: Sequence[Tensor], shadows: Sequence[Tensor]) -> None:
         for tensor, shadow in zip(tensors, shadows):
             if tensor.is_floating_point() and (shadow.shape, shadow.dtype) == (tensor.shape, tensor.dtype):
                 forget = partial(self._shadows.pop, id(tensor))
                 self._shadows[id(tensor)] = ref(tensor, forget), shadow
 
-    def check(self, tensors: Sequence[Any]) -> None:
+    def check(self, tensors: Sequence[Tensor]) -> None:
         for tensor in tensors:
             if not self.fault and self.of(tensor) is not tensor:
                 self.fault = self._compare(self.of(tensor), tensor)
@@ -54,7 +57,9 @@ class Shadows(DispatchMode):
     def close(self) -> None:
         self._shadows.clear()
 
-    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, operator: Operator, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         operands, kwargs = tensors_in((args, kwargs)), kwargs or {}
         if all(self.of(tensor) is tensor for tensor in operands):
             return operator(*args, **kwargs)

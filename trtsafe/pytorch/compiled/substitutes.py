@@ -7,17 +7,19 @@ import random
 import re
 import time
 from fnmatch import fnmatchcase
-from typing import Any, Callable, Iterator, Mapping, Sequence
+from typing import Any, Callable, Iterator, Mapping, Sequence, cast
 
 import numpy as np
 
 from ... import trees
-from ...builder.calibration import to_host
+from ...builder.batches import to_host
 from ...builder.check.rule import Rule
 from ...builder.job import Job
-from ...builder.onnx.source import UnknownLayer, import_onnx, names_a_node
+from ...builder.onnx.graphs import import_onnx
+from ...builder.onnx.source import UnknownLayer, names_a_node
 from ...builder.steps import TooImprecise
 from ...errors import BuildError
+from ...foreign import Array, Module, Tensor
 from ...optional import torch
 from ..export.steps import build_subject
 from ..export.subject import Arguments, Subject, positional_names, signature_of
@@ -44,19 +46,19 @@ FINAL = (TooImprecise, UnknownLayer)  # other shapes would not mend these, and p
 class Borrowing(Subject):
     """A module of our own, in the mode that it is in. Its copies share its weights."""
 
-    def copy(self) -> Any:
+    def copy(self) -> Module:
         return copies.copy_of(self.module, borrows=True)
 
 
 class Forward(Borrowing):
     """The `forward` of a compiled module or of a part, without its hooks."""
 
-    def __init__(self, module: Any, arguments: Arguments, checks_sizes: bool) -> None:
+    def __init__(self, module: Module, arguments: Arguments, checks_sizes: bool) -> None:
         super().__init__(module, arguments)
         self.checks_sizes, self.has_optional_layers = checks_sizes, True
         self.returned: list[str] = []
 
-    def entry(self, module: Any) -> Callable[..., Any]:
+    def entry(self, module: Module) -> Callable[..., object]:
         return module.forward
 
     def require_no_effects(self) -> None:
@@ -89,16 +91,16 @@ class Forward(Borrowing):
         if fingerprints[0] != fingerprints[1]:
             raise HasEffects(f"It keeps state in {', '.join(repr(change.path) for change in before.changes()[:3])}.")
 
-    def effects_on(self, module: Any) -> object:
+    def effects_on(self, module: Module) -> object:
         return Snapshot(module).fingerprint()
 
-    def note_result(self, outputs: Sequence[tuple[str, Any]]) -> None:
+    def note_result(self, outputs: Sequence[tuple[str, Tensor]]) -> None:
         super().note_result(outputs)
         forms = {re.sub(r" at 0x\w+", "", repr(tree)) for tree in (self.first_result_tree, self.result_tree)}
         if self.checks_sizes and len(forms) > 1:
             raise BuildError(f"{self.label} returns Python values that change from call to call.")
 
-    def name_outputs(self, result: Any) -> list[tuple[str, Any]]:
+    def name_outputs(self, result: object) -> list[tuple[str, Tensor]]:
         self.returned = self.returned or [name for name, _ in self._flatten(result, "The results")[1]]
         return super().name_outputs(result)
 
@@ -117,7 +119,7 @@ def build(subject: Forward, options: Mapping[str, Any]) -> Substitute:
     return Substitute(engine, _interface(subject), subject.examples, subject.returned, rule)
 
 
-def disturbed(module: Any, call: Call, noise: tuple[int, float]) -> list[Any]:
+def disturbed(module: Module, call: Call, noise: tuple[int, float]) -> list[Array]:
     """Repeats a call that has no effects, with the rounding errors of a lower precision."""
     with torch.inference_mode(False), torch.no_grad():
         args, kwargs = copies.copy_of((call.args, call.kwargs))
@@ -135,12 +137,12 @@ def _interface(subject: Subject) -> Interface:
     own = trees.flatten(trees.filler(subject.tree, copies.copy_of)(subject.examples))[0]  # the caller may change theirs
     arguments = {
         name: trees.Constant(settings.get(name)) if isinstance(tree, trees.Constant) and tree.value is None else tree
-        for name, tree in own.items.items()
+        for name, tree in cast(trees.Branch, own).items.items()
     }
     return Interface(arguments, subject.first_result_tree, positions, defaults, settings)
 
 
-def patterns_within(part: Any, prefix: str, wanted: Sequence[str]) -> Iterator[str]:
+def patterns_within(part: Module, prefix: str, wanted: Sequence[str]) -> Iterator[str]:
     """`keep_fp32` from a part's point of view: its own paths for the submodules that are meant, and the operators."""
     yield from (pattern for pattern in wanted if names_an_operator(pattern) or (not prefix and names_a_node(pattern)))
     outer = [".".join(prefix.split(".")[:end]) for end in range(1, prefix.count(".") + 1)]
@@ -154,7 +156,7 @@ def names_an_operator(pattern: str) -> bool:
     return any(fnmatchcase(schema.name, pattern) for schema in import_onnx().defs.get_all_schemas())
 
 
-def pays(route: Route, snapshot: Snapshot, module: Any, call: Call) -> bool:
+def pays(route: Route, snapshot: Snapshot, module: Module, call: Call) -> bool:
     """Whether the engine is faster than torch, at the best of a few runs. It needs more, to get its CUDA graph."""
     stream = torch.cuda.current_stream(route.substitute.engine.device)
 

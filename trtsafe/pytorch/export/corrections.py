@@ -6,8 +6,9 @@ That happens on this thread alone, so the exporter's own registry stays as the u
 from __future__ import annotations
 
 from types import FunctionType
-from typing import Any, Sequence
+from typing import Any, Callable, Sequence
 
+from ...kinds import Args, Kwargs
 from ...optional import torch
 from .spellings import SPELLINGS, Unfaithful, with_plain_indices
 
@@ -27,9 +28,11 @@ class Corrections(torch.overrides.TorchFunctionMode):
         super().__init__()
         self.called: set[str] = set()
         self._mended_lookups = 0
-        self._entered: list[Any] = []
+        self._entered: list[FunctionType] = []
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, function: Callable[..., object], types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         name, kwargs = name_of(function), kwargs or {}
         self.called.add(name)
         if name in _INDEXING and len(args) > 1:
@@ -43,7 +46,7 @@ class Corrections(torch.overrides.TorchFunctionMode):
             return self._enter(function, args, kwargs)
         return function(*args, **kwargs)
 
-    def _enter(self, function: FunctionType, args: Any, kwargs: Any) -> Any:
+    def _enter(self, function: FunctionType, args: Args, kwargs: Kwargs) -> object:
         """Runs one of torch's Python functions such that the calls within it are corrected too."""
         names = {**function.__globals__, **_NO_OVERRIDES}
         body = FunctionType(function.__code__, names, None, function.__defaults__, function.__closure__)

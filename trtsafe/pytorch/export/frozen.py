@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from itertools import combinations
 from operator import not_
-from typing import Any, Mapping, Sequence
+from typing import Any, Callable, Mapping, Sequence
 
-from ...builder.calibration import to_host
+from ...builder.batches import to_host
 from ...errors import BuildError
+from ...foreign import Arrays, Tensor
 from ...optional import torch
+from .places import Place
 from .subject import Subject
 from .tracing import Flat, copies_of, has_scripts
-from .watch import Place, Watch
+from .watch import Watch
 
 _MOST_FLAGS = 4  # that may each be either way. Every combination is a trace
 _EXTREMES = (lambda _: 1 << 60, lambda _: -1 << 60)
@@ -44,14 +46,14 @@ def _refusal(subject: Subject, place: Place) -> BuildError:
     )
 
 
-def line_that_differs(subject: Subject, one: Sequence[Any], other: Sequence[Any]) -> str | None:
+def line_that_differs(subject: Subject, one: Arrays, other: Arrays) -> str | None:
     """The first line that gets another Python value from a tensor or its size, for two sets of arrays."""
     runs = (_trace(subject, subject.tensors_from(arrays))[0].decisions for arrays in (one, other))
     return next((first[0] for first, second in zip(*runs) if first != second), None)
 
 
 def _trace(
-    subject: Subject, tensors: Sequence[Any], changed: Mapping[Place, Any] | None = None
+    subject: Subject, tensors: Sequence[Tensor], changed: Mapping[Place, Callable[[Any], object]] | None = None
 ) -> tuple[Watch, object]:
     """Returns the watch, and a record of the work that was done.
 

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 from functools import reduce
-from typing import Any, Callable, NoReturn
+from typing import Any, Callable, NoReturn, Optional, Sequence
 
+from ...foreign import Tensor
 from ...optional import torch
 
+Spelling = Callable[..., Optional[Tensor]]
 _SPLIT = 4097.0  # a product with it cuts an fp32 value into halves whose own products are exact
 
 
@@ -15,7 +17,7 @@ class Unfaithful(Exception):
     """An operator would be wrong for some values, with either exporter."""
 
 
-def with_plain_indices(tensor: Any, index: Any, is_a_list: bool) -> tuple[Any, int]:
+def with_plain_indices(tensor: Tensor, index: Any, is_a_list: bool) -> tuple[Any, int]:
     """The same index without negative values, which the exporter misreads. Also counts the tensors in it."""
     entries = list(index) if is_a_list or isinstance(index, tuple) else [index]
 
@@ -35,34 +37,34 @@ def with_plain_indices(tensor: Any, index: Any, is_a_list: bool) -> tuple[Any, i
     return (entries if is_a_list else tuple(entries)) if count else index, count
 
 
-def _embedding(input: Any, weight: Any, *args: Any, **kwargs: Any) -> Any:
+def _embedding(input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
     """To ONNX a negative token counts from the end. Here it lies beyond the table, as it does to torch."""
     if input.is_floating_point():  # `torch.embedding`, which takes the table first
         return None
     return torch.nn.functional.embedding(torch.where(input < 0, weight.size(0), input), weight, *args, **kwargs)
 
 
-def _index_add(input: Any, dim: int, index: Any, source: Any, *, alpha: Any = 1) -> Any:
+def _index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: float = 1) -> Tensor:
     """The exporter's own keeps only one of the values for an index that repeats."""
     spread = index.view([-1 if axis == dim % source.dim() else 1 for axis in range(source.dim())]).expand_as(source)
     return input.scatter_add(dim, spread, source if alpha == 1 else source * alpha)
 
 
-def _index_put(input: Any, indices: Any, values: Any, accumulate: bool = False) -> None:
+def _index_put(input: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False) -> None:
     if accumulate and any(index is not None and index.dtype != torch.bool for index in indices):
         raise Unfaithful("index_put with accumulate=True would be wrong where an index repeats. Use a one-hot matrix.")
 
 
 def _attention(
-    query: Any,
-    key: Any,
-    value: Any,
-    attn_mask: Any = None,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
-) -> Any:
+) -> Tensor | None:
     """A wholly masked row gives zeros, as in torch. The exporter finds it by a NaN, which TensorRT loses.
 
     TensorRT fuses this form, and without a mask the exporter's own.
@@ -86,7 +88,7 @@ def _attention(
     return (weights @ value) * is_open
 
 
-def _as_tensors(left: Any, right: Any) -> list[Any]:
+def _as_tensors(left: Any, right: Any) -> list[Tensor]:
     dtype, like = torch.result_type(left, right), left if torch.is_tensor(left) else right
     return [
         each.to(dtype) if torch.is_tensor(each) else torch.tensor(each, dtype=dtype, device=like.device)
@@ -94,7 +96,7 @@ def _as_tensors(left: Any, right: Any) -> list[Any]:
     ]
 
 
-def _divmod(left: Any, right: Any) -> tuple[Any, Any]:
+def _divmod(left: Any, right: Any) -> tuple[Tensor, Tensor]:
     """Python's, which torch follows. The exporter rounds integers towards zero, and makes 10 of `1.0 // 0.1`."""
     is_exact = not torch.is_tensor(right) and abs(math.frexp(right)[0]) == 0.5  # a power of two
     left, right = _as_tensors(left, right)
@@ -115,30 +117,30 @@ def _divmod(left: Any, right: Any) -> tuple[Any, Any]:
     return quotient.to(dtype), rest.to(dtype)
 
 
-def _error_of_product(one: Any, other: Any) -> Any:
+def _error_of_product(one: Tensor, other: Tensor) -> Tensor:
     """What rounding takes from `one * other`, by Dekker's method."""
     high, other_high = (each * _SPLIT - (each * _SPLIT - each) for each in (one, other))
     low, other_low = one - high, other - other_high
     return high * other_high - one * other + high * other_low + low * other_high + low * other_low
 
 
-def _fmod(left: Any, right: Any) -> Any:
+def _fmod(left: Any, right: Any) -> Tensor:
     left, right = _as_tensors(left, right)
     rest = _divmod(left.abs(), right.abs())[1]
     return torch.where(left < 0, -rest, rest)
 
 
-def _in_place(function: Callable[..., Any]) -> Callable[..., Any]:
+def _in_place(function: Spelling) -> Spelling:
     """A traced size is a tensor too, but to Python it is a number that others may still hold."""
 
-    def write(left: Any, *args: Any, **kwargs: Any) -> Any:
+    def write(left: Tensor, *args: object, **kwargs: object) -> Tensor | None:
         result = function(left, *args, **kwargs)
         return left.copy_(result) if left.dim() and result is not None else result
 
     return write
 
 
-def _power_of_two(like: Any, count: Any, beyond: int) -> Any:
+def _power_of_two(like: Tensor, count: Any, beyond: int) -> Tensor:
     """For a shift, which the exporter computes in floats. `beyond` stands in where the count is out of range."""
     if not torch.is_tensor(count):
         return 1 << count
@@ -146,7 +148,7 @@ def _power_of_two(like: Any, count: Any, beyond: int) -> Any:
     return powers[torch.where((count < 0) | (count > 63), 64, count).long()].to(torch.result_type(like, count))
 
 
-def _power(input: Any, exponent: Any) -> Any:
+def _power(input: Any, exponent: Any) -> Tensor | None:
     """Of integers, by squaring. The exporter's goes through a float."""
     if torch.result_type(input, exponent) not in (torch.int32, torch.int64):
         return None
@@ -162,56 +164,56 @@ def _power(input: Any, exponent: Any) -> Any:
     return result
 
 
-def _signbit(input: Any) -> Any:
+def _signbit(input: Tensor) -> Tensor:
     return (input < 0) | (1 / input < 0)
 
 
-def _atan2(input: Any, other: Any) -> Any:
+def _atan2(input: Tensor, other: Tensor) -> Tensor:
     turn = torch.where(_signbit(input), -math.pi, math.pi)
     angle = torch.atan(torch.where(input == 0, torch.zeros_like(input / other), input / other))
     return torch.where(_signbit(other), angle + turn.to(angle.dtype), angle)
 
 
-def _log_sigmoid(input: Any) -> Any:
+def _log_sigmoid(input: Tensor) -> Tensor:
     return input.clamp(max=0) - torch.log1p(torch.exp(-input.abs()))
 
 
-def _softplus(input: Any, beta: float = 1, threshold: float = 20) -> Any:
+def _softplus(input: Tensor, beta: float = 1, threshold: float = 20) -> Tensor | None:
     """The exporter ignores the threshold, of which only the default makes no difference."""
     return torch.where(input * beta > threshold, input, -_log_sigmoid(-input * beta) / beta) if threshold < 20 else None
 
 
-def _log_add_exp(base: float) -> Callable[..., Any]:
-    def add(input: Any, other: Any) -> Any:
+def _log_add_exp(base: float) -> Spelling:
+    def add(input: Tensor, other: Tensor) -> Tensor:
         gap = torch.where(input == other, torch.zeros_like(input - other), (input - other).abs()) * math.log(base)
         return torch.maximum(input, other) + torch.log1p(torch.exp(-gap)) / math.log(base)
 
     return add
 
 
-def _cosine_similarity(x1: Any, x2: Any, dim: int = 1, eps: float = 1e-8) -> Any:
+def _cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
     """torch guards each norm, and the exporter only their product."""
     one, other = (each / each.norm(dim=dim, keepdim=True).clamp(min=eps) for each in torch.broadcast_tensors(x1, x2))
     return (one * other).sum(dim)
 
 
 def _refused(name: str, when: str) -> Callable[..., NoReturn]:
-    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+    def refuse(*args: object, **kwargs: object) -> NoReturn:
         raise Unfaithful(f"{name} would be wrong for {when}. Spell it in other operators, or use trtsafe.compile.")
 
     return refuse
 
 
-def _narrow(input: Any, dim: int, start: Any, length: Any) -> Any:
+def _narrow(input: Tensor, dim: int, start: int, length: int) -> Tensor:
     """The exporter's own is empty when a negative start reaches the end."""
     before = (slice(None),) * (dim % input.dim())
     return input[(*before, slice(start, None))][(*before, slice(None, length))]
 
 
-def _adaptive_average(axes: int) -> Callable[..., Any]:
+def _adaptive_average(axes: int) -> Spelling:
     """As a product with each window's weights, which takes any size. The exporter takes only even windows."""
 
-    def pool(input: Any, output_size: Any) -> Any:
+    def pool(input: Tensor, output_size: Any) -> Tensor | None:
         counts = list(output_size) if isinstance(output_size, (list, tuple)) else [output_size] * axes
         if all(not torch.is_tensor(count) and count == 1 for count in counts):
             return None
@@ -228,19 +230,19 @@ def _adaptive_average(axes: int) -> Callable[..., Any]:
     return pool
 
 
-def _floor_divide(input: Any, other: Any) -> Any:
+def _floor_divide(input: Tensor, other: Tensor) -> Tensor:
     return _divmod(input, other)[0]
 
 
-def _remainder(input: Any, other: Any) -> Any:
+def _remainder(input: Tensor, other: Tensor) -> Tensor:
     return _divmod(input, other)[1]
 
 
-def _divide(input: Any, other: Any, *, rounding_mode: str | None = None, **_: Any) -> Any:
+def _divide(input: Tensor, other: Tensor, *, rounding_mode: str | None = None, **_: object) -> Tensor | None:
     return _floor_divide(input, other) if rounding_mode == "floor" else None
 
 
-SPELLINGS: dict[str, Callable[..., Any]] = {
+SPELLINGS: dict[str, Spelling] = {
     "data": lambda tensor: tensor.detach(),  # the tracer loses sight of `.data`
     "narrow": _narrow,
     "embedding": _embedding,

@@ -7,15 +7,15 @@ import os
 import tempfile
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any, Iterator, Sequence
+from typing import Callable, ContextManager, Iterator, Sequence
 
 import numpy as np
 
 from ... import trees
 from ...builder import cache
+from ...builder.batches import to_host
 from ...builder.blueprint import Blueprint
-from ...builder.calibration import to_host
-from ...builder.check.driver import Fault, Reference, Run, check
+from ...builder.check.comparison import Fault, Reference, Run, check
 from ...builder.check.rule import TOLERANCES, Rule
 from ...builder.job import Job, Original
 from ...builder.onnx import rewrite
@@ -24,6 +24,8 @@ from ...builder.runners import CannotRun
 from ...builder.shapes import profiles_for, spread
 from ...builder.steps import build_engine
 from ...errors import BuildError, TrtsafeError
+from ...foreign import Arrays, Module, Tensor
+from ...kinds import Batch, Shapes
 from ...runtime.engine import Engine
 from ...runtime.signature import Profile
 from ..state.snapshot import Snapshot
@@ -37,8 +39,8 @@ _REPEATABLE = 1e-5  # the error between two calls with the same input, on the CP
 def build_subject(
     job: Job,
     subject: Subject,
-    shapes: Any = None,
-    samples: Sequence[Any] | None = None,
+    shapes: Shapes | None = None,
+    samples: Sequence[Batch] | None = None,
     input_names: Sequence[str] | None = None,
     output_names: Sequence[str] | None = None,
     opset: int | None = None,
@@ -55,7 +57,7 @@ def build_module(
     job: Job,
     subject: Subject,
     profiles: Sequence[Profile],
-    samples: Sequence[Sequence[Any]] = (),
+    samples: Sequence[Sequence[Tensor]] = (),
     output_names: Sequence[str] | None = None,
     opset: int | None = None,
 ) -> tuple[Engine, Source]:
@@ -63,15 +65,39 @@ def build_module(
     batches = [list(map(to_host, batch)) for batch in (subject.examples, *samples)]
     found = output_names_of(subject, batches[0])
     identity = _identity(subject) if job.check and job.cache else None
-    outputs, takes = list(output_names or found), subject.input_names
+    outputs = _checked_names(subject, found, output_names)
+    running = _vetted(subject, batches, identity) if job.check else subject.running
+    job.use_device_of(subject.examples)
+    with tempfile.TemporaryDirectory(prefix="trtsafe-") as folder:
+        source = export(subject, profiles, outputs, folder, opset)
+        if len(source.outputs) != len(outputs):
+            raise BuildError(f"{subject.label} returns other tensors when it is traced than its {outputs}.")
+        rewrite.mend_export(source)
+        blame = partial(_blame_export, subject, outputs)
+        original = Original(batches, running, identity or os.urandom(16), blame, subject.checks_sizes)
+        return build_engine(Blueprint(job, source, profiles, original, folder)), source
+
+
+def _checked_names(subject: Subject, found: list[str], given: Sequence[str] | None) -> list[str]:
+    """Returns the outputs' names, and raises unless each input and output has one of its own."""
+    outputs, takes = list(given or found), subject.input_names
     if len(outputs) != len(found) or len({*outputs, *takes}) != len(found) + len(subject.examples):
         raise BuildError(
             f"{subject.label} has {len(subject.examples)} inputs and {len(found)} outputs, and each needs a "
             f"name of its own. The names are {takes} and {outputs}."
         )
-    # A module that has passed before is vetted again only if its engine has to be checked.
+    return outputs
+
+
+def _vetted(
+    subject: Subject, batches: Sequence[Arrays], identity: bytes | None
+) -> Callable[[], ContextManager[Reference]]:
+    """Vets the module, and returns what opens it for the check.
+
+    One that has passed before is vetted again only if its engine has to be checked.
+    """
     mark = identity and cache.key(None, [identity, *(array.tobytes() for array in batches[0])]) + ".verdict"
-    is_vetted = job.check and not (mark and cache.read(mark))
+    is_vetted = not (mark and cache.read(mark))
     if is_vetted:
         vet(subject, batches)
         if mark:
@@ -86,15 +112,7 @@ def build_module(
         with subject.running() as reference:
             yield reference
 
-    job.use_device_of(subject.examples)
-    with tempfile.TemporaryDirectory(prefix="trtsafe-") as folder:
-        source = export(subject, profiles, outputs, folder, opset)
-        if len(source.outputs) != len(outputs):
-            raise BuildError(f"{subject.label} returns other tensors when it is traced than its {outputs}.")
-        rewrite.mend_export(source)
-        blame = partial(_blame_export, subject, outputs)
-        original = Original(batches, running, identity or os.urandom(16), blame, subject.checks_sizes)
-        return build_engine(Blueprint(job, source, profiles, original, folder)), source
+    return running
 
 
 def _identity(subject: Subject) -> bytes | None:
@@ -105,7 +123,7 @@ def _identity(subject: Subject) -> bytes | None:
     return None
 
 
-def output_names_of(subject: Subject, arrays: Sequence[Any]) -> list[str]:
+def output_names_of(subject: Subject, arrays: Arrays) -> list[str]:
     """Runs the examples, and names the outputs."""
     with subject.running() as reference:
         _call(subject, reference, arrays, "its examples")
@@ -114,7 +132,7 @@ def output_names_of(subject: Subject, arrays: Sequence[Any]) -> list[str]:
     return [f"output_{name}" if name in subject.input_names else name for name in subject.output_names]
 
 
-def _source_files(module: Any) -> list[str]:
+def _source_files(module: Module) -> list[str]:
     """Those of its classes. A branch that the examples do not take is in no exported graph."""
     files = set()
     for kind in {type(part) for part in module.modules()}:
@@ -123,7 +141,7 @@ def _source_files(module: Any) -> list[str]:
     return sorted(filter(os.path.isfile, files))
 
 
-def _call(subject: Subject, reference: Reference, arrays: Sequence[Any], what: str) -> Sequence[Any]:
+def _call(subject: Subject, reference: Reference, arrays: Arrays, what: str) -> Arrays:
     try:
         return reference(arrays)
     except TrtsafeError:
@@ -132,13 +150,13 @@ def _call(subject: Subject, reference: Reference, arrays: Sequence[Any], what: s
         raise BuildError(f"{subject.label} fails on {what}: {type(error).__name__}: {error}") from error
 
 
-def vet(subject: Subject, batches: Sequence[Sequence[Any]]) -> None:
+def vet(subject: Subject, batches: Sequence[Arrays]) -> None:
     """Raises unless the module is a fixed function of its inputs, which a trace can capture."""
     refuse_frozen_values(subject)
     refuse_state(subject, batches)
 
 
-def refuse_state(subject: Subject, batches: Sequence[Sequence[Any]]) -> None:
+def refuse_state(subject: Subject, batches: Sequence[Arrays]) -> None:
     """Raises unless the same input gives the same result again, after other calls."""
     with subject.running() as reference:
         before = Snapshot(reference.module)
@@ -156,7 +174,7 @@ def refuse_state(subject: Subject, batches: Sequence[Sequence[Any]]) -> None:
         raise BuildError(f"{subject.label} gives another result when it is called again with the same input. {cause}")
 
 
-def _drift(subject: Subject, reference: Reference, batches: Sequence[Sequence[Any]]) -> float:
+def _drift(subject: Subject, reference: Reference, batches: Sequence[Arrays]) -> float:
     """The relative error between two calls with the examples, with the other batches in between."""
     first = [output.copy() for output in _call(subject, reference, batches[0], "its examples")]
     for number, batch in enumerate(batches[1:], 1):

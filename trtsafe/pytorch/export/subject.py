@@ -10,8 +10,10 @@ from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence
 import numpy as np
 
 from ... import trees
-from ...builder.calibration import to_host
+from ...builder.batches import to_host
 from ...errors import BuildError, InputError
+from ...foreign import Array, Arrays, Module, Tensor
+from ...kinds import Args, Kwargs
 from ...optional import torch
 from ...quiet import no_warnings
 from ..state import copies
@@ -23,8 +25,8 @@ _one_at_a_time = threading.RLock()  # torch's exporters keep their state in glob
 class Arguments(NamedTuple):
     """Examples that go both by position and by name."""
 
-    args: Sequence[Any]
-    kwargs: Mapping[str, Any]
+    args: Args
+    kwargs: Kwargs
 
 
 class Subject:
@@ -33,7 +35,7 @@ class Subject:
     checks_sizes = True  # whether the check tries sizes from all over each range
     has_optional_layers = False  # as for a `Source`
 
-    def __init__(self, module: Any, examples: Any) -> None:
+    def __init__(self, module: Module, examples: object) -> None:
         self.module = getattr(module, "_orig_mod", module)  # from under `torch.compile`
         self.label = type(self.module).__name__
         self.arguments, self.positional = named_arguments(self.module, examples)
@@ -50,7 +52,7 @@ class Subject:
         if lazy:
             raise BuildError(f"{self.label} has no values for {lazy[0]!r} yet. Call it once, or load its weights.")
 
-    def tensors_of(self, batch: Any) -> list[Any]:
+    def tensors_of(self, batch: object) -> list[Tensor]:
         """Of other arguments, given in the way of the examples."""
         found = dict(self._flatten(named_arguments(self.module, batch)[0], "The samples")[1])
         names = [name for name, _ in trees.flatten(self.arguments)[1]]
@@ -58,12 +60,12 @@ class Subject:
             raise BuildError(f"A batch holds the tensors {list(found)}, and {self.label} takes {names}.")
         return [found[name] for name in names]
 
-    def arguments_with(self, tensors: Sequence[Any]) -> Arguments:
+    def arguments_with(self, tensors: Sequence[Tensor]) -> Arguments:
         """A copy of the examples, with other tensors."""
         values = list(trees.filler(self.tree, copies.copy_of)(tensors).items())
         return Arguments([value for _, value in values[: self.positional]], dict(values[self.positional :]))
 
-    def call(self, module: Any, tensors: Sequence[Any]) -> list[tuple[str, Any]]:
+    def call(self, module: Module, tensors: Sequence[Tensor]) -> list[tuple[str, Tensor]]:
         args, kwargs = self.arguments_with(tensors)
         arguments = dict(zip(self.arguments, (*args, *kwargs.values())))
         objects = {name: trees.flatten(it)[1] for name, it in arguments.items() if trees.attributes_of(it)}
@@ -77,34 +79,34 @@ class Subject:
                 )
         return outputs
 
-    def entry(self, module: Any) -> Callable[..., Any]:
+    def entry(self, module: Module) -> Callable[..., object]:
         """What the engine is to stand in for."""
         return module
 
-    def copy(self) -> Any:
+    def copy(self) -> Module:
         return in_eval_mode(copies.copy_of(self.module))
 
-    def effects_on(self, module: Any) -> object:
+    def effects_on(self, module: Module) -> object:
         """What a call has left in a copy, as far as that has to be the same for all values. For `build` nothing has."""
         return None
 
-    def note_result(self, outputs: Sequence[tuple[str, Any]]) -> None:
+    def note_result(self, outputs: Sequence[tuple[str, Tensor]]) -> None:
         """Sees the outputs of each plain call, of which the check makes many."""
         if self.first_result_tree is None:
             self.first_result_tree, self.output_names = self.result_tree, [name for name, _ in outputs]
 
-    def name_outputs(self, result: Any) -> list[tuple[str, Any]]:
+    def name_outputs(self, result: object) -> list[tuple[str, Tensor]]:
         self.result_tree, named = self._flatten(result, "The results")
         return [(name if name[:1].isalpha() else f"output_{name}".rstrip("_"), tensor) for name, tensor in named]
 
-    def _flatten(self, value: Any, what: str) -> tuple[Any, list[tuple[str, Any]]]:
+    def _flatten(self, value: object, what: str) -> tuple[trees.Tree, list[tuple[str, Tensor]]]:
         try:
             return trees.flatten(value)
         except InputError as error:
             raise BuildError(f"{what} of {self.label} cannot pass through an engine. {error}") from error
 
     @contextmanager
-    def copied(self) -> Iterator[Any]:
+    def copied(self) -> Iterator[Module]:
         with self.isolated():
             module = self.copy()
             with copies.private_hooks(module):
@@ -147,7 +149,7 @@ class Subject:
         with copies.private_hooks(module):
             yield ModuleReference(self, module)
 
-    def tensors_from(self, arrays: Sequence[Any], device: str | None = None) -> list[Any]:
+    def tensors_from(self, arrays: Arrays, device: str | None = None) -> list[Tensor]:
         """Copies them into tensors of the examples' types, and by default on their devices."""
         return [
             torch.from_numpy(np.array(array)).to(device or example.device, example.dtype)
@@ -155,7 +157,7 @@ class Subject:
         ]
 
     @contextmanager
-    def supervised(self, inputs: Sequence[Any] = (), noise: tuple[int, float] | None = None) -> Iterator[Supervisor]:
+    def supervised(self, inputs: Sequence[Tensor] = (), noise: tuple[int, float] | None = None) -> Iterator[Supervisor]:
         supervisor = Supervisor(inputs, noise)
         try:
             with supervisor:
@@ -167,7 +169,7 @@ class Subject:
 class ModuleReference:
     """One copy of the module, called with arrays."""
 
-    def __init__(self, subject: Subject, module: Any) -> None:
+    def __init__(self, subject: Subject, module: Module) -> None:
         self._subject, self.module = subject, module
         self._device: str | None = None
 
@@ -176,7 +178,7 @@ class ModuleReference:
         self.module, self._device = self.module.cpu(), "cpu"
         return self
 
-    def __call__(self, arrays: Sequence[Any], noise: tuple[int, float] | None = None) -> list[Any]:
+    def __call__(self, arrays: Arrays, noise: tuple[int, float] | None = None) -> list[Array]:
         with self._subject.isolated(), torch.no_grad():
             tensors = self._subject.tensors_from(arrays, self._device)
             with _Unfused(), self._subject.supervised(tensors, noise):
@@ -189,19 +191,21 @@ class ModuleReference:
 class _Unfused(torch.overrides.TorchFunctionMode):
     """Under any such mode, torch's transformer layers leave their fused path, as they do when traced."""
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, function: Callable[..., object], types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         return function(*args, **(kwargs or {}))
 
 
-def in_eval_mode(module: Any) -> Any:
+def in_eval_mode(module: Module) -> Module:
     with suppress(NotImplementedError):  # torch.export's modules have only the mode that they were exported in
         module.eval()
     return module
 
 
-def named_arguments(module: Any, examples: Any) -> tuple[dict[str, Any], int]:
+def named_arguments(module: Module, examples: object) -> tuple[dict[str, object], int]:
     """In `forward`'s order, and how many of them go by position."""
-    keywords: Mapping[str, Any] = {}
+    keywords: Mapping[str, object] = {}
     if isinstance(examples, (Mapping, Arguments)):
         examples, keywords = examples if isinstance(examples, Arguments) else ([], examples)
     values = list(examples) if isinstance(examples, (list, tuple)) else [examples]
@@ -210,7 +214,7 @@ def named_arguments(module: Any, examples: Any) -> tuple[dict[str, Any], int]:
     return {**dict(zip(positional_names(module, len(values)), values)), **by_keyword}, len(values)
 
 
-def signature_of(module: Any) -> inspect.Signature:
+def signature_of(module: Module) -> inspect.Signature:
     """That of its `forward`, without annotations, which may not pickle."""
     try:
         parameters = inspect.signature(module.forward).parameters.values()
@@ -219,7 +223,7 @@ def signature_of(module: Any) -> inspect.Signature:
     return inspect.Signature([it.replace(annotation=it.empty) for it in parameters])
 
 
-def positional_names(module: Any, at_least: int) -> list[str]:
+def positional_names(module: Module, at_least: int) -> list[str]:
     parameters = signature_of(module).parameters.values()
     names = [it.name for it in parameters if it.kind in (it.POSITIONAL_ONLY, it.POSITIONAL_OR_KEYWORD)]
     return names + [f"input_{index}" for index in range(len(names), at_least)]

@@ -6,8 +6,11 @@ from contextlib import suppress
 from typing import Any, Sequence
 
 from ...builder.check.rule import disturb
+from ...foreign import Operator, Tensor
+from ...kinds import Args, Kwargs
 from ...optional import torch
-from .watch import Derived, DispatchMode, draws_random, stem_of, tensors_in, written_by
+from ...trees import tensors_in
+from .operators import Derived, DispatchMode, draws_random, stem_of, written_by
 
 _PRODUCTS = ("convolution", "mm", "addmm", "bmm", "baddbmm")
 _RANKINGS = ("topk", "sort", "argsort", "argmax", "argmin", "max", "min")
@@ -23,7 +26,7 @@ class Supervisor(DispatchMode):
         has_drawn: Whether an operator has drawn random numbers.
     """
 
-    def __init__(self, inputs: Sequence[Any] = (), noise: tuple[int, float] | None = None) -> None:
+    def __init__(self, inputs: Sequence[Tensor] = (), noise: tuple[int, float] | None = None) -> None:
         """The `inputs` are disturbed at once, in place."""
         super().__init__()
         self.has_drawn, self._noise, self._derived = False, noise, Derived(inputs)
@@ -31,7 +34,9 @@ class Supervisor(DispatchMode):
         for tensor in inputs:
             self._disturb(tensor)
 
-    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, operator: Operator, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         stem, kwargs = stem_of(operator), kwargs or {}
         operands = tensors_in((args, kwargs))
         self.has_drawn |= draws_random(operator, args, kwargs)
@@ -45,7 +50,7 @@ class Supervisor(DispatchMode):
             args = (_with_ties_broken(args[0]), *args[1:])
         return self._after(operator, operands, operator(*args, **kwargs), written_by(operator, args, kwargs))
 
-    def _after(self, operator: Any, operands: list[Any], result: Any, written: list[Any]) -> Any:
+    def _after(self, operator: Operator, operands: list[Tensor], result: object, written: list[Tensor]) -> object:
         if self._noise:
             fresh = [tensor for tensor in tensors_in(result) if not self._derived.any([tensor])]
             if self._derived.follow(stem_of(operator), operands, tensors_in(result)):
@@ -54,7 +59,7 @@ class Supervisor(DispatchMode):
                     self._disturb(tensor)
         return result
 
-    def _disturb(self, tensor: Any) -> None:
+    def _disturb(self, tensor: Tensor) -> None:
         if self._noise and self._noise[1] and tensor.is_floating_point() and tensor.layout == torch.strided:
             bits, gain = self._noise
             bits = min(bits, _NARROW.get(tensor.dtype, 24) - 1)  # a narrow value has lost its own error already
@@ -63,12 +68,12 @@ class Supervisor(DispatchMode):
                 chunk.copy_(torch.where(disturbed.isfinite(), disturbed, chunk))
 
 
-def _with_ties_broken(values: Any) -> Any:
+def _with_ties_broken(values: Tensor) -> Tensor:
     jitter = torch.arange(values.numel(), device=values.device).mul(0.7548777).frac().view(values.shape)
     return values + (jitter * (values.abs().float() * 1e-6 + 1e-30)).nan_to_num(0, 0).to(values.dtype)
 
 
-def _try_indices_on_cpu(operator: Any, args: Any, kwargs: Any, operands: list[Any]) -> None:
+def _try_indices_on_cpu(operator: Operator, args: Args, kwargs: Kwargs, operands: list[Tensor]) -> None:
     """There a bad index is an exception. On the GPU it would end CUDA for the whole process."""
 
     def stand_in(value: Any) -> Any:

@@ -5,15 +5,18 @@ from __future__ import annotations
 import inspect
 import os
 from contextlib import ExitStack
-from typing import Any, Callable, ContextManager, Sequence
+from typing import Callable, ContextManager, Sequence
 
 from ...builder import shapes
-from ...builder.onnx.source import ONNX_TYPES, WRAPPED, Source, import_onnx
+from ...builder.onnx.graphs import import_onnx
+from ...builder.onnx.source import ONNX_TYPES, WRAPPED, Source
 from ...errors import BuildError
+from ...foreign import Module, Tensor
 from ...loader.catalog import numbers
 from ...optional import torch
 from ...quiet import no_warnings
 from ...runtime import dtypes, tensorrt
+from ...runtime.signature import Profile
 from .corrections import Corrections
 from .spellings import Unfaithful
 from .subject import Subject
@@ -27,18 +30,22 @@ _PACKED = (
 class Flat(torch.nn.Module):
     """Takes and returns only tensors."""
 
-    def __init__(self, subject: Subject, module: Any, mode: Callable[[Any], ContextManager[Any]]) -> None:
+    def __init__(
+        self, subject: Subject, module: Module, mode: Callable[[Sequence[Tensor]], ContextManager[object]]
+    ) -> None:
         super().__init__()
         setattr(self, WRAPPED, module)
         self.subject, self.mode, self.training = subject, mode, False
-        self.outputs: list[Any] = []  # of the latest call
+        self.outputs: list[Tensor] = []  # of the latest call
         self._has_run = False
 
     def train(self, mode: bool = True) -> Flat:
         """Does nothing: the exporter calls it, and each submodule is to keep the mode that it has."""
         return self
 
-    def state_dict(self, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> dict[str, Any]:
+    def state_dict(
+        self, destination: dict[str, Tensor] | None = None, prefix: str = "", keep_vars: bool = False
+    ) -> dict[str, Tensor]:
         """What the exporter takes for the weights. It folds them after the trace, and is to do that on the CPU."""
         named = {prefix + name: tensor for name, tensor in (*self.named_parameters(), *self.named_buffers())}
         if self._has_run:
@@ -47,7 +54,7 @@ class Flat(torch.nn.Module):
             destination.update(named)
         return named
 
-    def forward(self, *tensors: Any) -> tuple[Any, ...]:
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         with self.mode(tensors):
             outputs = self.subject.call(getattr(self, WRAPPED), tensors)
         self.outputs[:] = [tensor for _, tensor in outputs] if torch.jit.is_tracing() else []
@@ -56,7 +63,9 @@ class Flat(torch.nn.Module):
         return tuple(tensor.clone() for name, tensor in outputs if name in self.subject.output_names)
 
 
-def export(subject: Subject, profiles: Sequence[Any], outputs: Sequence[str], folder: str, opset: int | None) -> Source:
+def export(
+    subject: Subject, profiles: Sequence[Profile], outputs: Sequence[str], folder: str, opset: int | None
+) -> Source:
     import_onnx()
     axes = {
         name: shapes.varying_axes(profiles, name, tuple(example.shape))
@@ -82,16 +91,20 @@ def export(subject: Subject, profiles: Sequence[Any], outputs: Sequence[str], fo
             with subject.copied() as module:
                 _export_with_dynamo(Flat(subject, module, lambda _: Corrections()), path, axes, opset, names)
         except Exception as second:
-            reason = str(failure).partition("[Caused by")[0].strip()[:1000]
-            cause = str(second.__cause__ or second).strip() or "?"  # its own text is a coloured list of next steps
-            tried = f"\ntorch's newer exporter failed too: {cause.splitlines()[0][:300]}"
-            raise BuildError(f"{subject.label} cannot be exported to ONNX: {reason}{tried}") from failure
+            raise BuildError(f"{subject.label} cannot be exported to ONNX: {_reasons(failure, second)}") from failure
     module = None  # before the weights are read in again
     source = Source.read(path, subject.label)
     source.classes = {name: type(part).__name__ for name, part in subject.module.named_modules() if name}
     source.has_optional_layers = subject.has_optional_layers
     _restore_unused_inputs(source, subject, axes)
     return source
+
+
+def _reasons(first: Exception, second: Exception) -> str:
+    """Says briefly why each of torch's two exporters has failed."""
+    reason = str(first).partition("[Caused by")[0].strip()[:1000]
+    cause = str(second.__cause__ or second).strip() or "?"  # its own text is a coloured list of next steps
+    return f"{reason}\ntorch's newer exporter failed too: {cause.splitlines()[0][:300]}"
 
 
 def _restore_unused_inputs(source: Source, subject: Subject, axes: dict[str, list[int]]) -> None:
@@ -107,16 +120,16 @@ def _restore_unused_inputs(source: Source, subject: Subject, axes: dict[str, lis
         graph.input.append(kept.get(name) or helper.make_tensor_value_info(name, kind, shape))
 
 
-def has_scripts(module: Any) -> bool:
+def has_scripts(module: Module) -> bool:
     """Only `torch.jit.trace` takes a module with TorchScript in it."""
     return any(isinstance(part, torch.jit.ScriptModule) for part in module.modules())
 
 
-def copies_of(tensors: Sequence[Any]) -> tuple[Any, ...]:
+def copies_of(tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
     return tuple(tensor.detach().clone() for tensor in tensors)
 
 
-def _trace(flat: Flat, path: str, axes: dict[str, list[int]], opset: int, names: dict[str, Any]) -> None:
+def _trace(flat: Flat, path: str, axes: dict[str, list[int]], opset: int, names: dict[str, list[str]]) -> None:
     """The tracing exporter is several times as fast as the newer one, and torch 1.13 has no other."""
     options = {"dynamo": False} if "dynamo" in inspect.signature(torch.onnx.export).parameters else {}
     # Names are the input's own: TensorRT takes axes with the same name to be equal.
@@ -134,7 +147,7 @@ def _trace(flat: Flat, path: str, axes: dict[str, list[int]], opset: int, names:
 
 
 def _export_with_dynamo(
-    flat: Flat, path: str, axes: dict[str, list[int]], opset: int | None, names: dict[str, Any]
+    flat: Flat, path: str, axes: dict[str, list[int]], opset: int | None, names: dict[str, list[str]]
 ) -> None:
     if numbers(torch.__version__) < (2, 6):
         raise BuildError("it needs torch 2.6 or later")

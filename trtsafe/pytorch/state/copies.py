@@ -7,9 +7,10 @@ import weakref
 from contextlib import contextmanager, suppress
 from functools import partial
 from types import CellType, FunctionType, MethodType
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, Iterable, Iterator
 
 from ...errors import BuildError
+from ...foreign import Module, Tensor
 from ...optional import torch
 from . import objects
 from .snapshot import is_library_hook
@@ -33,7 +34,7 @@ def copy_of(value: Any, borrows: bool = False, memo: dict[int, Any] | None = Non
     functions = [each for each in own.values() if isinstance(each, FunctionType)]
     hooks = [hook for table in _hook_tables(modules) for hook in table.values() if not is_library_hook(hook)]
 
-    def twin_of(held: Any) -> Any:
+    def twin_of(held: object) -> object:
         return copy.deepcopy(held, twins) if id(held) in own else held
 
     try:
@@ -58,7 +59,7 @@ def copy_of(value: Any, borrows: bool = False, memo: dict[int, Any] | None = Non
         raise BuildError(f"The {type(value).__name__} cannot be copied: {reason}") from error
 
 
-def frozen(module: Any) -> Any:
+def frozen(module: Module) -> Module:
     """A copy that borrows the weights. Its `forward` is the one that our wrapper stands in for."""
     wrapper = objects.wrapper_of(module)
     if vars(module).get("forward") is wrapper:
@@ -69,7 +70,7 @@ def frozen(module: Any) -> Any:
 
 
 @contextmanager
-def private_hooks(module: Any) -> Iterator[None]:
+def private_hooks(module: Module) -> Iterator[None]:
     """Meanwhile its hooks report to copies of their owners, so that calls of ours leave no trace with the user."""
     memo = {id(each): each for _, each, _ in objects.reachable(module, enter_outside=False)}
     tables = [(table, dict(table)) for table in _hook_tables(module.modules())]
@@ -84,16 +85,16 @@ def private_hooks(module: Any) -> Iterator[None]:
             table.update({key: hook for key, hook in hooks.items() if key in table})
 
 
-def _is_python_module(value: Any) -> bool:
+def _is_python_module(value: object) -> bool:
     return isinstance(value, torch.nn.Module) and not isinstance(value, torch.jit.ScriptModule)
 
 
-def _hook_tables(modules: Any) -> list[dict[int, Any]]:
+def _hook_tables(modules: Iterable[Module]) -> list[dict[int, Callable[..., object]]]:
     names = (*objects.FORWARD_HOOKS, "_backward_hooks", "_backward_pre_hooks")
     return [vars(module)[name] for module in modules for name in names if name in vars(module)]
 
 
-def _own_attributes(module: Any) -> dict[str, Any]:
+def _own_attributes(module: Module) -> dict[str, object]:
     """Without what `torch.compile` or `trtsafe.compile` added, which would run the original."""
     attributes, wrapper = dict(vars(module)), objects.wrapper_of(module)
     attributes.pop("_compiled_call_impl", None)
@@ -104,7 +105,7 @@ def _own_attributes(module: Any) -> dict[str, Any]:
     return attributes
 
 
-def _tensor_copy(tensor: Any, borrows: bool, twins: dict[int, Any]) -> Any:
+def _tensor_copy(tensor: Tensor, borrows: bool, twins: dict[int, Any]) -> Tensor:
     if type(tensor) not in ORDINARY_TENSORS:
         return copy.deepcopy(tensor)
     values, is_weight = torch.Tensor.detach(tensor), isinstance(tensor, torch.nn.Parameter)
@@ -115,7 +116,7 @@ def _tensor_copy(tensor: Any, borrows: bool, twins: dict[int, Any]) -> Any:
     return twin
 
 
-def _can_be_copied(value: Any) -> bool:
+def _can_be_copied(value: object) -> bool:
     if isinstance(value, (FunctionType, MethodType)) or hasattr(type(value), "__deepcopy__"):
         return True
     try:
@@ -124,10 +125,10 @@ def _can_be_copied(value: Any) -> bool:
         return False
 
 
-def _rebound(value: Any, twin_of: Callable[[Any], Any], above: tuple[int, ...] = ()) -> Any:
+def _rebound(value: object, twin_of: Callable[[object], object], above: tuple[int, ...] = ()) -> Any:
     """The same callable, with `twin_of` each object that it holds."""
 
-    def inner(held: Any) -> Any:
+    def inner(held: object) -> Any:
         return held if id(held) in above else _rebound(held, twin_of, (*above, id(value)))
 
     if isinstance(value, MethodType):

@@ -13,6 +13,7 @@ from itertools import chain
 from types import CellType, FrameType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any, Callable, Collection, Iterator, TypeVar
 
+from ...foreign import Module
 from ...optional import torch
 from ...runtime.engine import Engine
 
@@ -30,7 +31,7 @@ class ForwardWrapper:
     __slots__ = ("module", "replaced")  # and no dict, which `functools.wraps` would copy into the model
     has_weights = True
 
-    def attach(self, module: Any) -> None:
+    def attach(self, module: Module) -> None:
         own = module.forward  # which TorchScript only now puts among the attributes
         self.module, self.replaced = module, own if "forward" in vars(module) else None
         vars(module).update(forward=self, _apply=self.apply_to_weights)
@@ -41,7 +42,7 @@ class ForwardWrapper:
             vars(self.module)["forward"] = self.replaced
         self.module = self.replaced = None
 
-    def apply_to_weights(self, *args: Any, **kwargs: Any) -> Any:
+    def apply_to_weights(self, *args: object, **kwargs: object) -> Module:
         """Stands in the module's `_apply`, which is behind `to` and `cpu`, so that engines leave the GPU with it."""
         was_on_gpu = self._is_on_gpu()
         result = type(self.module)._apply(self.module, *args, **kwargs)
@@ -61,10 +62,10 @@ class ForwardWrapper:
         """The module's own `forward`."""
         return self.forward_of(self.module)
 
-    def forward_of(self, module: Any) -> Callable[..., Any]:
+    def forward_of(self, module: Module) -> Callable[..., Any]:
         return self.replaced or type(module).forward.__get__(module, type(module))
 
-    def called_module(self, frame: FrameType) -> Any:
+    def called_module(self, frame: FrameType) -> Module:
         """The module that `frame` is calling: ours, or else a shallow copy of it, which shares this wrapper."""
         caller = frame.f_locals.get("self")
         is_copy = (
@@ -72,7 +73,7 @@ class ForwardWrapper:
         )
         return caller if is_copy else self.module
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         """To `inspect.signature` and its kind, this is the module's own `forward`."""
         if name == "__wrapped__":
             return self.torch_forward
@@ -81,18 +82,18 @@ class ForwardWrapper:
         raise AttributeError(name)
 
 
-def submodule(root: Any, name: str) -> Any:
+def submodule(root: Module, name: str) -> Module:
     """As `get_submodule`, which TorchScript lacks."""
     return reduce(getattr, name.split("."), root) if name else root
 
 
-def wrapper_of(module: Any) -> Any:
+def wrapper_of(module: Module) -> Any:
     """Ours, or None. It is found by `_apply`, since another library may have wrapped `forward` in turn."""
     wrapper = getattr(vars(module).get("_apply"), "__self__", None)
     return wrapper if isinstance(wrapper, ForwardWrapper) else None
 
 
-def unwrap_shallow_copies(root: Any) -> None:
+def unwrap_shallow_copies(root: Module) -> None:
     """A submodule that `copy.copy` has made shares the wrapper of its original, which would run that."""
     for part in root.modules():
         wrapper = wrapper_of(part)
@@ -101,12 +102,12 @@ def unwrap_shallow_copies(root: Any) -> None:
             vars(part).update({"forward": wrapper.replaced} if wrapper.replaced else {})
 
 
-def wrappers(root: Any, kind: type[Wrapper]) -> dict[str, Wrapper]:
+def wrappers(root: Module, kind: type[Wrapper]) -> dict[str, Wrapper]:
     """Those within a module, by their submodule's name."""
     return {name: wrapper_of(part) for name, part in root.named_modules() if isinstance(wrapper_of(part), kind)}
 
 
-def members(value: Any) -> list[tuple[Any, Any]]:
+def members(value: object) -> list[tuple[Any, Any]]:
     """What `value` holds directly, each with its key, position or name. An object's attributes come as one dict."""
     if isinstance(value, _CLOSED):
         return []
@@ -136,12 +137,12 @@ def members(value: Any) -> list[tuple[Any, Any]]:
     return found
 
 
-def slot_names(value: Any) -> list[str]:
+def slot_names(value: object) -> list[str]:
     return copyreg._slotnames(type(value))  # type: ignore[attr-defined]
 
 
 def reachable(
-    root: Any, skipped: Collection[int] = (), enter_outside: bool = True
+    root: object, skipped: Collection[int] = (), enter_outside: bool = True
 ) -> Iterator[tuple[str, Any, list[tuple[Any, Any]]]]:
     """Yields each object under `root` once, with its dotted path and its members. Hooks are not entered.
 

@@ -9,10 +9,11 @@ from functools import partial
 from itertools import compress
 from operator import attrgetter, is_, ne
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType
-from typing import Any, Callable, NamedTuple, Sequence
+from typing import Any, Callable, Collection, NamedTuple, Sequence
 
 import numpy as np
 
+from ...foreign import Array, Module, Tensor, TorchDevice
 from ...optional import torch
 from ...runtime.engine import Engine
 from . import objects, weights
@@ -28,7 +29,7 @@ class Change(NamedTuple):
 
     path: str
     table: dict[Any, Any] | None = None
-    key: Any = None
+    key: object = None
 
 
 class Snapshot:
@@ -38,9 +39,9 @@ class Snapshot:
     in for `root` in this state, if there is a reason. With `watch`, writes through `.data` are seen too.
     """
 
-    def __init__(self, root: Any, watch: bool = True) -> None:
+    def __init__(self, root: object, watch: bool = True) -> None:
         self.obstacle: str | None = None
-        self.tensors: list[Any] = []
+        self.tensors: list[Tensor] = []
         if watch and isinstance(root, torch.nn.Module):
             objects.unwrap_shallow_copies(root)
         self._walk = list(objects.reachable(root))
@@ -63,7 +64,7 @@ class Snapshot:
         self._sequences = [module._modules for module in self._modules if isinstance(module, torch.nn.Sequential)]
         self._orders = list(map(list, self._sequences))
 
-    def _hook_tables(self, module: Any) -> list[dict[int, Any]]:
+    def _hook_tables(self, module: Module) -> list[dict[int, object]]:
         tables = [vars(module)[name] for name in objects.FORWARD_HOOKS]
         path = self._paths[id(module)]
         self._paths.update({id(table): f"{path}'s hooks" for table in tables})
@@ -71,7 +72,7 @@ class Snapshot:
             self.obstacle = f"{path!r} has a hook, which has to run at every call."
         return tables
 
-    def _note(self, path: str, value: Any, watch: bool) -> None:
+    def _note(self, path: str, value: object, watch: bool) -> None:
         if isinstance(value, torch.Tensor):
             if weights.watch(value) if watch else not value.is_inference():
                 self.tensors.append(value)
@@ -137,7 +138,7 @@ class Snapshot:
         """What a dict held. It is empty for one that this snapshot does not know."""
         return next(compress(self._copies, map(partial(is_, table), self._filled)), {})
 
-    def devices(self) -> frozenset[Any]:
+    def devices(self) -> frozenset[TorchDevice]:
         return frozenset(tensor.device for tensor in self.tensors)
 
     def fingerprint(self, earlier: Snapshot | None = None) -> bytes:
@@ -150,7 +151,7 @@ class Snapshot:
         self._checksums = sums
         numbers = {id(value): number for number, (_, value, _) in enumerate(self._walk)}
 
-        def reference(member: Any) -> object:
+        def reference(member: object) -> object:
             if isinstance(member, tuple) and all(isinstance(item, objects.VALUES) for item in member):
                 return member
             return repr(member) if isinstance(member, objects.VALUES) else numbers.get(id(member))
@@ -162,7 +163,7 @@ class Snapshot:
         return hashlib.sha256(repr(lines).encode(errors="replace")).digest()
 
 
-def is_library_hook(hook: Any) -> bool:
+def is_library_hook(hook: object) -> bool:
     owners = (hook, *type(hook).__mro__)
     return any(str(getattr(owner, "__module__", "")).startswith(_LIBRARY_HOOKS) for owner in owners)
 
@@ -171,25 +172,25 @@ def _shallow_copy(container: Any) -> Any:
     return next(kind for kind in (dict, list, set, deque) if isinstance(container, kind))(container)
 
 
-def _are_identical(now: Any, before: Any) -> bool:
+def _are_identical(now: Collection[object], before: Collection[object]) -> bool:
     return len(now) == len(before) and all(map(is_, now, before))
 
 
-def _array_mark(array: Any) -> object:
+def _array_mark(array: Array) -> object:
     return array.dtype, array.shape, zlib.crc32(array.tobytes())
 
 
-def _member_identities(value: Any) -> list[int]:
+def _member_identities(value: object) -> list[int]:
     return [id(member) for _, member in objects.members(value)]
 
 
-def _script_attributes(module: Any) -> list[object]:
+def _script_attributes(module: Module) -> list[object]:
     """TorchScript keeps them outside Python."""
     attributes = torch._C._jit_debug_module_iterators(module._c)["named_attributes"]
     return [value if isinstance(value, (*objects.VALUES, list, tuple)) else type(value) for _, value in attributes]
 
 
-def _identity(value: Any, members: Sequence[object]) -> object:
+def _identity(value: object, members: Sequence[object]) -> object:
     """What sets an object apart, beside its members."""
     if isinstance(value, np.ndarray):
         return _array_mark(value)
@@ -199,12 +200,9 @@ def _identity(value: Any, members: Sequence[object]) -> object:
         return value.original_name, _script_attributes(value)
     if members or isinstance(value, (torch.Tensor, torch.fx.Graph)):
         return type(value)
-    name = getattr(value, "__name__", None)  # a built-in function's `repr` has an address
-    return (
-        (type(value), getattr(value, "__module__", None), name)
-        if isinstance(value, BuiltinFunctionType)
-        else repr(value)
-    )
+    if isinstance(value, BuiltinFunctionType):  # whose `repr` has an address
+        return type(value), value.__module__, value.__name__
+    return repr(value)
 
 
 def _code_mark(code: CodeType) -> object:

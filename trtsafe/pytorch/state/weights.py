@@ -5,10 +5,11 @@ from __future__ import annotations
 import copy
 from functools import lru_cache
 from importlib import import_module
-from typing import Any, Sequence
+from typing import Any, Sequence, SupportsIndex
 
 import numpy as np
 
+from ...foreign import Tensor, TorchDevice
 from ...optional import torch
 from ...runtime import torch_gpu
 
@@ -24,31 +25,31 @@ class Watched(torch.Tensor):
 
     __torch_function__ = torch._C._disabled_torch_function_impl
 
-    def __new__(cls, data: Any, requires_grad: bool = True) -> Any:
+    def __new__(cls, data: Tensor, requires_grad: bool = True) -> Tensor:
         """Libraries make a new parameter as `type(old)(data)`."""
         return torch.nn.Parameter(data, requires_grad)
 
     @property
-    def data(self) -> Any:
+    def data(self) -> Tensor:
         return self.detach()
 
     @data.setter
-    def data(self, value: Any) -> None:
+    def data(self, value: Tensor) -> None:
         torch_gpu.note_write(self)
         torch.Tensor.data.__set__(self, value)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if name == "__class__":  # `torch.utils.swap_tensors` is about to put another tensor in its place
             torch_gpu.note_write(self)
         super().__setattr__(name, value)
 
-    def detach(self) -> Any:
+    def detach(self) -> Tensor:
         return _as_watched(super().detach())
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: Any) -> Tensor:
         return _as_watched(super().__getitem__(index))
 
-    def _ordinary(self) -> Any:
+    def _ordinary(self) -> Tensor:
         tensor = super().detach()
         if not isinstance(self, torch.nn.Parameter):
             return tensor.requires_grad_(self.requires_grad)
@@ -56,10 +57,10 @@ class Watched(torch.Tensor):
         vars(parameter).update({name: value for name, value in vars(self).items() if name != "_is_param"})
         return parameter
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+    def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
         return copy.deepcopy(self._ordinary(), memo)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         return self._ordinary().__reduce_ex__(protocol)
 
     def __repr__(self) -> str:
@@ -69,7 +70,7 @@ class Watched(torch.Tensor):
 ORDINARY_TENSORS = (torch.Tensor, torch.nn.Parameter, Watched)
 
 
-def _as_watched(tensor: Any) -> Any:
+def _as_watched(tensor: Tensor) -> Tensor:
     if type(tensor) is torch.nn.Parameter:
         tensor._is_param = True  # how torch tells a parameter of another class
     if type(tensor) in (torch.Tensor, torch.nn.Parameter):
@@ -77,7 +78,7 @@ def _as_watched(tensor: Any) -> Any:
     return tensor
 
 
-def watch(tensor: Any) -> bool:
+def watch(tensor: Tensor) -> bool:
     """Turns a tensor into a `Watched` one, in place. Returns False for a kind whose writes cannot be seen."""
     if type(tensor) not in ORDINARY_TENSORS or tensor.layout != torch.strided or tensor.is_meta or tensor.is_quantized:
         return False
@@ -99,7 +100,7 @@ def watch(tensor: Any) -> bool:
 def _watch_optimizers() -> None:
     """Fused optimizers write to the weights without raising their version."""
 
-    def after_step(optimizer: Any, *_: object) -> None:
+    def after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
         for weight in (weight for group in optimizer.param_groups for weight in group["params"]):
             if type(weight) is Watched:
                 torch_gpu.note_write(weight)
@@ -109,7 +110,7 @@ def _watch_optimizers() -> None:
         register(after_step)
 
 
-def version_counter(tensor: Any) -> Any:
+def version_counter(tensor: Tensor) -> Tensor:
     """A plain tensor with the same version, which is three times as quick to ask. It holds no memory."""
     with torch.inference_mode(False):
         counter = torch.Tensor.detach(tensor)
@@ -118,9 +119,9 @@ def version_counter(tensor: Any) -> Any:
     return counter
 
 
-def checksums(tensors: Sequence[Any]) -> list[int]:
+def checksums(tensors: Sequence[Tensor]) -> list[int]:
     """Computed where each tensor lies. They depend only on its bits, so they hold across devices and processes."""
-    sums: dict[Any, list[Any]] = {}
+    sums: dict[TorchDevice, list[Tensor]] = {}
     factors, chunk_counts = {}, []
     for tensor in tensors:
         if tensor.device not in factors:
@@ -137,6 +138,6 @@ def checksums(tensors: Sequence[Any]) -> list[int]:
 
 
 @lru_cache(maxsize=None)
-def _factors() -> Any:
+def _factors() -> Tensor:
     """Odd, so that no change of a single word can vanish modulo 2**64."""
     return torch.from_numpy(np.random.RandomState(0).randint(-(2**63), 2**63 - 1, _CHUNK, np.int64) | 1)

@@ -9,17 +9,18 @@ from typing import Any, Callable, NamedTuple, Protocol, Sequence
 import numpy as np
 
 from ...errors import BuildError, InputError
+from ...foreign import Array, Arrays
 from ...runtime.results import Check
 from .inputs import Case, is_too_large
 from .rule import BITS, Finding, Rule
 
-Run = Callable[[Sequence[Any]], Sequence[Any]]  # None stands for an output that a hook has replaced
+Run = Callable[[Arrays], Sequence[Any]]  # None stands for an output that a hook has replaced
 
 
 class Reference(Protocol):
     """Runs the source: as it is, or with `disturb` applied to each value on the way."""
 
-    def __call__(self, arrays: Any, noise: tuple[int, float] | None = None) -> Sequence[Any]: ...
+    def __call__(self, arrays: Arrays, noise: tuple[int, float] | None = None) -> Arrays: ...
 
 
 class Fault(NamedTuple):
@@ -53,21 +54,14 @@ def check(run: Run, reference: Reference, cases: Sequence[Case], names: Sequence
 
 
 def _check_case(run: Run, reference: Reference, case: Case, names: Sequence[str], rule: Rule, verdict: Verdict) -> None:
+    """Adds what one case shows to the verdict."""
     arrays = case.arrays()
     try:
         exact = reference(arrays)
     except BuildError:
         raise
     except Exception as error:
-        is_lookup = isinstance(error, IndexError) or "out of bounds" in str(error)
-        if case.is_promised and is_lookup and verdict.errors and all(array.size for array in arrays):
-            advice = "where an engine would read zeros without a word. Narrow shapes= to what the model takes"
-            raise BuildError(f"The source fails {case.where}, {advice}: {error}") from error
-        if case.is_given or case.is_promised:
-            verdict.notes.append(f"It was not checked {case.where}, where its source fails: {str(error)[:200]}")
-        if case.is_given and any(output is not None and np.isnan(output).any() for output in run(arrays)):
-            verdict.faults.append(Fault(case, "it gives NaN."))
-        return
+        return _note_failed_source(error, run, case, arrays, verdict)
     try:
         got = run(arrays)
     except InputError as error:
@@ -80,9 +74,9 @@ def _check_case(run: Run, reference: Reference, case: Case, names: Sequence[str]
     faults = [f"output {name!r} {finding.fault}." for name, finding in findings.items() if finding.fault]
     notes = [f"Output {name!r} was not compared, as the engine lacks it." for name in names if name not in findings]
     notes += [
-        f"Output {name!r} turns on exact ties {case.where}, so {each.ties} of its values were not compared."
-        for name, each in findings.items()
-        if each.ties
+        f"Output {name!r} turns on exact ties {case.where}, so {finding.ties} of its values were not compared."
+        for name, finding in findings.items()
+        if finding.ties
     ]
     verdict.notes.extend(note for note in notes if note not in verdict.notes)
     if faults:
@@ -91,8 +85,20 @@ def _check_case(run: Run, reference: Reference, case: Case, names: Sequence[str]
         verdict.errors[case.where] = {name: float(finding.error) for name, finding in findings.items()}
 
 
+def _note_failed_source(error: Exception, run: Run, case: Case, arrays: Arrays, verdict: Verdict) -> None:
+    """Notes a case on which the source raises. If that is a lookup within the promised shapes, it raises too."""
+    is_lookup = isinstance(error, IndexError) or "out of bounds" in str(error)
+    if case.is_promised and is_lookup and verdict.errors and all(array.size for array in arrays):
+        advice = "where an engine would read zeros without a word. Narrow shapes= to what the model takes"
+        raise BuildError(f"The source fails {case.where}, {advice}: {error}") from error
+    if case.is_given or case.is_promised:
+        verdict.notes.append(f"It was not checked {case.where}, where its source fails: {str(error)[:200]}")
+    if case.is_given and any(output is not None and np.isnan(output).any() for output in run(arrays)):
+        verdict.faults.append(Fault(case, "it gives NaN."))
+
+
 def compare(
-    got: dict[str, Any], exact: Sequence[Any], disturbed: Callable[[tuple[int, float]], Sequence[Any]], rule: Rule
+    got: dict[str, Array], exact: Arrays, disturbed: Callable[[tuple[int, float]], Arrays], rule: Rule
 ) -> dict[str, Finding]:
     """Judges one call's outputs. They share the disturbed runs."""
 
@@ -109,6 +115,6 @@ def compare(
     }
 
 
-def _where_defined(got: Any, exact: Any) -> Any:
+def _where_defined(got: Array, exact: Array) -> Array:
     is_defined = np.isfinite(exact)
     return got if np.shape(got) != np.shape(exact) or np.all(is_defined) else np.where(is_defined, got, exact)

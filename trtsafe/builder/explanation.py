@@ -1,0 +1,50 @@
+"""Explains why an engine is refused, with the first layer that goes wrong."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack, suppress
+
+from ..foreign import Arrays, NodeProto
+from .attempt import Attempt
+from .check.comparison import Fault
+from .check.rule import GAIN
+from .onnx import graphs, repair
+
+_MOST_WATCHED = 400  # values that a build to find the wrong layer returns
+_ADVICE = {
+    "fp16": 'Try keep_fp32= on it and on what leads up to it, or precision="bf16" or "fp32".',
+    "bf16": 'bf16 keeps about 3 digits. Try keep_fp32=, or precision="fp32".',
+    "int8": "Calibrate on data like the examples, keep sensitive layers in fp32 with keep_fp32=, or use fp16.",
+    "fp32": "TensorRT computes it otherwise than the source. Spell it in other operators, or try a later TensorRT.",
+}
+
+
+def explain(fault: Fault, attempt: Attempt) -> str:
+    """The message for an engine that is refused."""
+    source, precision = attempt.blueprint.source, attempt.blueprint.rule.precision
+    lines = [f"The {precision} engine for {source.label} is wrong {fault.case.where}: {fault.words}"]
+    if attempt.repaired:
+        lines.append(f"Keeping {', '.join(repair.in_users_words(source, attempt.repaired)[:6])} in fp32 did not help.")
+    with suppress(Exception):  # the fault stands, with or without its place
+        node = None if fault.is_refusal else _first_wrong_node(attempt, fault.case.arrays())
+        lines += [f"The first layer that goes wrong is {source.describe(node)}."] if node else []
+    return "\n".join([*lines, f"{_ADVICE[precision]} If the error is acceptable, raise tolerance=."])
+
+
+def _first_wrong_node(attempt: Attempt, arrays: Arrays) -> NodeProto | None:
+    """Builds once more, with the values inside as further outputs."""
+    blueprint, source = attempt.blueprint, attempt.blueprint.source
+    graph, types = source.model.graph, graphs.types(source.model)
+    own, derived = {value.name for value in graph.output}, source.derived()
+    inner = [name for node in graph.node for name in node.output if name in derived - own and types.get(name)]
+    inner = inner[:: len(inner) // _MOST_WATCHED + 1]
+    helper = graphs.import_onnx().helper
+    graph.output.extend(helper.make_tensor_value_info(name, types[name], None) for name in inner)
+    try:
+        with ExitStack() as stack:
+            run = Attempt(blueprint, attempt.repaired, is_a_probe=True).runner(stack)
+            seen = dict(zip((value.name for value in graph.output), run(arrays)))
+    finally:
+        del graph.output[len(own) :]
+    limits = blueprint.rule.tolerance, blueprint.rule.tolerance / GAIN  # an engine can be refused within the tolerance
+    return next(filter(None, (repair.first_wrong_node(source, arrays, seen, limit) for limit in limits)), None)

@@ -1,0 +1,121 @@
+"""Starts TensorRT's builder, and has its parser read a graph into a network."""
+
+from __future__ import annotations
+
+import os
+import sys
+import weakref
+
+import numpy as np
+
+from ..errors import BuildError
+from ..foreign import IBuilder, INetworkDefinition, OnnxParser, ParserError
+from ..loader.activation import status
+from ..loader.problems import BUILDER
+from ..runtime import dtypes, tensorrt
+from . import precision
+from .onnx import graphs, rewrite
+from .onnx.source import ONNX_TYPES, Source
+
+_ADVICE = {
+    "NonZero": "this TensorRT has no indexing by a mask, nor nonzero(). Keep the shape with torch.where or topk.",
+    "Unique": "TensorRT has no unique(). Do that step outside, as trtsafe.compile would.",
+    "TopK": "TensorRT sorts out at most 3,840 values, of a count that is fixed. Take the best few with topk().",
+    "If": "TensorRT cannot build this branch on the input. Do that step outside, as trtsafe.compile would. It says: {}",
+    "SequenceAt": "TensorRT has no lists whose length depends on the input. Index a stacked tensor instead.",
+}
+_first_builder: list[IBuilder] = []
+
+
+def require_builder() -> None:
+    if not hasattr(tensorrt.bindings(), "Builder"):
+        raise BuildError(f"{tensorrt.bindings().__name__} only runs engines. Building needs tensorrt or tensorrt_rtx.")
+
+
+def create_builder() -> IBuilder:
+    with tensorrt.Listening() as heard:
+        try:
+            builder = tensorrt.bindings().Builder(tensorrt.logger())
+        except TypeError as error:  # how the bindings report a null result
+            known = "".join(f"\n{problem}" for problem in status().blocking(BUILDER))
+            raise BuildError(f"TensorRT's builder cannot start. {heard}{known}") from error
+    if not _first_builder:  # while one lives, the next starts at once, not in several seconds
+        _first_builder.append(tensorrt.keep_forever(builder))
+    return builder
+
+
+def create_network(builder: IBuilder, strongly_typed: bool) -> INetworkDefinition:
+    kinds = tensorrt.bindings().NetworkDefinitionCreationFlag
+    flag = getattr(kinds, "STRONGLY_TYPED" if strongly_typed else "EXPLICIT_BATCH", None)
+    return builder.create_network(0 if flag is None else 1 << int(flag))
+
+
+def parse(builder: IBuilder, source: Source) -> INetworkDefinition:
+    """The network. It keeps its parser, which owns the weights, alive."""
+    network = create_network(builder, precision.is_strongly_typed(source))
+    parser, data = tensorrt.bindings().OnnxParser(network, tensorrt.logger()), rewrite.for_old_parser(source)
+    if tensorrt.native_instance_norm() is not None:
+        parser.set_flag(tensorrt.native_instance_norm())
+    with tensorrt.Listening() as heard:
+        try:
+            parsed = _parse_with_files(parser, data, source) if source.external_files else parser.parse(data)
+        except Exception as error:  # as when it cannot open a library of plugins
+            raise BuildError(f"{tensorrt.title()} cannot read {source.label}: {error}") from error
+    if not parsed:
+        faults = [_describe(parser.get_error(index), source) for index in range(parser.num_errors)]
+        raise BuildError(
+            "\n  ".join([f"{tensorrt.title()} cannot read {source.label}:", *(faults[:5] or [str(heard)])])
+        )
+    return network
+
+
+def _parse_with_files(parser: OnnxParser, data: bytes, source: Source) -> bool:
+    """On Windows the parser opens files by the ANSI code page, and holds on to them. Newer ones take memory instead."""
+    if not hasattr(parser, "load_initializer"):
+        return parser.parse(data, _for_narrow_calls(str(source.path)))
+    external = (tensor for tensor in source.model.graph.initializer if tensor.data_location)
+    arrays = {tensor.name: np.frombuffer(source.external_bytes(tensor), np.uint8) for tensor in external}
+    weakref.finalize(parser, arrays.clear)  # they have to outlive it
+    return (
+        parser.load_model_proto(data, source.path)
+        and all(parser.load_initializer(name, array.ctypes.data, array.size) for name, array in arrays.items())
+        and parser.parse_model_proto()
+    )
+
+
+def _for_narrow_calls(path: str) -> bytes:
+    try:
+        return path.encode("mbcs") if sys.platform == "win32" else os.fsencode(path)
+    except UnicodeEncodeError:
+        raise BuildError(
+            f"its parser cannot open files beside {path}, whose name lies outside the system's code page. Move the "
+            "model, or set TEMP, to a folder with a plain name."
+        ) from None
+
+
+def learn_missing_types(source: Source) -> None:
+    """Asks TensorRT's parser for the types that ONNX cannot tell, as of all that follows a plugin."""
+    known = graphs.types(source.model)
+    if source.parsed_types or all(known.get(name) for node in source.nodes() for name in node.output if name):
+        return
+    network = parse(create_builder(), source)
+    for layer in map(network.get_layer, range(network.num_layers)):
+        for tensor in filter(None, map(layer.get_output, range(layer.num_outputs))):
+            source.parsed_types[tensor.name] = ONNX_TYPES.get(dtypes.from_tensorrt(tensor.dtype), 0)
+
+
+def _describe(error: ParserError, source: Source) -> str:
+    nodes = source.model.graph.node
+    if hasattr(error, "node_name") and error.node_name():
+        name, operator = error.node_name(), error.node_operator()
+    elif 0 <= error.node() < len(nodes):
+        name, operator = nodes[error.node()].name or f"number {error.node()}", nodes[error.node()].op_type
+    else:
+        return error.desc()
+    node = next((node for node in nodes if node.name == name), None)
+    where = source.describe(node) if node else f"node {source.plain_name(name)!r} ({operator})"
+    if operator in _ADVICE:
+        return f"{where}: {_ADVICE[operator].format(error.desc())}"
+    if "plugin" in error.desc().lower():
+        return f"{where}: operator {operator} is not supported. Rewrite it, or name a library in plugins=."
+    return f"{where}: {error.desc()}"

@@ -1,0 +1,110 @@
+"""Converts an ONNX graph to fp16 or bf16, for a strongly typed network. Inputs and outputs keep their types."""
+
+from __future__ import annotations
+
+from typing import Collection
+
+import numpy as np
+
+from ...foreign import Array, GraphProto, NodeProto, TensorProto
+from . import graphs
+from .assembly import assemble
+from .graphs import Editor, import_onnx
+from .source import ONNX_TYPES, Source
+
+LARGEST_HALF = 65504
+_FLOAT = ONNX_TYPES["float32"]
+_STAY_FP32 = ("Cast", "CastLike", "Shape", "Size", "Range", "CumSum", "RoiAlign", "QuantizeLinear", "DequantizeLinear")
+
+
+def narrowed(source: Source, precision: str, kept: Collection[str], folder: str) -> Source:
+    """The graph in fp16 or bf16, but for the nodes named in `kept`, and for arithmetic on shapes and weights alone."""
+    narrowing = _Narrowing(source, precision, kept)
+    editor = narrowing.edit(source.model.graph, source.derived(), {})
+    return assemble(source, editor, narrowing.weights, folder)
+
+
+class _Narrowing:
+    """Gives each fp32 value a narrow twin where a node can take one. `weights` collects the twins of constants."""
+
+    def __init__(self, source: Source, precision: str, kept: Collection[str]) -> None:
+        self.weights: list[TensorProto] = []
+        self._source, self._precision, self._kept = source, precision, kept
+        self._type = ONNX_TYPES["float16" if precision == "fp16" else "bfloat16"]
+        self._types = {
+            **source.parsed_types,
+            **{name: kind for name, kind in graphs.types(source.model).items() if kind},
+        }
+        self._dequantized = {node.output[0] for node in source.nodes() if node.op_type == "DequantizeLinear"}
+
+    def edit(
+        self, graph: GraphProto, derived: set[str], outer_constants: dict[str, TensorProto], prefix: str = ""
+    ) -> Editor:
+        """Converts a graph, and those of its loops and branches. Each keeps the types of its inputs and outputs."""
+        editor, known = Editor(graph), {**outer_constants, **graphs.constants(graph)}
+        twins: dict[str, str] = {}
+
+        def twin(name: str) -> str:
+            if name not in twins and name in known:
+                twins[name] = editor.new_name(self._precision)
+                self.weights.append(_narrow_tensor(twins[name], self._source.array(known[name]), self._type))
+            elif name not in twins:
+                twins[name] = editor.add("Cast", name, to=self._type)
+            return twins[name]
+
+        for original in graph.node:
+            editor.beside = prefix + original.name
+            places = self._narrow_inputs(original, known) if not derived.isdisjoint(original.input) else []
+            inputs = [twin(name) if place in places else name for place, name in enumerate(original.input)]
+            node = editor.keep(original)
+            node.input[:] = inputs
+            for number, inner in enumerate(() if original.name in self._kept else graphs.subgraphs(node)):
+                inside = graphs.derived(inner, (*derived, *(value.name for value in inner.input)))
+                self.edit(inner, inside, known, f"{editor.beside}.{number}/").finish()
+            for place, name in enumerate(original.output if places else ()):
+                if self._types.get(name) == _FLOAT:
+                    node.output[place] = twins[name] = editor.new_name(self._precision)
+                    editor.add("Cast", twins[name], to=_FLOAT, output=name)  # dropped unless something reads it
+        return editor
+
+    def _narrow_inputs(self, node: NodeProto, known: dict[str, TensorProto]) -> list[int]:
+        """The places of the inputs that are to be narrow. There are none if the node stays as it is."""
+        places = [] if node.name in self._kept else _narrowable_inputs(node, self._types, self._source.opset)
+        floats = [node.input[place] for place in places]
+        constants = (self._source.array(known[name]) for name in floats if name in known)
+        # What reads a dequantized value runs in int8, unless a cast comes between.
+        stays = not self._dequantized.isdisjoint(floats) or (
+            self._precision == "fp16" and any(map(is_beyond_fp16, constants))
+        )
+        return [] if stays else places
+
+
+def is_beyond_fp16(values: Array) -> bool:
+    """A hugely negative scalar is an attention mask's, and may be clamped."""
+    beyond = values[np.abs(values) > LARGEST_HALF]
+    return bool(np.isfinite(beyond).any()) and not (values.size == 1 and values.item() < 0)
+
+
+def _narrowable_inputs(node: NodeProto, types: dict[str, int], opset: int) -> list[int]:
+    defs = import_onnx().defs
+    unknown = not all(types.get(name) for name in (*node.input, *node.output) if name)
+    if unknown or node.op_type in _STAY_FP32 or graphs.subgraphs(node) or node.domain:
+        return []
+    if not defs.has(node.op_type):  # a plugin's
+        return []
+    try:
+        formal = defs.get_schema(node.op_type, opset).inputs
+    except defs.SchemaError:  # one from a later opset, which TensorRT takes all the same
+        formal = defs.get_schema(node.op_type).inputs
+    floats = [place for place, name in enumerate(node.input) if types.get(name) == _FLOAT]
+    places = [place for place in floats if "tensor(float16)" in formal[min(place, len(formal) - 1)].types]
+    return [place for place in places if node.op_type != "Resize" or place == 0]
+
+
+def _narrow_tensor(name: str, values: Array, kind: int) -> TensorProto:
+    if kind == ONNX_TYPES["float16"]:
+        bits = np.where(np.isinf(values), values, np.clip(values, -LARGEST_HALF, LARGEST_HALF)).astype("<f2")
+    else:  # the upper half, rounded to even, and short of infinity
+        whole = np.where(np.isinf(values), values, np.clip(values, -3.38e38, 3.38e38)).astype("<f4").view("<u4")
+        bits = ((whole + np.uint32(0x7FFF) + (whole >> 16 & 1)) >> 16).astype("<u2")
+    return import_onnx().TensorProto(name=name, data_type=kind, dims=values.shape, raw_data=bits.tobytes())

@@ -1,0 +1,71 @@
+"""Tells what torch's operators do, for the modes that run beneath a module."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import Any, Sequence
+
+from ...foreign import Operator, Tensor
+from ...kinds import Args, Kwargs
+from ...optional import torch
+from ...trees import tensors_in
+
+DispatchMode: Any = import_module("torch.utils._python_dispatch").TorchDispatchMode
+_WeakStorage = import_module("torch.multiprocessing.reductions").StorageWeakRef
+
+
+def stem_of(operator: Operator) -> str:
+    return operator.__name__.partition(".")[0]
+
+
+def _by_name(operator: Operator, args: Args, kwargs: Kwargs | None) -> dict[str, Any]:
+    formal = operator._schema.arguments
+    defaults = {argument.name: argument.default_value for argument in formal}
+    return {**defaults, **dict(zip(defaults, args)), **(kwargs or {})}
+
+
+def written_by(operator: Operator, args: Args, kwargs: Kwargs | None) -> list[Tensor]:
+    """The operands that an operator changes."""
+    names = [each.name for each in operator._schema.arguments if each.alias_info and each.alias_info.is_write]
+    if "batch_norm" in operator.__name__ and _by_name(operator, args, kwargs).get("training"):
+        names += ["running_mean", "running_var"]  # which its schema does not admit
+    return tensors_in([_by_name(operator, args, kwargs).get(name) for name in names])
+
+
+def draws_random(operator: Operator, args: Args, kwargs: Kwargs | None) -> bool:
+    """Attention and recurrent layers do so only with dropout, and dropout only in training."""
+    if torch.Tag.nondeterministic_seeded not in operator.tags:
+        return False
+    given = _by_name(operator, args, kwargs)
+    return all(given.get(name, True) not in (False, 0) for name in ("train", "training", "dropout", "dropout_p"))
+
+
+class Derived:
+    """The tensors whose values depend on some first ones. They are known by storage, so no view or alias hides one."""
+
+    def __init__(self, tensors: Sequence[Tensor] = ()) -> None:
+        self._storages = _storages(tensors)  # a weak reference keeps each one's address from being reused
+
+    def add(self, tensors: Sequence[Tensor]) -> None:
+        self._storages.update(_storages(tensors))
+
+    def any(self, tensors: Sequence[Tensor]) -> bool:
+        return bool(self._storages) and not self._storages.keys().isdisjoint(_storages(tensors))
+
+    def follow(self, stem: str, operands: Sequence[Tensor], results: Sequence[Tensor]) -> bool:
+        """Adds an operator's results if they are derived, and tells whether. Some take only a shape or a type."""
+        if stem.endswith("_like") or stem.startswith("new_"):
+            return False
+        is_derived = self.any(operands[:1] if stem.endswith("_as") or stem == "to" else operands)
+        self.add(results if is_derived else ())
+        return is_derived
+
+
+def storage_of(tensor: Tensor) -> Any:
+    if tensor.layout != torch.strided:
+        return None
+    return _WeakStorage(tensor.untyped_storage() if hasattr(tensor, "untyped_storage") else tensor.storage())
+
+
+def _storages(tensors: Sequence[Tensor]) -> dict[int, object]:
+    return {storage.cdata: storage for storage in filter(None, map(storage_of, tensors))}

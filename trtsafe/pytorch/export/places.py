@@ -1,0 +1,71 @@
+"""Finds the line of the user's code that is running, and tells whether it only guards against bad input."""
+
+from __future__ import annotations
+
+import ast
+import dis
+import linecache
+import os
+from contextlib import suppress
+from functools import lru_cache
+from types import FrameType
+from typing import NamedTuple
+
+from ...optional import torch
+
+_LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__)))
+
+
+class Place(NamedTuple):
+    """Where the user's code takes a value to Python."""
+
+    line: str
+    instruction: int
+    is_guard: bool  # it is a condition under which there is only a `raise`
+
+
+def users_place(frame: FrameType | None) -> Place | None:
+    while frame and frame.f_code.co_filename.startswith(_LIBRARIES):
+        if frame.f_code.co_name.startswith(("_assert", "_check")):
+            return None
+        frame = frame.f_back
+    if frame is None:
+        return None
+    file, number = frame.f_code.co_filename, frame.f_lineno
+    source = "".join(linecache.getlines(file, frame.f_globals))
+    is_guard = number in _guard_lines(source) if source else _raises_on(frame, number)
+    return Place(f"{file}:{number}: {linecache.getline(file, number).strip()}", frame.f_lasti, is_guard)
+
+
+@lru_cache(maxsize=16)
+def _guard_lines(source: str) -> set[int]:
+    """Those of each `assert`, and of each condition under which there is only a `raise`."""
+    guards: set[int] = set()
+    others: set[int] = set()
+    with suppress(SyntaxError):
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, ast.Assert) or (isinstance(node, ast.If) and _only_raises(node)):
+                guards.update(range(node.lineno, (node.test.end_lineno or 0) + 1))
+            elif isinstance(node, (ast.Assign, ast.AugAssign, ast.Return, ast.NamedExpr)):
+                others.add(node.lineno)
+    return guards - others
+
+
+def _only_raises(branch: ast.If) -> bool:
+    leaves = (ast.Return, ast.Break, ast.Continue)
+    return any(
+        arm
+        and isinstance(arm[-1], ast.Raise)
+        and not any(isinstance(it, leaves) for step in arm for it in ast.walk(step))
+        for arm in (branch.body, branch.orelse)
+    )
+
+
+def _raises_on(frame: FrameType, number: int) -> bool:
+    """For code that was typed at a prompt, and has no source."""
+    line = None
+    for step in dis.get_instructions(frame.f_code):
+        line = getattr(step, "line_number", step.starts_line) or line
+        if step.opname == "RAISE_VARARGS" and line == number:
+            return True
+    return False
