@@ -9,7 +9,7 @@ import sys
 from . import hook
 from .errors import BuildError, EngineError, InputError, LoadError, TrtsafeError
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 TYPE_CHECKING = False  # importing `typing` would take most of the start-up budget
 if TYPE_CHECKING:
@@ -79,7 +79,7 @@ def __dir__() -> "list[str]":
 
 
 def _before_import(name: str) -> "hook.Runner":
-    """A fault of the loader's own never stops an import. Only the runner that it returns can."""
+    """Asks the loader what is to run an import. A fault of the loader's own never stops that import."""
     try:
         from .loader.activation import before_import
 

@@ -1,3 +1,5 @@
+"""Runs the command line, for `python -m trtsafe`."""
+
 import sys
 
 from .cli import main

@@ -17,7 +17,7 @@ class LoadError(TrtsafeError):
 
     @staticmethod
     def like(plain: Exception, message: str) -> "LoadError":
-        """One that every handler of `plain` catches, with the details that such handlers read."""
+        """Makes one that every handler of `plain` catches, with the details that such handlers read."""
         # With two faults, ours may be the other one. Windows raises either of these two for a DLL.
         error = _load_error(FileNotFoundError if type(plain) is OSError else type(plain), message)
         vars(error).update(vars(plain))
@@ -34,6 +34,7 @@ class LoadError(TrtsafeError):
 
 
 def _load_error(kind: type, *args: object) -> LoadError:
+    """Makes a `LoadError` that is also a `kind`, and if possible an `ImportError`."""
     try:
         both = type("LoadError", (LoadError, *dict.fromkeys([kind, ImportError])), {})
     except TypeError:

@@ -48,6 +48,8 @@ def find_unhooked(
 
 
 class _Finder:
+    """Finds the named modules through the other finders, and gives them a `_Loader`."""
+
     def __init__(self, names: Collection[str], callback: Callable[[str], Runner]) -> None:
         self._names = names
         self._callback = callback
@@ -65,6 +67,8 @@ class _Finder:
 
 
 class _Loader:
+    """Calls back before a module is created, and has the runner that it gets execute it."""
+
     def __init__(self, spec: ModuleSpec, callback: Callable[[str], Runner]) -> None:
         self._real: Any = spec.loader
         self._spec = spec

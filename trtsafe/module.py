@@ -27,8 +27,9 @@ class EngineModule(torch.nn.Module):
         return self._upgrade()(*args, **kwargs)
 
     def _upgrade(self) -> Sealed:
+        """Seals the module that this one stands for, as `fallback=False` does."""
         # Nothing in the pickle leads from here to that module. A TorchScript one was replaced by this altogether.
-        modules = [each for each in gc.get_objects() if issubclass(type(each), torch.nn.Module)]
+        modules = [value for value in gc.get_objects() if issubclass(type(value), torch.nn.Module)]
         owner: Any = next((module for module in modules if self._stands_for(module)), self)
         vars(owner).pop("forward", None)
         for inner in list(owner.modules()):
@@ -45,7 +46,7 @@ class EngineModule(torch.nn.Module):
 
 
 def _whole_model(part: Module, modules: list[Module]) -> Module:
-    """The module that was compiled. It is the one from which a dropped weight's name leads to that weight."""
+    """Finds the module that was compiled: the one from which a dropped weight's name leads to that weight."""
     held = (value for inner in part.modules() for value in vars(inner).values())
     hollow = next((value for value in held if isinstance(value, Hollow)), None)
     for module in modules:

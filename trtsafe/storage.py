@@ -22,7 +22,7 @@ def cache_folder(kind: str) -> str:
 
 
 def typed_path(path: str | os.PathLike[str]) -> str:
-    """A path from a setting, as people type it: with quotes, stray spaces, `~` or variables."""
+    """Reads a path from a setting, as people type it: with quotes, stray spaces, `~` or variables."""
     text = os.fspath(path)
     if os.path.exists(text):
         return text
@@ -30,7 +30,7 @@ def typed_path(path: str | os.PathLike[str]) -> str:
 
 
 def write_atomically(path: str | os.PathLike[str], *parts: bytes, durable: bool = True) -> None:
-    """Readers see the old file or the whole new one. A link is followed, and permissions are kept.
+    """Writes a file so that readers see the old one or the whole new one. It follows a link, and keeps permissions.
 
     A pipe or a device is written to, never replaced.
     """
@@ -62,7 +62,7 @@ def write_atomically(path: str | os.PathLike[str], *parts: bytes, durable: bool 
 
 
 def _unnamed_file(folder: str) -> int | None:
-    """It vanishes if the process is killed. Only Linux has such files, and not on every file system."""
+    """Opens a file that vanishes if the process is killed. Only Linux has such, and not on every file system."""
     if sys.platform == "linux" and os.path.isdir("/proc/self/fd"):
         with suppress(OSError):
             return os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666)
@@ -70,7 +70,7 @@ def _unnamed_file(folder: str) -> int | None:
 
 
 def _remove_old_drafts(folder: str) -> None:
-    """Those of killed processes. One that is being written is seconds old."""
+    """Removes the drafts of killed processes. One that is being written is seconds old."""
     with suppress(OSError):
         for entry in os.scandir(folder):
             is_draft = entry.name.startswith(".trtsafe-") and entry.name.endswith(".tmp") and len(entry.name) == 29

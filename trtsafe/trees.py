@@ -25,10 +25,14 @@ class Slot(NamedTuple):
 
 
 class Constant(NamedTuple):
+    """A value without tensors."""
+
     value: Any
 
 
 class Branch(NamedTuple):
+    """A container or an object, with the trees of what it holds."""
+
     kind: type
     items: dict[Any, Tree]  # by key or position
     attributes: dict[str, Tree]
@@ -52,7 +56,7 @@ def tensors_in(value: object) -> list[Tensor]:
 
 
 def flatten(value: object) -> tuple[Tree, list[tuple[str, Tensor]]]:
-    """The tree, and each tensor with a name. Raises `InputError` for a tensor that could not be put back."""
+    """Returns the tree, and each tensor with a name. Raises `InputError` for a tensor that could not be put back."""
     tensors: list[tuple[str, Tensor]] = []
 
     def visit(value: object, path: str, above: tuple[int, ...]) -> Tree:
@@ -88,7 +92,7 @@ def flatten(value: object) -> tuple[Tree, list[tuple[str, Tensor]]]:
 
 
 def constants(tree: Tree) -> list[object]:
-    """The values in a tree that are no tensors."""
+    """Returns the values in a tree that are no tensors."""
     if isinstance(tree, Branch):
         return [value for inner in (*tree.items.values(), *tree.attributes.values()) for value in constants(inner)]
     return [tree.value] if isinstance(tree, Constant) else []
@@ -110,7 +114,7 @@ def attributes_of(value: object) -> dict[str, Any]:
 
 
 def filler(tree: Tree, constant: Callable[[object], object] | None = None) -> Callable[[Sequence[Any]], Any]:
-    """A function that makes the value anew from tensors. No constructor runs: it might compute, or be slow."""
+    """Returns a function that makes the value anew from tensors. No constructor runs: it might compute, or be slow."""
     if isinstance(tree, Slot):
         place = tree.place
         return lambda tensors: tensors[place]
@@ -157,7 +161,7 @@ def _has_setter(kind: type, name: str) -> bool:
 
 
 def reader(tree: Tree, path: str) -> Callable[[Any, list[Any]], None]:
-    """A function that puts a value's tensors in their places, and raises `InputError` if the rest of it differs."""
+    """Returns a function that puts a value's tensors in their places, and raises `InputError` if the rest differs."""
     if isinstance(tree, Slot):
         place = tree.place
         return lambda value, tensors: tensors.__setitem__(place, value)
@@ -193,7 +197,7 @@ def same(built_in: object, given: object) -> bool:
         return True
     is_plain = (
         type(built_in) is type(given)
-        and not any("__eq__" in vars(it) for it in type(given).__mro__[:-1])
+        and not any("__eq__" in vars(base) for base in type(given).__mro__[:-1])
         and not isinstance(given, (*_ATOMS, torch.nn.Module))
     )
     ours, theirs = (attributes_of(built_in), attributes_of(given)) if is_plain else ({}, {})

@@ -67,6 +67,7 @@ def verify(
 
 
 def _open_module(module: Module, given: list[Batch]) -> _Original:
+    """Runs a module once for its outputs' names, and refuses it if it keeps state."""
     from ..pytorch.export.steps import output_names_of, refuse_state
     from ..pytorch.export.subject import Subject
 

@@ -25,6 +25,8 @@ _BINS, _BAR = 10, 40
 
 @dataclass(frozen=True, repr=False)
 class Timings:
+    """The figures of one engine or module."""
+
     name: str
     shapes: dict[str, Shape]
     graphs: bool  # whether a graph was really replayed
@@ -73,6 +75,8 @@ class Timings:
 
 @dataclass(frozen=True, repr=False)
 class Report:
+    """What `benchmark` returns. Print it, or take `as_dict()`."""
+
     gpu: str
     versions: dict[str, str]
     results: list[Timings]

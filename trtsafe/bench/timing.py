@@ -87,6 +87,7 @@ def benchmark(
 
 
 def _named(subjects: Sequence[Any]) -> dict[str, Any]:
+    """Gives each subject a name: its key, its path or its class."""
     if len(subjects) == 1 and isinstance(subjects[0], Mapping):
         return dict(subjects[0])
     named: dict[str, Any] = {}
@@ -97,6 +98,7 @@ def _named(subjects: Sequence[Any]) -> dict[str, Any]:
 
 
 def _random_inputs(engine: Engine, shapes: GivenShapes | None) -> list[Array]:
+    """Makes valid inputs of the given shapes, or of the first profile's usual ones."""
     specs = engine.open().signature.inputs
     given: Mapping[Any, Sequence[int]] = shapes if isinstance(shapes, Mapping) else dict(enumerate(shapes or ()))
     unknown = set(given) - {spec.name for spec in specs} - set(range(len(specs)))
@@ -107,10 +109,10 @@ def _random_inputs(engine: Engine, shapes: GivenShapes | None) -> list[Array]:
         tuple(given.get(spec.name, given.get(index, usual.get(spec.name, spec.shape))))
         for index, spec in enumerate(specs)
     ]
-    values = {spec.name: each for spec, each in zip(specs, wanted) if spec.on_host}
+    values = {spec.name: sizes for spec, sizes in zip(specs, wanted) if spec.on_host}
     # Refuse a wrong shape before making data for it.
     engine.open().signature.choose_profile(
-        [it.shape if it.on_host else each for it, each in zip(specs, wanted)], values
+        [spec.shape if spec.on_host else sizes for spec, sizes in zip(specs, wanted)], values
     )
     random, arrays = np.random.default_rng(0), []
     for spec, shape in zip(specs, wanted):
@@ -129,7 +131,7 @@ def _shapes(specs: Sequence[TensorSpec], arrays: Arrays) -> dict[str, Shape]:
 
 
 def _time_engine(name: str, given: Engine, arrays: list[Array], options: _Options) -> Timings:
-    """On a twin, so that the caller's engine keeps its graphs and buffers."""
+    """Times a twin of the engine, so that the caller's keeps its graphs and buffers."""
     state, specs = given.__getstate__(), given.inputs
     engine = Engine.__new__(Engine)
     engine.__setstate__({**state, "graphs": state["graphs"] and options.graphs})
@@ -169,6 +171,8 @@ def _by_time(times: dict[str, list[float]]) -> list[dict[str, Any]]:
 
 
 def _time_threads(engine: Engine, arrays: list[Array], options: _Options) -> dict[str, float]:
+    """Measures the throughput and the latency of several threads that call with arrays."""
+
     def serve(until: float) -> list[float]:
         moments = [time.perf_counter()]
         while moments[-1] < until or len(moments) < 4:
@@ -180,13 +184,14 @@ def _time_threads(engine: Engine, arrays: list[Array], options: _Options) -> dic
     with ThreadPoolExecutor(count) as workers:
         for duration in (options.warm_up, options.seconds):
             start = time.perf_counter()
-            latencies = [ms for each in workers.map(serve, [start + duration] * count) for ms in each]
+            latencies = [ms for of_a_thread in workers.map(serve, [start + duration] * count) for ms in of_a_thread]
             throughput = len(latencies) / (time.perf_counter() - start)
     median, p99 = map(float, np.percentile(latencies, (50, 99)))
     return {"threads": count, "lanes": len(engine.open()), "throughput": throughput, "median_ms": median, "p99_ms": p99}
 
 
 def _time_module(name: str, module: Module, engine: Engine, arrays: list[Array], options: _Options) -> Timings:
+    """Times a torch module on the engine's inputs."""
     from .. import trees
     from ..optional import torch
 

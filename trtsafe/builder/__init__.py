@@ -1,1 +1,1 @@
-"""Turns a torch module or an ONNX model into an engine that agrees with it."""
+"""Turns an ONNX graph into an engine that agrees with its original. Start reading at `steps.py`."""

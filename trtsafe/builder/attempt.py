@@ -41,7 +41,7 @@ class Attempt:
         self._is_for_refitting = False
 
     def graph(self) -> Source:
-        """What TensorRT gets. For a strongly typed network, the precision is in it."""
+        """Returns the graph that TensorRT gets. For a strongly typed network, the precision is in it."""
         blueprint, wanted = self.blueprint, str(self._settings.precision)
         if self._graph is None and not precision.needs_conversion(blueprint.source, self._settings):
             self._graph = blueprint.source
@@ -61,6 +61,7 @@ class Attempt:
         return self._plan
 
     def engine(self, graphs: bool = True) -> Engine:
+        """Returns a new engine with the plan."""
         settings = self._settings
         return Engine(
             self.plan(),
@@ -97,6 +98,7 @@ class Attempt:
         return engine_runner(engine, [spec.name for spec in source.inputs], [spec.name for spec in source.outputs])
 
     def _check(self, cases: Sequence[Case]) -> Verdict:
+        """Runs the cases through the plan and the original."""
         blueprint, names = self.blueprint, [spec.name for spec in self.blueprint.source.outputs]
         with ExitStack() as stack:
             try:
@@ -113,7 +115,7 @@ class Attempt:
                 return Verdict({}, [], [f"Its graph cannot run outside TensorRT: {error}"])
 
     def _by_precedent(self) -> bytes | None:
-        """A plan for a graph that has come before with other weights: a refitted one, or else one that can be."""
+        """Makes the plan of a graph that has come before with other weights: by a refit, or else to be refitted."""
         blueprint, name = self.blueprint, self._name
         is_ordinary = blueprint.rule.precision != "int8" and not self._settings.version_compatible
         if not (name and blueprint.gpu and blueprint.job.check and is_ordinary) or self._is_a_probe:
@@ -132,7 +134,7 @@ class Attempt:
         return plan
 
     def compiled(self, refittable: bool = False) -> bytes:
-        """A new plan from TensorRT's builder, past the cache."""
+        """Has TensorRT's builder make a new plan, past the cache."""
         blueprint, graph, job = self.blueprint, self.graph(), self.blueprint.job
         request = planner.Request(
             self._settings,

@@ -17,7 +17,7 @@ _MOST_SAMPLES = 1000
 
 
 def batches_of(data: Any, input_count: int | None, what: str) -> list[Batch]:
-    """One batch or an iterable of them, as a list."""
+    """Turns one batch, or an iterable of them, into a list."""
 
     def is_array(value: object) -> bool:
         return inputs.is_tensor(value) or isinstance(value, np.ndarray)
@@ -32,7 +32,7 @@ def batches_of(data: Any, input_count: int | None, what: str) -> list[Batch]:
 
 
 def to_arrays(specs: Sequence[TensorSpec], batch: object) -> list[Array]:
-    """One call's inputs, on the host and in the source's types."""
+    """Converts one call's inputs to arrays of the source's types."""
     values = inputs.arrange(specs, batch if isinstance(batch, (list, tuple)) else [batch], {}, "input")
     values = [to_host(value) for value in values]
     return [inputs.as_array(spec, value) if spec.dtype else np.asarray(value) for spec, value in zip(specs, values)]

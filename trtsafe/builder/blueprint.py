@@ -19,7 +19,7 @@ from .onnx.source import Source
 
 
 class Blueprint:
-    """Making one refuses options that do not suit the graph, and rewrites that for TensorRT.
+    """A graph with its options, ready for TensorRT. Making one refuses options that do not suit it, and rewrites it.
 
     Attributes:
         folder: For temporary files.
@@ -62,6 +62,7 @@ class Blueprint:
         return bool(settings.plugins) or not self.source.has_custom_operators()
 
     def _key(self, graph: Iterable[bytes], files: Iterable[str] = ()) -> str:
+        """Hashes a graph's bytes with the options, the ranges and the calibration data."""
         # An example stands in for a missing range: its shape, or for what may be a shape tensor its values.
         stand_ins = [
             (tuple(example.shape), example.tolist() if example.ndim < 2 and "int" in spec.dtype else None)
@@ -73,6 +74,7 @@ class Blueprint:
         return cache.key(self.gpu, chain([options], graph, arrays), (*files, *self.settings.plugins))
 
     def _calibration_batches(self) -> list[Arrays]:
+        """Collects the calibration data, at the first profile's usual shapes."""
         if self.job.calibration is None:
             return []
         wanted, profile = [], self.profiles[0]

@@ -71,6 +71,7 @@ def building(name: str) -> Iterator[None]:
 
 
 def read(name: str) -> bytes | None:
+    """Returns an entry, or None if it is missing or damaged."""
     try:
         path = os.path.join(_folder(), name)
         with open(path, "rb") as file:
@@ -85,6 +86,7 @@ def read(name: str) -> bytes | None:
 
 
 def write(name: str, content: bytes) -> None:
+    """Stores an entry, and removes the least recently used ones that no longer fit."""
     room = limit() - len(content) - _DIGEST_SIZE
     if room < 0:
         return

@@ -20,7 +20,7 @@ MOST_BYTES = 8 << 30
 
 
 def collect(data: Iterable[Batch], specs: Sequence[TensorSpec], wanted: Sequence[Shape]) -> list[Arrays]:
-    """Read once and kept, so that the cache's key covers exactly what the build sees. All have the `wanted` shapes."""
+    """Reads the data once, into batches of the `wanted` shapes. So the cache's key covers just what the build sees."""
     if isinstance(data, (str, bytes)) or not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
         raise BuildError("calibration= takes batches of inputs: a list, an array or any other iterable.")
     stacked = hasattr(data, "shape") and len(data.shape) == len(wanted[0])
@@ -53,7 +53,7 @@ def collect(data: Iterable[Batch], specs: Sequence[TensorSpec], wanted: Sequence
 
 
 def calibrator(batches: Sequence[Arrays], names: Sequence[str], method: str | None, memory: Memory) -> IInt8Calibrator:
-    """For the TensorRT versions that calibrate by themselves. The batches have the network's own types."""
+    """Makes a calibrator, for a TensorRT that calibrates by itself. The batches have the network's own types."""
     trt = tensorrt.bindings()
     bases = {"entropy": "IInt8EntropyCalibrator", "minmax": "IInt8MinMaxCalibrator"}
     remaining = iter(batches)
@@ -80,9 +80,9 @@ def calibrator(batches: Sequence[Arrays], names: Sequence[str], method: str | No
                 return None
 
         def read_calibration_cache(self) -> None:
-            """The engine cache serves instead: its key covers the data."""
+            """Reads nothing. The cache of engines serves instead, as its key covers the data."""
 
         def write_calibration_cache(self, cache: object) -> None:
-            """As above."""
+            """Writes nothing."""
 
     return Calibrator()

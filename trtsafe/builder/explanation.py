@@ -20,7 +20,7 @@ _ADVICE = {
 
 
 def explain(fault: Fault, attempt: Attempt) -> str:
-    """The message for an engine that is refused."""
+    """Writes the message for an engine that is refused."""
     source, precision = attempt.blueprint.source, attempt.blueprint.rule.precision
     lines = [f"The {precision} engine for {source.label} is wrong {fault.case.where}: {fault.words}"]
     if attempt.repaired:

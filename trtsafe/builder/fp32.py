@@ -55,7 +55,7 @@ def _repair(attempt: Attempt, cases: Sequence[Case]) -> Outcome:
 
 
 def _from_the_start(blueprint: Blueprint, cases: Sequence[Case]) -> set[str]:
-    """The nodes for the first attempt: those that this graph has needed before, or that overflow on the CPU.
+    """Returns the nodes for the first attempt: those that this graph has needed before, or that overflow on the CPU.
 
     With flags, TensorRT may hide an overflow by running all in fp32, slowly. So there the check alone would not tell.
     """
@@ -89,7 +89,7 @@ def _can_repair(blueprint: Blueprint) -> bool:
 
 
 def _beyond_fp16(blueprint: Blueprint, faults: Sequence[Fault]) -> list[set[str]]:
-    """Ever larger sets of the nodes that overflow, underflow or cancel on the faulty cases."""
+    """Finds ever larger sets of the nodes that overflow, underflow or cancel on the faulty cases."""
     if not faults or not _can_repair(blueprint):
         return []
     batches = (fault.case.arrays() for fault in sorted(faults, key=lambda fault: fault.case.is_made_up)[:3])
@@ -100,7 +100,7 @@ def _beyond_fp16(blueprint: Blueprint, faults: Sequence[Fault]) -> list[set[str]
 
 
 def _lacking_in_tensorrt(blueprint: Blueprint) -> set[str]:
-    """The nodes of each operator that TensorRT does not have in this precision. Quick builds find those, by halves.
+    """Finds the nodes of each operator that TensorRT lacks in this precision, by quick builds of halves.
 
     Raises TensorRT's own error if it does not build the graph in fp32 either.
     """

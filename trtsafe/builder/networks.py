@@ -33,6 +33,7 @@ def require_builder() -> None:
 
 
 def create_builder() -> IBuilder:
+    """Starts a builder, or says why it cannot start."""
     with tensorrt.Listening() as heard:
         try:
             builder = tensorrt.bindings().Builder(tensorrt.logger())
@@ -51,7 +52,7 @@ def create_network(builder: IBuilder, strongly_typed: bool) -> INetworkDefinitio
 
 
 def parse(builder: IBuilder, source: Source) -> INetworkDefinition:
-    """The network. It keeps its parser, which owns the weights, alive."""
+    """Reads a graph into a new network. That keeps its parser, which owns the weights, alive."""
     network = create_network(builder, precision.is_strongly_typed(source))
     parser, data = tensorrt.bindings().OnnxParser(network, tensorrt.logger()), rewrite.for_old_parser(source)
     if tensorrt.native_instance_norm() is not None:
@@ -70,7 +71,10 @@ def parse(builder: IBuilder, source: Source) -> INetworkDefinition:
 
 
 def _parse_with_files(parser: OnnxParser, data: bytes, source: Source) -> bool:
-    """On Windows the parser opens files by the ANSI code page, and holds on to them. Newer ones take memory instead."""
+    """Parses a model with external data.
+
+    On Windows the parser opens files by the ANSI code page, and holds on to them. Newer ones take memory instead.
+    """
     if not hasattr(parser, "load_initializer"):
         return parser.parse(data, _for_narrow_calls(str(source.path)))
     external = (tensor for tensor in source.model.graph.initializer if tensor.data_location)
@@ -84,6 +88,7 @@ def _parse_with_files(parser: OnnxParser, data: bytes, source: Source) -> bool:
 
 
 def _for_narrow_calls(path: str) -> bytes:
+    """Encodes a path as the parser's C calls take it."""
     try:
         return path.encode("mbcs") if sys.platform == "win32" else os.fsencode(path)
     except UnicodeEncodeError:
@@ -105,6 +110,7 @@ def learn_missing_types(source: Source) -> None:
 
 
 def _describe(error: ParserError, source: Source) -> str:
+    """Puts one of the parser's errors in the user's words, with advice where there is some."""
     nodes = source.model.graph.node
     if hasattr(error, "node_name") and error.node_name():
         name, operator = error.node_name(), error.node_operator()

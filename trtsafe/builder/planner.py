@@ -29,6 +29,8 @@ _TURING = (
 
 
 class Request(NamedTuple):
+    """All that shapes a plan, beside its graph."""
+
     settings: Settings
     profiles: Sequence[Profile]
     examples: Mapping[str, Array]
@@ -151,6 +153,7 @@ class _Planning:
 
 
 def _apply_settings(config: IBuilderConfig, settings: Settings) -> None:
+    """Sets the workspace, the optimization level and the flags, or raises for one that this TensorRT lacks."""
     trt = tensorrt.bindings()
     if settings.workspace is not None:
         config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, settings.workspace)
@@ -186,7 +189,7 @@ def set_gpus(config: IBuilderConfig, portable: bool, device: driver.Device | Non
 
 
 def _set_tactics(network: INetworkDefinition, config: IBuilderConfig, source: Source, settings: Settings) -> int:
-    """cuBLAS and cuDNN cost memory and bring the conflicts back. Returns the tactics that were turned off.
+    """Turns off cuBLAS and cuDNN, which cost memory and bring the conflicts back. Returns the mask of those tactics.
 
     A plugin gets a library's handle only while its tactics are on, and one that uses the handle links to the library.
     """
@@ -203,6 +206,7 @@ def _set_tactics(network: INetworkDefinition, config: IBuilderConfig, source: So
 
 
 def _specs(network: INetworkDefinition, source: Source) -> tuple[tuple[TensorSpec, ...], tuple[TensorSpec, ...]]:
+    """Describes a network's inputs and outputs."""
     declared = {spec.name: spec.dtype for spec in source.inputs + source.outputs}
 
     def spec(tensor: ITensor, is_input: bool) -> TensorSpec:

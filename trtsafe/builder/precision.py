@@ -54,7 +54,7 @@ def _check_machine(settings: Settings, has_bf16: bool, device: driver.Device | N
 
 
 def is_strongly_typed(source: Source) -> bool:
-    """With flags, TensorRT may ignore a model's own casts. So where it can, such a model goes without them."""
+    """Whether to build without precision flags. With them, TensorRT may ignore a model's own casts."""
     has_own_types = bool(source.float_types() & set(_DTYPES.values())) or source.is_quantized()
     return not tensorrt.has_precision_flags() or (has_own_types and not tensorrt.is_before(10))
 
@@ -77,7 +77,7 @@ def loosest(source: Source, settings: Settings) -> str:
 def configure(
     network: INetworkDefinition, config: IBuilderConfig, source: Source, settings: Settings, kept: Collection[str]
 ) -> None:
-    """`kept` names the nodes that are to stay in fp32."""
+    """Sets the precision's flags, and holds the `kept` nodes to fp32."""
     flags = tensorrt.bindings().BuilderFlag
     if settings.precision in (None, "fp32"):
         config.clear_flag(flags.TF32)  # on by default, and it keeps only 10 bits
@@ -99,7 +99,7 @@ def configure(
 
 
 def _keep_in_fp32(network: INetworkDefinition, source: Source, names: list[str]) -> None:
-    """One node becomes several layers: those between its outputs and the values of other nodes."""
+    """Holds the layers that make the named values to fp32. A node's are those up to the values of other nodes."""
     trt = tensorrt.bindings()
     nodes = source.model.graph.node
     values = {name for node in nodes if node.op_type != "Constant" for name in node.output}

@@ -49,6 +49,7 @@ def _require_fit(tensor: ITensor, bounds: tuple[Shape, ...] | None, label: str) 
 
 
 def for_tensorrt(builder: IBuilder, network: INetworkDefinition, ranges: Profile) -> IOptimizationProfile:
+    """Turns a profile into TensorRT's own kind."""
     profile = builder.create_optimization_profile()
     for tensor in map(network.get_input, range(network.num_inputs)):
         if tensor.name in ranges:

@@ -14,12 +14,13 @@ from ..runtime import tensorrt
 
 @contextmanager
 def monitored(config: IBuilderConfig, label: str, show: bool | None) -> Iterator[None]:
+    """Meanwhile shows progress if asked to, and holds Ctrl-C back until the builder has stopped."""
     trt = tensorrt.bindings()
     can_stop = hasattr(trt, "IProgressMonitor")
     interrupted = threading.Event()
 
     def on_interrupt(number: int, frame: object) -> None:
-        """An exception raised here would land in a callback of TensorRT's, which swallows it."""
+        """Only notes it: an exception would land in a callback of TensorRT's, which swallows it."""
         interrupted.set()
         if not can_stop:
             print(f"\n{tensorrt.title()} cannot stop a build. Press Ctrl-C again to end the process.", file=sys.stderr)
@@ -41,7 +42,7 @@ def monitored(config: IBuilderConfig, label: str, show: bool | None) -> Iterator
 
 @contextmanager
 def _ticking_bar(label: str, seconds: float) -> Iterator[Any]:
-    """The clock runs even through phases in which TensorRT reports nothing."""
+    """Shows a bar whose clock runs even through phases in which TensorRT reports nothing."""
     from tqdm import tqdm
 
     done = threading.Event()
@@ -61,6 +62,7 @@ def _ticking_bar(label: str, seconds: float) -> Iterator[Any]:
 
 
 def _monitor(trt: Any, bar: Any, interrupted: threading.Event) -> IProgressMonitor:
+    """Makes the object to which TensorRT reports its phases, and which tells it to stop."""
     phases: dict[str, list[int]] = {}
 
     def show() -> None:

@@ -31,13 +31,13 @@ class Precedent(NamedTuple):
 
     @classmethod
     def write(cls, key: str, plan: str, refittable: Source | None) -> None:
-        """`refittable` is the plan's graph, if it was built for refitting."""
+        """Stores the note. `refittable` is the plan's graph, if it was built for refitting."""
         digests = refittable and {name: refittable.digest(tensor) for name, tensor in weights(refittable).items()}
         cache.write(f"{key}.refit", json.dumps([plan, digests]).encode())
 
 
 def refitted(plan: bytes, digests: dict[str, str], graph: Source, device: driver.Device) -> bytes | None:
-    """The plan with the graph's weights. None if TensorRT has built in one that differs, or refuses them."""
+    """Gives a plan the graph's weights. Returns None if TensorRT has built in one that differs, or refuses them."""
     tensors = dict(zip(digests, weights(graph).values()))  # by their names in the plan
     with device, tensorrt.Listening():
         runtime = tensorrt.create_runtime(allow_host_code=False)
@@ -59,7 +59,7 @@ def refitted(plan: bytes, digests: dict[str, str], graph: Source, device: driver
 
 
 def _as_weights(array: Array) -> Weights:
-    """TensorRT knows no NumPy type for bf16, so that goes by its address."""
+    """Wraps an array for TensorRT. That knows no NumPy type for bf16, which so goes by its address."""
     trt = tensorrt.bindings()
     if array.dtype.name == "bfloat16":
         return trt.Weights(trt.DataType.BF16, array.ctypes.data, array.size)

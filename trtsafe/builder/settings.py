@@ -40,6 +40,8 @@ class BuildOptions(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Settings:
+    """The options, checked."""
+
     precision: str | None = None  # None keeps the model's own types
     keep_fp32: tuple[str, ...] = ()
     plugins: tuple[str, ...] = ()

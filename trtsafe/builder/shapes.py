@@ -21,7 +21,7 @@ Batched = TypeVar("Batched", bound=Sequence[Shaped])
 def profiles_for(
     shapes: Shapes | None, names: Sequence[str], batches: Sequence[Sequence[Shaped]], sampled: bool, label: str
 ) -> list[Profile]:
-    """The profiles that `shapes=` names, and with `sampled` the ranges that the batches span."""
+    """Returns the profiles that `shapes=` names, and with `sampled` the ranges that the batches span."""
     if len(names) != len(batches[0]):
         raise BuildError(f"{label} has {len(batches[0])} inputs, and input_names= has {len(names)}.")
     calls = [{name: tuple(value.shape) for name, value in zip(names, batch)} for batch in batches]
@@ -30,14 +30,14 @@ def profiles_for(
 
 
 def spread(batches: Sequence[Batched]) -> list[Batched]:
-    """A few, from the smallest to the largest."""
+    """Picks a few batches, from the smallest to the largest."""
     ordered = sorted(batches, key=lambda batch: [tuple(value.shape) for value in batch])
     steps = min(len(ordered), _MOST_SAMPLES_CHECKED)
     return [ordered[step * (len(ordered) - 1) // max(steps - 1, 1)] for step in range(steps)]
 
 
 def parse(shapes: Shapes | None, inputs: Mapping[str, Shape], label: str) -> list[Profile]:
-    """One profile is a dict by input name, or a list in input order. Several are a list of those.
+    """Reads `shapes=`. One profile is a dict by input name, or a list in input order. Several are a list of those.
 
     `inputs` has each one's shape in the examples, or as ONNX declares it.
     """
@@ -45,8 +45,10 @@ def parse(shapes: Shapes | None, inputs: Mapping[str, Shape], label: str) -> lis
         return [{}]
     if not isinstance(shapes, (Mapping, list, tuple)):
         raise BuildError("shapes= takes a dict, such as {'x': (lowest, usual, highest)}, or a list in input order.")
-    several = not isinstance(shapes, Mapping) and (any(isinstance(it, Mapping) for it in shapes) or _depth(shapes) > 3)
-    return [_profile(each, inputs, label) for each in (shapes if several else [shapes])]
+    several = not isinstance(shapes, Mapping) and (
+        any(isinstance(entry, Mapping) for entry in shapes) or _depth(shapes) > 3
+    )
+    return [_profile(ranges, inputs, label) for ranges in (shapes if several else [shapes])]
 
 
 def _depth(value: object) -> int:
@@ -54,10 +56,13 @@ def _depth(value: object) -> int:
 
 
 def _profile(ranges: Any, inputs: Mapping[str, Shape], label: str) -> Profile:
+    """Reads one profile, in any of its forms."""
     names = list(inputs)
     if not isinstance(ranges, Mapping):
-        is_one_range = len(ranges) == 3 and all(_depth(it) == 1 and len(it) == len(ranges[0]) for it in ranges)
-        rises = is_one_range and ranges[0] != ranges[2] and all(a <= b <= c for a, b, c in zip(*ranges))
+        is_one_range = len(ranges) == 3 and all(_depth(bound) == 1 and len(bound) == len(ranges[0]) for bound in ranges)
+        rises = (
+            is_one_range and ranges[0] != ranges[2] and all(low <= usual <= high for low, usual, high in zip(*ranges))
+        )
         if is_one_range and len(names) == 1:
             ranges = [ranges]
         elif rises and list(map(tuple, ranges)) != list(inputs.values()):
@@ -80,6 +85,7 @@ def _profile(ranges: Any, inputs: Mapping[str, Shape], label: str) -> Profile:
 
 
 def _range(name: str, given: Any) -> tuple[Shape, ...]:
+    """Reads one shape, or the lowest, usual and highest."""
     try:
         bounds = [given] * 3 if _depth(given) == 1 else given
         low, usual, high = (tuple(map(operator.index, bound)) for bound in bounds)
@@ -88,7 +94,7 @@ def _range(name: str, given: Any) -> tuple[Shape, ...]:
             f"shapes= for {name!r} must be one shape, or (lowest, usual, highest), not {given}."
         ) from error
     if not len(low) == len(usual) == len(high) or not all(
-        0 <= a <= b <= c < 1 << 31 for a, b, c in zip(low, usual, high)
+        0 <= least <= middle <= most < 1 << 31 for least, middle, most in zip(low, usual, high)
     ):
         raise BuildError(f"shapes= for {name!r} needs 0 <= lowest <= usual <= highest < 2**31 on every axis: {given}.")
     return low, usual, high
@@ -102,7 +108,7 @@ def varying_axes(profiles: Sequence[Profile], name: str, example: Shape) -> list
 
 
 def resized(value: Values, shape: Shape) -> Values:
-    """Cropped or repeated along each axis, so that its values stay valid ones, such as token numbers."""
+    """Crops or repeats along each axis, so that the values stay valid ones, such as token numbers."""
     for axis, size in enumerate(shape):
         if size != value.shape[axis]:
             indices = np.arange(size) % max(value.shape[axis], 1)

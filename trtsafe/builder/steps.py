@@ -67,7 +67,7 @@ def _remember(attempt: Attempt, report: Check) -> None:
 
 
 def _remembered(blueprint: Blueprint) -> Engine | None:
-    """The engine that has passed the check on this data before, if its plan is still there and still loads."""
+    """Loads the engine that has passed the check on this data before, if its plan is still there and still loads."""
     content = cache.read(_verdict_name(blueprint)) if blueprint.key and blueprint.job.check else None
     if not content:
         return None

@@ -13,6 +13,7 @@ from .options import in_flags
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs a command, and returns its exit status."""
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     parser = argparse.ArgumentParser("trtsafe", description="Load, build and run TensorRT safely beside PyTorch.")
     parser.add_argument("--version", action="version", version=__version__)

@@ -62,7 +62,7 @@ def main(options: argparse.Namespace) -> int:
 
 
 def _trial(timeout: float) -> list[dict[str, Any]]:
-    """In a child process, because a wrong library crashes or hangs the one that loads it."""
+    """Runs the trial in a child process, because a wrong library crashes or hangs the one that loads it."""
     # The child gets our own path, so that it sees exactly the packages that the status describes.
     code = "import sys; sys.path[:] = sys.argv[1:]; from trtsafe.cli.trial import main; main()"
     with tempfile.TemporaryFile() as log:  # not a pipe, which a stuck grandchild would hold open

@@ -22,7 +22,7 @@ def loading(options: argparse.Namespace) -> dict[str, Any]:
 
 
 def named_shapes(text: str) -> tuple[str, list[tuple[int, ...]]]:
-    """`x=1x3x224x224`, or several shapes joined by commas. trtexec's `x:1x3x224x224` works too."""
+    """Reads `x=1x3x224x224`, or several shapes joined by commas. trtexec's `x:1x3x224x224` works too."""
     match = re.fullmatch(r"(.+)[=:](\d+(?:[x,]\d+)*)", text.strip(), re.IGNORECASE)
     shapes = [tuple(map(int, shape.split("x"))) for shape in match[2].lower().split(",")] if match else []
     if not match or len(shapes) not in (1, 3):
@@ -48,7 +48,7 @@ _PYTHON_AND_FLAG = (
 
 
 def in_flags(message: str) -> str:
-    """An error in the command line's words."""
+    """Rewrites an error in the command line's words."""
     for python, flag in _PYTHON_AND_FLAG:
         message = re.sub(python, flag, message)
     return message

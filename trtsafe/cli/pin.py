@@ -18,7 +18,7 @@ from ..storage import write_atomically
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It has none."""
+    """Adds none."""
 
 
 def main(options: argparse.Namespace) -> int:
@@ -26,7 +26,9 @@ def main(options: argparse.Namespace) -> int:
 
     status = assess(survey())
     pinned, found = status.survey.pins, status.versions()
-    problems = [it for it in status.blocking(status.flavour or ONNX_RUNTIME, "torch") if it not in status.drift]
+    problems = [
+        problem for problem in status.blocking(status.flavour or ONNX_RUNTIME, "torch") if problem not in status.drift
+    ]
     if problems or "tensorrt" not in found:
         raise LoadError("There is no working set to pin.\n" + "\n\n".join(map(str, problems or [no_tensorrt()])))
     root = next(filter(pins.is_project_root, pins.project_folders(os.getcwd())), os.getcwd())
@@ -73,7 +75,7 @@ def _update_versions(versions: dict[str, str], found: dict[str, str | None], pat
 
 
 def _folders(status: Status) -> dict[str, str]:
-    """One folder a pin."""
+    """Chooses one folder for each kind of pin."""
     selection = status.selection
     copies = {
         "tensorrt": selection.in_use(status.flavour or "tensorrt"),
@@ -83,13 +85,15 @@ def _folders(status: Status) -> dict[str, str]:
     folders = {kind: copy.folder for kind, copy in copies.items() if copy}
     # The cuda pin governs all of CUDA's families that its folder holds, so it must not displace a chosen one.
     chosen = {group: copy.folder for group, copy in selection.choice.items() if copy and group.family != "cudnn"}
-    held = (it for group in chosen for it in status.survey.copies.get(group, ()) if it.folder == folders.get("cuda"))
+    held = (
+        copy for group in chosen for copy in status.survey.copies.get(group, ()) if copy.folder == folders.get("cuda")
+    )
     if any(chosen[copy.group] != copy.folder and FAMILIES[copy.group.family].pin == "cuda" for copy in held):
         del folders["cuda"]
     return folders
 
 
 def _portable(folder: str, base: str) -> str:
-    """Relative within the project, and with forward slashes, which need no escaping."""
+    """Writes a path as relative within the project, and with forward slashes, which need no escaping."""
     path, project = Path(folder), Path(os.path.realpath(base))
     return (path.relative_to(project) if project in path.parents else path).as_posix()

@@ -33,6 +33,7 @@ def main(options: argparse.Namespace) -> int:
 
 
 def start(command: list[str]) -> int:
+    """Runs the words that follow `run`, and returns their exit status."""
     if command[:1] == ["--torch2trt"]:
         os.environ[shim.VARIABLE], command = "1", command[1:]
     command = command[1:] if command[:1] == ["--"] else command
@@ -73,7 +74,7 @@ def _beside(program: str) -> tuple[str, ...]:
 
 
 def _find_program(name: str, status: Status) -> str | None:
-    """A pinned or chosen TensorRT's own tools come before those on PATH."""
+    """Finds a program. A pinned or chosen TensorRT's own tools come before those on PATH."""
     pin, core = status.survey.pins.paths.get("tensorrt"), status.selection.in_use(status.flavour or "tensorrt")
     installs = [*(pin.folders if pin else ()), *([core.folder] if core and core.origin != discover.SYSTEM else ())]
     tools = [os.path.join(os.path.dirname(folder), "bin") for folder in installs]
@@ -82,6 +83,7 @@ def _find_program(name: str, status: Status) -> str | None:
 
 
 def _prepare_environment(selection: Selection, name: str, native: bool, beside: tuple[str, ...]) -> None:
+    """Sets the variables by which the program and its children find the chosen libraries."""
     files = selection.files(name)
     order, _ = search_orders(selection.survey.copies, selection.choice, files)[0]
     # Newer trtexec opens TensorRT by name, so its import table does not lead to its libraries.
@@ -108,6 +110,7 @@ def _first_found(name: str, folders: list[str]) -> str | None:
 
 
 def _execute(command: list[str]) -> int:
+    """Puts the program in this process's place. On Windows it waits for it, and returns its status."""
     try:
         if sys.platform == "win32":  # it has no exec; the console sends Ctrl-C to the program too
             child = subprocess.Popen(command)

@@ -25,10 +25,14 @@ _INPUT = np.arange(-4, 4, dtype=np.float32).reshape(1, 8)
 
 
 class _Skipped(Exception):
+    """A step cannot be tried on this machine."""
+
     pass
 
 
 class _Trial:
+    """The steps. Each returns its details, or raises."""
+
     def __init__(self) -> None:
         self.device: driver.Device | None = None
         self.trt: Any = None

@@ -58,7 +58,7 @@ def configure(
 
 
 def status() -> Status:
-    """The libraries in use, or those that would be, with the reasons and any problems. Loads nothing."""
+    """Tells which libraries are in use, or would be, with the reasons and any problems. Loads nothing."""
     from .pip_records import contradictions
 
     found = assess(survey(_flavour_in_use()))
@@ -76,7 +76,7 @@ def activate() -> Status:
 
 
 def import_tensorrt() -> ModuleType:
-    """The flavour that the program imported, else the one that is installed."""
+    """Imports the flavour that the program uses, else the one that is installed."""
     found = _tensorrt_status()
     package = found.survey.packages[str(found.flavour)]
     if package.hidden_by:
@@ -116,6 +116,7 @@ def _flavour_in_use() -> str | None:
 
 
 def _tensorrt_status() -> Status:
+    """Returns the status of the flavour in use, and raises if there is none."""
     in_use, asked = _flavour_in_use(), os.environ.get(FLAVOUR_VARIABLE)
     found = _applied[in_use] if in_use else Status(survey())
     if asked and not in_use and asked not in found.survey.flavours:
@@ -135,6 +136,7 @@ def _apply(found: Status, name: str) -> Status:
 
 
 def _before_torch() -> None:
+    """Loads and imports TensorRT if it is there and can work, and then loads torch's contested libraries."""
     forget()
     names = (flavour + part for flavour in FLAVOURS for part in ("", "_bindings"))
     if not any(map(packages.find, names)) and (WINDOWS or not os.environ.get(system.SEARCH_VARIABLE)):
@@ -152,7 +154,7 @@ def _before_torch() -> None:
 
 
 def _leaves_torch_free(found: Status, flavour: str) -> bool:
-    """Where we see no way for torch to load, it may know one, and TensorRT must not take libraries from it."""
+    """Whether TensorRT takes no library from a torch for which we see no way to load. torch may know one."""
     torch, selection = found.survey.packages.get("torch"), found.selection
     if not torch or "torch" in selection.admitted:
         return True
@@ -169,7 +171,7 @@ def _before_pycuda() -> None:
 
 
 def _before_onnx_runtime() -> None:
-    """Its TensorRT provider opens later, and without its libraries the session falls back to another."""
+    """Loads the libraries of its TensorRT provider. That opens later, and without them a session falls back."""
     machine = survey(_flavour_in_use())
     if provider_is_wanted(machine):
         found = Status(machine, ONNX_RUNTIME)
@@ -178,6 +180,7 @@ def _before_onnx_runtime() -> None:
 
 
 def _tensorrt_runner(module_name: str, found: Status) -> Runner:
+    """Loads a flavour's libraries, and returns what runs the import of one of its modules."""
     name, selection = flavour_of(module_name), found.selection
     package = found.survey.packages.get(name)
     if not package or (module_name == name and package.module != name):
@@ -210,7 +213,7 @@ def _tensorrt_runner(module_name: str, found: Status) -> Runner:
 
 
 def _own_module_runner(problems: Sequence[Problem]) -> Runner:
-    """The program may well mean its own module, so we speak only when that has not what it asks for."""
+    """Runs a module of the user's that hides TensorRT. It may well be meant, so we speak only of a missing name."""
 
     def missing(attribute: str) -> None:
         raise LoadError.like(AttributeError(), f"There is no attribute {attribute!r}. {_text(problems)}")

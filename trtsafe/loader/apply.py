@@ -51,7 +51,7 @@ def folders_for(selection: Selection, name: str) -> list[str]:
 
 
 def _dependencies_first(selection: Selection, package: str) -> Iterator[tuple[str, str]]:
-    """Otherwise the system's loader would go looking for a dependency, and might find another copy."""
+    """Yields a package's libraries, each after those that it needs. Else the system might find another copy."""
     pending = dict(selection.files(package))
 
     def visit(name: str) -> Iterator[tuple[str, str]]:
@@ -67,7 +67,7 @@ def _dependencies_first(selection: Selection, package: str) -> Iterator[tuple[st
 
 
 def _older_than_bindings(selection: Selection, name: str, path: str, library: ctypes.CDLL) -> Iterator[Problem]:
-    """Some builds tell their version only once they are loaded."""
+    """Yields a problem if a loaded TensorRT is older than its bindings. Some builds tell only once loaded."""
     package, core = selection.admitted[name], selection.in_use(name)
     if not core or path != core.main_file or selection.survey.read(path).version:
         return
@@ -80,6 +80,7 @@ def _older_than_bindings(selection: Selection, name: str, path: str, library: ct
 
 
 def export_to_children(selection: Selection) -> None:
+    """Puts the pins and the choice into the environment, so that child processes load the same."""
     pinned, flavours = selection.survey.pins, selection.survey.flavours
     for kind, pin in pinned.paths.items():
         if pin.source != pinned.file:
@@ -105,7 +106,7 @@ def prepend_to(variable: str, entries: list[str]) -> None:
 
 
 def repair_cuda_path(selection: Selection) -> None:
-    """On Windows `pycuda.driver` fails if `CUDA_PATH` names a toolkit that is gone, and warns if it is unset."""
+    """Mends `CUDA_PATH`. On Windows `pycuda.driver` fails if it names a toolkit that is gone, and warns without."""
     if os.path.isdir(os.path.join(os.environ.get("CUDA_PATH", os.devnull), "bin")):
         return
     os.environ.pop("CUDA_PATH", None)

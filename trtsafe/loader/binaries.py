@@ -19,6 +19,7 @@ _unsaved: set[str] = set()
 
 
 def read(path: str) -> Library:
+    """Returns what a file imports and exports, or why it cannot be loaded."""
     try:
         stat = os.stat(path)
     except OSError as error:
@@ -36,7 +37,7 @@ def read(path: str) -> Library:
 
 
 def save() -> None:
-    """Once after many reads, as the file holds every library's symbols."""
+    """Writes the cache, if it has grown. Call it once after many reads, as it holds every library's symbols."""
     if _unsaved:
         _unsaved.clear()
         body = marshal.dumps({path: entry for path, entry in list(_known().items()) if os.path.exists(path)})
@@ -55,7 +56,7 @@ def _known() -> dict[str, tuple[Any, ...]]:
 
 
 def _cache_file() -> str:
-    """One for each environment, as opening a file for each library is slow on Windows."""
+    """Returns this environment's one file. Opening one for each library is slow on Windows."""
     return os.path.join(cache_folder("libraries"), f"{zlib.crc32(os.fsencode(sys.prefix + sys.version)):08x}.{_FORMAT}")
 
 

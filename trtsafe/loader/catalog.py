@@ -11,6 +11,8 @@ WINDOWS = sys.platform == "win32"
 
 
 class Family(NamedTuple):
+    """One of NVIDIA's products, of any version."""
+
     title: str
     pin: str  # the pin that governs it
     stems: str  # its file names, without prefix, version or suffix
@@ -61,13 +63,13 @@ class Group(NamedTuple):
 
 
 def normal(name: str) -> str:
-    """A file name as the system's loader compares it."""
+    """Returns a file name as the system's loader compares it."""
     return name.lower() if WINDOWS else name
 
 
 @lru_cache(maxsize=4096)
 def group_of(name: str) -> Group | None:
-    """Without regular expressions, here and elsewhere on the way to an import: compiling them outlasts their work."""
+    """Tells a file's group by its name, without regular expressions: compiling them would slow every import."""
     if WINDOWS:  # cublasLt64_11.dll, nvrtc64_120_0.dll, nvinfer.dll
         base, _, suffix = name.lower().partition(".")
         stem = base.rstrip("0123456789_")
@@ -83,6 +85,6 @@ def group_of(name: str) -> Group | None:
 
 
 def numbers(version: str | None) -> tuple[int, ...]:
-    """`10.16.1.post1` as (10, 16, 1); empty if unknown."""
+    """Reads `10.16.1.post1` as (10, 16, 1), and an unknown version as ()."""
     text = version or ""
     return tuple(int(part) for part in text[: len(text) - len(text.lstrip("0123456789."))].split(".") if part)

@@ -18,7 +18,7 @@ from .problems import BUILDER, FORBIDDEN, PREDICTED, UNSOUND, Problem, conflict,
 
 
 def problems_of(selection: Selection, user: str | None) -> Iterator[Problem]:
-    """`user` is the package that calls TensorRT: a flavour, or ONNX Runtime."""
+    """Yields all that is wrong. `user` is the package that calls TensorRT: a flavour, or ONNX Runtime."""
     survey = selection.survey
     if survey.pin_fault:
         yield Problem(tuple({*FLAVOURS, *survey.packages} - {"torch"}), survey.pin_fault, "", FORBIDDEN)
@@ -40,6 +40,7 @@ def problems_of(selection: Selection, user: str | None) -> Iterator[Problem]:
 
 
 def _incomplete(package: Package) -> Iterator[Problem]:
+    """Yields a problem for a flavour that a module of the user's hides, or that lacks its bindings."""
     name = package.name
     if package.hidden_by:
         cause = f"{package.hidden_by} hides the real {name} package in {package.folder}."
@@ -58,7 +59,9 @@ def damaged_files(selection: Selection, name: str, after_failure: bool = False) 
     package, read = selection.survey.packages[name], selection.survey.read
     own = () if selection.replaces_own_libraries(name) else package.self_loaded
     paths = list(dict.fromkeys([*package.binaries, *own, *selection.files(name).values()]))
-    blamed = {flaw.name for it in selection.refusals for _, flaw in it.outcome.rejected if flaw.kind == "defect"}
+    blamed = {
+        flaw.name for refusal in selection.refusals for _, flaw in refusal.outcome.rejected if flaw.kind == "defect"
+    }
     for path in paths:
         library = read(path)
         if library.defect and os.path.normcase(os.path.basename(path)) not in blamed:
@@ -79,7 +82,7 @@ def damaged_files(selection: Selection, name: str, after_failure: bool = False) 
 
 
 def open_driver() -> ctypes.CDLL | None:
-    """By name, as TensorRT and torch find it, unless that would mean the working folder."""
+    """Opens the driver by name, as TensorRT and torch do, unless that would mean the working folder."""
     try:
         return None if system.working_folder_offers(DRIVER) else ctypes.CDLL(DRIVER)
     except OSError:
@@ -87,7 +90,7 @@ def open_driver() -> ctypes.CDLL | None:
 
 
 def driver_cuda_version() -> tuple[int, int] | None:
-    """The newest CUDA that the driver runs. This does not start CUDA, so forking stays safe."""
+    """Returns the newest CUDA that the driver runs. This does not start CUDA, so forking stays safe."""
     driver, version = open_driver(), ctypes.c_int()
     if not hasattr(driver, "cuDriverGetVersion") or driver.cuDriverGetVersion(ctypes.byref(version)):  # type: ignore
         return None
@@ -95,7 +98,7 @@ def driver_cuda_version() -> tuple[int, int] | None:
 
 
 def _old_driver(selection: Selection, package: Package) -> Iterator[Problem]:
-    """The file counts before pip's records: the wheels for CUDA 12 and 13 overwrite each other."""
+    """Yields a problem if TensorRT's CUDA is too new for the driver. Its file counts before pip's records."""
     core = selection.in_use(_family(package.name))
     cuda = core and (selection.survey.read(core.main_file).cuda or package.cuda)
     driver = driver_cuda_version() if cuda else None
@@ -114,7 +117,7 @@ def _old_driver(selection: Selection, package: Package) -> Iterator[Problem]:
 
 
 def builder_resource(selection: Selection, name: str) -> tuple[str | None, list[Problem]]:
-    """The folder that holds the library which `Builder()` opens by name, and why it will not be found."""
+    """Returns the folder that holds the library which `Builder()` opens by name, and why it will not be found."""
     survey = selection.survey
     core = selection.in_use("tensorrt") if _family(name) == "tensorrt" and name in selection.admitted else None
     version = core and (survey.version(core) or (survey.packages[name].version if name in FLAVOURS else None))
@@ -139,6 +142,7 @@ def _family(name: str) -> str:
 
 
 def _ignored_pins(selection: Selection, package: Package) -> Iterator[Problem]:
+    """Yields a problem for each pin that one of the package's libraries does not come from."""
     pins, is_torch = selection.survey.pins, package.name == "torch"
     blocks = FLAVOURS if is_torch else (package.name,)
     for copy in selection.copies_for(package.name, optional=is_torch):
@@ -148,7 +152,9 @@ def _ignored_pins(selection: Selection, package: Package) -> Iterator[Problem]:
         strays = [path for path in copy.files.values() if os.path.normcase(os.path.dirname(path)) not in allowed]
         if not pin or not strays:
             continue
-        pinned = [it.group for found in selection.survey.copies.values() for it in found if it.folder in pin.folders]
+        pinned = [
+            other.group for found in selection.survey.copies.values() for other in found if other.folder in pin.folders
+        ]
         offered = [group for group in pinned if group.family == copy.group.family]
         what = f"{pin.source} pins {family.pin} to {pin.path}"
         if copy.group in offered:
@@ -161,6 +167,7 @@ def _ignored_pins(selection: Selection, package: Package) -> Iterator[Problem]:
 
 
 def drift(pins: Pins, versions: Mapping[str, str | None]) -> Iterator[Problem]:
+    """Yields a problem for each version that `[versions]` does not allow."""
     for key, specifier in pins.versions.items():
         if not allows(specifier, versions.get(key)):
             found = versions.get(key) or (

@@ -17,13 +17,15 @@ from .survey import Survey
 
 
 class Refusal(NamedTuple):
+    """A package for which no choice works, and the imports that this stops."""
+
     package: Package
     outcome: Outcome
     blocks: tuple[str, ...]
 
 
 class Selection:
-    """Packages are admitted one at a time, so that a broken one takes no other down with it."""
+    """The packages that can load together. They are admitted one by one, so that a broken one takes no other down."""
 
     def __init__(self, survey: Survey, names: Iterable[str], guest: str | None) -> None:
         self.survey = survey
@@ -44,7 +46,7 @@ class Selection:
         return self.outcome.choice or {}
 
     def files(self, name: str, optional: bool = True) -> dict[str, str]:
-        """The libraries that a package loads, by name."""
+        """Returns the libraries that a package loads, by name."""
         if (name, optional) not in self._files:
             demands = self.admitted[name].demands if name in self.admitted else ()
             wanted = [demand for demand in demands if optional or not demand.optional]
@@ -56,7 +58,7 @@ class Selection:
         return [copy for copy in (self.choice[group] for group in groups if group) if copy]
 
     def in_use(self, family: str) -> Copy | None:
-        """TensorRT's copy of a family, else another package's: their major versions may differ."""
+        """Returns TensorRT's copy of a family, else another package's: their major versions may differ."""
         copies = (copy for name in (*self.survey.flavours[:1], *self.admitted) for copy in self.copies_for(name))
         return next((copy for copy in copies if copy.group.family == family), None)
 
@@ -73,6 +75,8 @@ class Selection:
         return any(group and chosen.get(group) != folder for group, folder in own)
 
     def _machine_with(self, paths: Mapping[str, pins.Pin], loaded: Mapping[Group, Copy]) -> Machine:
+        """Returns the resolver's view: each group's allowed copies, best first."""
+
         @lru_cache(maxsize=None)
         def options(group: Group) -> Sequence[Copy]:
             copies, pin = self.survey.copies.get(group, []), paths.get(FAMILIES[group.family].pin)
@@ -83,7 +87,7 @@ class Selection:
         return Machine(options, self.survey.copies, self.survey.read, self.survey.version)
 
     def _demerits(self, copy: Copy) -> tuple[bool, ...]:
-        """What outranks the search order."""
+        """Returns what counts against a copy, the gravest first. All of it outranks the search order."""
         survey, family = self.survey, copy.group.family
         specifier = survey.pins.versions.get("tensorrt" if family in FLAVOURS else family)
         bindings = survey.packages[family].version if family in survey.packages else None
@@ -99,8 +103,8 @@ class Selection:
 
     def _resolve(self, machine: Machine, package: Package) -> Outcome:
         packages = [*self.admitted.values(), package]
-        demands = [demand for each in packages for demand in each.demands]
-        return resolve(machine, demands, [name for each in packages for name in each.from_path])
+        demands = [demand for member in packages for demand in member.demands]
+        return resolve(machine, demands, [name for member in packages for name in member.from_path])
 
     def _admit(self, package: Package) -> None:
         outcome = self._resolve(self._machine, package)
@@ -112,7 +116,9 @@ class Selection:
     def _admit_torch(self, torch: Package) -> None:
         # What torch needs and nobody has, it finds in some way of its own or reports by itself.
         known = {*self.survey.copies, *self.survey.loaded}
-        torch = torch._replace(demands=tuple(it for it in torch.demands if known.issuperset(map(group_of, it.names))))
+        torch = torch._replace(
+            demands=tuple(demand for demand in torch.demands if known.issuperset(map(group_of, demand.names)))
+        )
         self._admit(torch)
         unpinned = self._machine_with({}, self.survey.loaded)
         if not self.admitted and self._resolve(unpinned, torch).choice is not None:
@@ -123,7 +129,7 @@ class Selection:
 
 
 def choose(survey: Survey, lead: str | None = None) -> Selection:
-    """The copies for `lead`, the package that is being imported, such that the others can follow it if any can.
+    """Chooses the copies for `lead`, the package that is being imported, such that the others can follow if any can.
 
     TensorRT takes the search order. Any other lead is a guest: it keeps what it finds by itself, unless that fails.
     """
@@ -141,7 +147,7 @@ def choose(survey: Survey, lead: str | None = None) -> Selection:
 
 
 def _completions(loaded: Copy, copies: Sequence[Copy]) -> list[Copy]:
-    """A loaded file cannot be replaced. Where its folder lacks the rest of the group, another may supply that."""
+    """Lists a loaded copy, and then its files with the rest of the group from each folder that has more."""
     held = {name: loaded.files[name] for name in loaded.loaded}
     fuller = (copy for copy in copies if copy.files.keys() - loaded.files.keys())
     return [loaded, *(copy._replace(files={**copy.files, **held}, loaded=loaded.loaded) for copy in fuller)]

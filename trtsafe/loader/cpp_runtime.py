@@ -18,7 +18,7 @@ _PARTS = ("vcruntime140_1.dll", _MAIN, "msvcp140_1.dll", "msvcp140_2.dll")
 
 
 def prefer_newer_than_that_of(module: str) -> None:
-    """Before a package that brings its own copy, loads a newer one for torch's sake. Any newer one serves it too."""
+    """Loads a newer copy than the one that a package brings, for torch's sake. Any newer one serves it too."""
     torch, spec = packages.find("torch"), packages.find(module)
     if not (torch and spec) or _loaded():
         return
@@ -32,7 +32,7 @@ def prefer_newer_than_that_of(module: str) -> None:
 
 
 def too_old_for(torch: Package) -> Iterator[Problem]:
-    """torch 2.9 is built with a compiler whose mutexes crash in older runtimes, as WinError 1114."""
+    """Yields a problem if the runtime is too old for torch 2.9, whose mutexes then crash as WinError 1114."""
     if not WINDOWS or numbers(torch.version) < (2, 9):
         return
     loaded = _loaded()

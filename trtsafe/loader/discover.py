@@ -50,7 +50,7 @@ class Copy(NamedTuple):
 
 
 def search_folders(packages: Iterable[Package], pins: Pins) -> Iterator[tuple[str, str]]:
-    """Each folder with the reason that it is searched. docs/loading.md lists this order."""
+    """Yields each folder with the reason that it is searched. docs/loading.md lists this order."""
     for pin in pins.paths.values():
         yield from ((folder, f"pinned by {pin.source}") for folder in pin.folders)
     sites = []
@@ -94,6 +94,7 @@ def _installs(roots: Iterable[str], origin: str) -> Iterator[tuple[str, str]]:
 
 
 def find_copies(folders: Iterable[tuple[str, str]]) -> dict[Group, list[Copy]]:
+    """Lists each group's copies, in the folders' order."""
     copies: dict[Group, list[Copy]] = {}
     seen = set()
     for folder, origin in folders:
@@ -119,7 +120,7 @@ def _by_group(files: dict[str, str]) -> dict[Group, dict[str, str]]:
 
 
 def loaded_copies() -> dict[Group, Copy]:
-    """What the process holds of each group, with the files that lie beside it."""
+    """Returns what the process holds of each group, with the files that lie beside it."""
     files: dict[str, str] = {}
     for path in system.loaded_files():
         folder, name = os.path.split(path)
@@ -135,7 +136,7 @@ def loaded_copies() -> dict[Group, Copy]:
 
 
 def version_of(copy: Copy, read: Callable[[str], Library]) -> str | None:
-    """From the files if they say, else from the wheel or the headers that they came with."""
+    """Reads a copy's version from its files, or else from the wheel or the headers that they came with."""
     version = read(copy.main_file).version
     if version:
         return version
@@ -158,6 +159,7 @@ def version_of(copy: Copy, read: Callable[[str], Library]) -> str | None:
 
 
 def holds_builder_resource(folder: str, version: str | None) -> bool:
+    """Whether a folder has the library that this version's builder opens."""
     major = ".".join(map(str, numbers(version)[:1]))
     names = (name.lower() for name in listing(folder) if BUILDER_RESOURCE in name.lower())
     if WINDOWS:

@@ -20,6 +20,7 @@ _GLOBAL = 1
 
 
 def parse(path: str, data: mmap.mmap) -> Library:
+    """Reads a file's imports, exports and run path, or raises `Defect`."""
     image = _loadable_image(data)
     sections = {section["sh_type"]: section for section in image.iter_sections()}
     tags = list(sections["SHT_DYNAMIC"].iter_tags()) if "SHT_DYNAMIC" in sections else []
@@ -66,7 +67,7 @@ def _loadable_image(data: mmap.mmap) -> ELFFile:
 
 
 def _lacks_mapped_bytes(data: mmap.mmap) -> bool:
-    """From the program headers alone, as pyelftools starts at the file's end."""
+    """Whether the file is cut off. It reads the program headers alone, as pyelftools starts at the file's end."""
     try:
         table, entry_size, count = struct.unpack_from("<32xQ14xHH", data)
         segments = [struct.unpack_from("<8xQ16xQ", data, table + index * entry_size) for index in range(count)]
@@ -76,7 +77,7 @@ def _lacks_mapped_bytes(data: mmap.mmap) -> bool:
 
 
 def _symbols(image: ELFFile, sections: dict[str, Any], with_exports: bool) -> Iterator[tuple[str, bool, str | None]]:
-    """Each name, whether it is defined here, and the file that its version names.
+    """Yields each name, whether it is defined here, and the file that its version names.
 
     The table is unpacked in bulk: pyelftools takes seconds over torch's, one symbol at a time.
     """
@@ -94,7 +95,7 @@ def _symbols(image: ELFFile, sections: dict[str, Any], with_exports: bool) -> It
 
 
 def _demands(path: str, needed: list[str], imports: dict[str | None, list[str]]) -> Iterator[Demand]:
-    """ELF does not say which file an unversioned symbol comes from, so its name has to."""
+    """Yields what a file needs of each library. A symbol without a version is put down to one by its name."""
     ours = {name: FAMILIES[group.family].symbols for name in needed for group in [group_of(name)] if group}
     loose = imports.get(None, [])
     for name, starts in ours.items():

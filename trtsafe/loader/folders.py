@@ -34,20 +34,20 @@ def modules_in(folder: str) -> set[str]:
 
 
 def children(folder: str, start: str = "") -> list[str]:
-    """The entries whose names begin with `start`, highest version first."""
+    """Returns the entries whose names begin with `start`, highest version first."""
     names = [name for name in listing(folder) if name.lower().startswith(start)]
     names.sort(key=lambda name: (numbers(name.lstrip(_LETTERS)), name), reverse=True)
     return [os.path.join(folder, name) for name in names]
 
 
 def libraries_in(folder: str) -> dict[str, str]:
-    """The catalog's libraries in a folder, by the name that the system's loader compares."""
+    """Returns the catalog's libraries in a folder, by the name that the system's loader compares."""
     names = sorted([name for name in listing(folder) if (name.lower() if WINDOWS else name).startswith(NAME_STARTS)])
     return {normal(name): os.path.join(folder, name) for name in names if group_of(name)}
 
 
 def library_folders(root: str) -> Iterator[str]:
-    """Every folder in which an install rooted at `root` may keep its libraries."""
+    """Yields every folder in which an install rooted at `root` may keep its libraries."""
     present = {normal(name) for name in listing(root)}
     for layout in _LAYOUTS:
         if not layout or normal(layout.split("/")[0]) in present:
@@ -63,7 +63,7 @@ def library_folders(root: str) -> Iterator[str]:
 
 
 def absolute_entries(search_path: str) -> list[str]:
-    """Without those that mean the working folder by accident, as an empty one does: nothing may load from there."""
+    """Splits a search path, without entries that mean the working folder by accident, as an empty one does."""
     entries = (entry.strip().strip('"') for entry in search_path.split(os.pathsep))
     return [os.path.abspath(entry) for entry in entries if not means_working_folder(entry)]
 
@@ -73,7 +73,7 @@ def means_working_folder(entry: str) -> bool:
 
 
 def from_variables(*variables: str) -> list[tuple[str, str]]:
-    """The absolute folders that environment variables name, each with its variable."""
+    """Returns the absolute folders that environment variables name, each with its variable."""
     values = ((typed_path(os.environ[name]), name) for name in variables if name in os.environ)
     return [(folder, name) for folder, name in values if os.path.isabs(folder)]
 
@@ -87,6 +87,8 @@ def text_of(path: str) -> str:
 
 
 class Distribution(NamedTuple):
+    """One of pip's records."""
+
     folder: str
     name: str  # without the CUDA version: `tensorrt_cu12_libs` is `tensorrt_libs`
     cuda: int | None
@@ -94,7 +96,7 @@ class Distribution(NamedTuple):
 
 
 def distributions(site: str, *names: str) -> list[Distribution]:
-    """Folder names say enough, and `importlib.metadata` takes longer to import than a whole survey may."""
+    """Lists pip's records by their folders' names. `importlib.metadata` takes longer to import than a survey may."""
     found, starts = [], tuple(name.partition("_")[0] for name in names)
     for entry in sorted([entry for entry in listing(site) if entry.startswith(starts)]):
         project, _, version = entry[: -len(".dist-info")].partition("-")

@@ -14,7 +14,7 @@ CUT_OFF = "it is cut off"  # Linux maps such a file all the same, and the proces
 
 
 class Demand(NamedTuple):
-    """`by` needs the files `names`, and `symbols` from them."""
+    """A need of the file `by`: for the files `names`, and `symbols` from them."""
 
     by: str
     names: tuple[str, ...]
@@ -41,6 +41,8 @@ class Exports(str):
 
 
 class Library(NamedTuple):
+    """One file's imports, exports and version."""
+
     demands: tuple[Demand, ...] = ()  # only those on libraries in the catalog
     exports: Exports = Exports()
     version: str | None = None
@@ -57,13 +59,13 @@ class Defect(Exception):
 
 
 def tensorrt_version(exports: Iterable[str]) -> str | None:
-    """TensorRT exports its version as a name, such as `tensorrt_version_8_6_0_12`."""
+    """Reads the version that TensorRT exports as a name, such as `tensorrt_version_8_6_0_12`."""
     prefix = "tensorrt_version_"
     return next((name[len(prefix) :].replace("_", ".") for name in exports if name.startswith(prefix)), None)
 
 
 def built_for_cuda(data: mmap.mmap, start: int, size: int, nvrtc: bytes) -> int | None:
-    """TensorRT links CUDA statically, but its constants name the NVRTC that it would open."""
+    """Reads TensorRT's CUDA major version from the name of the NVRTC that it would open. It links CUDA statically."""
     majors, end = set(), start + size
     while (found := data.find(nvrtc, start, end)) >= 0:
         start = found + len(nvrtc)

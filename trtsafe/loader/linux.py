@@ -16,7 +16,7 @@ SEARCH_VARIABLE = "LD_LIBRARY_PATH"
 
 
 def loaded_files() -> list[str]:
-    """The catalog's loaded libraries. Among equal names, the first one serves.
+    """Returns the catalog's loaded libraries. Among equal names, the first one serves.
 
     The kernel's list is used, since `dl_iterate_phdr` would run Python under the loader's lock, and can deadlock.
     """
@@ -46,7 +46,7 @@ def default_roots() -> Iterator[str]:
 
 @lru_cache(maxsize=None)
 def system_folders() -> list[str]:
-    """Where the loader looks unasked: Debian's packages, Jetson and WSL are all here."""
+    """Lists where the loader looks unasked: Debian's packages, Jetson and WSL are all here."""
     configured = "\n".join(map(text_of, ["/etc/ld.so.conf", *sorted(children("/etc/ld.so.conf.d"))]))
     multiarch = f"/usr/lib/{os.uname().machine}-linux-gnu"
     listed = [line.strip() for line in configured.splitlines() if line.startswith("/")]
@@ -57,12 +57,12 @@ def system_folders() -> list[str]:
 
 @lru_cache(maxsize=None)
 def _path_at_start() -> str:
-    """The loader read the variable when the process started; later changes mean nothing to it."""
+    """Returns the search path as the loader read it when the process started. Later changes mean nothing to it."""
     return dict(item.partition("=")[::2] for item in text_of("/proc/self/environ").split("\0")).get(SEARCH_VARIABLE, "")
 
 
 def search_order(path: str, library: Library) -> list[str]:
-    """Where the system's loader looks, unaided, for what this library needs."""
+    """Lists where the system's loader looks, unaided, for what this library needs."""
     listed = absolute_entries(_path_at_start())
     return [*((*library.runpath, *listed) if library.runpath_first else (*listed, *library.runpath)), *system_folders()]
 
@@ -74,11 +74,11 @@ def working_folder_offers(name: str) -> bool:
 
 
 def add_folders(folders: Sequence[str]) -> None:
-    """Nothing to do: a running process cannot change where the loader looks."""
+    """Does nothing: a running process cannot change where the loader looks."""
 
 
 def preload(path: str) -> ctypes.CDLL:
-    """From now on this file serves its SONAME, whatever any run path says."""
+    """Loads a file, which from now on serves its SONAME, whatever any run path says."""
     return ctypes.CDLL(path, mode=os.RTLD_LOCAL)
 
 

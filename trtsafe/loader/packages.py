@@ -21,6 +21,8 @@ ONNX_RUNTIME = "onnxruntime"
 
 
 class Package(NamedTuple):
+    """An installed Python package, and the libraries that it needs."""
+
     name: str
     folder: str
     version: str | None = None
@@ -44,7 +46,7 @@ def installed() -> dict[str, Package]:
 
 
 def find(module: str) -> Any:
-    """The module's spec, if it is a file."""
+    """Returns the module's spec, if it is a file."""
     # Most are absent, and the path's finder would look at every entry anew for each.
     plain_folders = not getattr(sys, "frozen", False) and all(map(_is_plain_folder, sys.path))
     absent = plain_folders and not any(module in modules_in(entry or ".") for entry in sys.path)
@@ -70,7 +72,7 @@ def _files(folder: str, suffixes: tuple[str, ...]) -> list[str]:
 
 
 def _source(spec: Any) -> str:
-    """A frozen application keeps only bytecode, from which the names and constants come back in order."""
+    """Reads a module's text. Of a frozen one, which has only bytecode, it gives the names and constants in order."""
     if not getattr(sys, "frozen", False) or not hasattr(spec.loader, "get_code"):
         return text_of(spec.origin) if spec.origin.endswith(".py") else ""
     import dis
@@ -119,7 +121,7 @@ def _pycuda() -> Package | None:
 
 
 def _onnx_runtime() -> Package | None:
-    """Only a build with the TensorRT provider, which it opens when a session asks for it."""
+    """Reads ONNX Runtime, if it has the TensorRT provider. It opens that when a session asks for it."""
     spec = find(ONNX_RUNTIME)
     if not spec:
         return None
@@ -137,6 +139,7 @@ def _onnx_runtime() -> Package | None:
 
 
 def _tensorrt(flavour: str, torch: Package | None) -> Package | None:
+    """Finds a flavour's package, and tells it from a module of the user's with the same name."""
     front, bindings = find(flavour), find(f"{flavour}_bindings")
     # The zip's wheel holds the extension itself. pip's front package only forwards to `_bindings`.
     compiled = bool(front and from_binaries(flavour, "", _extensions(front)).binaries)
@@ -193,7 +196,7 @@ def _site(spec: Any) -> str:
 
 
 def _extensions(spec: Any) -> list[str]:
-    """A package's extension modules, or the module itself if it is one."""
+    """Returns a package's extension modules, or the module itself if it is one."""
     suffixes = tuple(EXTENSION_SUFFIXES)
     if spec.submodule_search_locations:
         return [path for path in _files(os.path.dirname(spec.origin), suffixes) if _name(path)[:3] != "lib"]
@@ -206,21 +209,24 @@ def _is_core(demand: Demand, flavour: str) -> bool:
 
 
 def _is_the_projects(spec: Any) -> bool:
-    """NVIDIA ships no lone source file, and nothing installs beside the user's script."""
+    """Whether a module is the user's own: a lone source file, or one beside the script."""
     script = getattr(sys.modules.get("__main__"), "__file__", None) or "."
     beside = (".", os.path.dirname(script) or ".")
     return not spec.submodule_search_locations or identity(_site(spec)) in map(identity, beside)
 
 
 def _hidden_package(front: ModuleSpec) -> str | None:
-    """The package that `front` keeps from being imported."""
+    """Returns the package that `front` keeps from being imported."""
     specs = (PathFinder.find_spec(front.name, [entry]) for entry in sys.path)
     others = (spec for spec in specs if spec and spec.origin and identity(spec.origin) != identity(str(front.origin)))
     return next((spec.origin for spec in others if _extensions(spec) or "_bindings" in _source(spec)), None)
 
 
 def _windows_search(source: str, package: Package) -> list[str]:
-    """The DLLs that the package's `__init__` names. It lists every flavour's, and only the full one needs CUDA's."""
+    """Returns the DLLs that the package's `__init__` names.
+
+    It lists every flavour's, and only the full one needs CUDA's.
+    """
     imported = [name for demand in package.demands for name in demand.names]
     named = [text.lower() for text in source.replace("'", '"').split('"') if text.endswith(".dll")]
     others = set(FLAVOURS if package.name == "tensorrt" else FAMILIES) - {package.name}
@@ -233,7 +239,7 @@ def _may_be_absent(name: str, version: str | None) -> bool:
 
 
 def _self_loaded(libs: Any) -> list[str]:
-    """It loads every library in its own folder, and in those of the wheels that it names."""
+    """Lists what a `_libs` package loads: every library in its own folder, and in those of the wheels that it names."""
     folder = os.path.realpath(os.path.dirname(libs.origin))
     wheels = [rest.partition('"')[0] for rest in _source(libs).replace("'", '"').split('"nvidia", "')[1:]]
     folders = [os.path.join(os.path.dirname(folder), "nvidia", wheel, "bin" if WINDOWS else "lib") for wheel in wheels]
@@ -242,7 +248,7 @@ def _self_loaded(libs: Any) -> list[str]:
 
 
 def _unpacked_from(records: list[Distribution]) -> tuple[str, ...]:
-    """pip records the wheel's path, and a wheel from NVIDIA's zip or tar lies in that install's `python` folder."""
+    """Lists the library folders of NVIDIA's zip or tar, if pip's records say that the wheel came from one."""
     for record in records:
         text = text_of(os.path.join(record.folder, "direct_url.json"))
         if text and re.search(r'"file:[^"]*/python/[^"/]*\.whl"', text):

@@ -21,6 +21,7 @@ _ALL_SYMBOLS = 1 << 20  # pefile drops exports beyond 8,192 in silence
 
 
 def parse(path: str, data: mmap.mmap) -> Library:
+    """Reads a file's imports, exports and version, or raises `Defect`."""
     try:
         image = pefile.PE(data=data, fast_load=True, max_symbol_exports=_ALL_SYMBOLS)
     except pefile.PEFormatError as error:
@@ -41,7 +42,11 @@ def parse(path: str, data: mmap.mmap) -> Library:
     if group and group.family == "cudnn" and str(version).partition(".")[0] != group.tag:
         version = None  # some builds give the version of CUDA there
     # The rest of a file is hundreds of megabytes of kernels.
-    constants = [(it.PointerToRawData, it.SizeOfRawData) for it in image.sections if it.Name.startswith(b".rdata")]
+    constants = [
+        (section.PointerToRawData, section.SizeOfRawData)
+        for section in image.sections
+        if section.Name.startswith(b".rdata")
+    ]
     if group == Group("cudnn", "8") and ZLIB not in needed and numbers(version) < ZLIB_BUILT_IN_SINCE:
         named = any(data.find(ZLIB.encode(), start, start + size) >= 0 for start, size in constants)
         demands.append(Demand(path, (ZLIB,), optional=not named))
@@ -76,6 +81,7 @@ def _exports(image: pefile.PE) -> Exports:
 
 
 def _version(image: pefile.PE) -> str | None:
+    """Reads the version from a file's resources."""
     image.parse_data_directories([_RESOURCES])
     for block in (block for blocks in getattr(image, "FileInfo", []) for block in blocks):
         for table in getattr(block, "StringTable", []):

@@ -26,12 +26,16 @@ script_to_run: str | None = None  # set by `trtsafe run`, which plans on a scrip
 
 
 class Pin(NamedTuple):
+    """A folder from which one kind of library must come."""
+
     path: str
     source: str
     folders: tuple[str, ...]
 
 
 class Pins(NamedTuple):
+    """All pins by kind, with the versions that the file asks for."""
+
     paths: dict[str, Pin]
     versions: dict[str, str]
     file: str | None
@@ -42,6 +46,7 @@ def variable(kind: str) -> str:
 
 
 def current() -> Pins:
+    """Gathers the pins, each from the first source that has it."""
     file = find_file()
     table = read_file(file) if file else {}
     paths = {}
@@ -56,6 +61,7 @@ def current() -> Pins:
 
 
 def make_pin(kind: str, typed: str | os.PathLike[str], source: str, base: str = "") -> Pin:
+    """Finds the library folders within a typed path, or raises `LoadError`."""
     path = os.path.abspath(os.path.join(base, typed_path(typed)))
     what = f"{source} pins {kind} to {path}"
     if not os.fspath(typed).strip():
@@ -110,7 +116,10 @@ def _working_folder() -> str:
 
 
 def _main_script() -> str | None:
-    """None for a prompt, a notebook or an installed tool, which belong to the working folder's project."""
+    """Returns the script's path.
+
+    A prompt, a notebook or a tool has none, and belongs to the working folder's project.
+    """
     if getattr(sys, "frozen", False):
         return sys.executable
     if script_to_run:
@@ -125,6 +134,7 @@ def _main_script() -> str | None:
 
 
 def read_text(path: str) -> str:
+    """Reads a pin file, unless it is another user's or too large."""
     try:
         if system.owned_by_another_user(path):
             raise LoadError(
@@ -141,6 +151,7 @@ def read_text(path: str) -> str:
 
 
 def read_file(path: str) -> dict[str, Any]:
+    """Parses a pin file, and checks its keys and values."""
     if sys.version_info >= (3, 11):
         import tomllib
     else:

@@ -16,7 +16,7 @@ _BINARY = re.compile(r"^(.*\.(?:so[.\d]*|dll)),[^,]*,(\d+)$", re.MULTILINE)
 
 
 def contradictions(survey: Survey) -> Iterator[Problem]:
-    """All of them. None stops an import, so they are sought only for a report."""
+    """Yields all of them. None stops an import, so they are sought only for a report."""
     for flavour in survey.flavours:
         yield from _about_tensorrt(survey.packages[flavour])
     if "torch" in survey.packages:
@@ -24,6 +24,7 @@ def contradictions(survey: Survey) -> Iterator[Problem]:
 
 
 def _about_tensorrt(package: Package) -> Iterator[Problem]:
+    """Yields a problem where pip lists another version than the one that loads, or a folder that is gone."""
     name, version = package.name, package.version
     fronts = distributions(os.path.dirname(package.folder), name) if version and package.genuine else []
     for front in (front for front in fronts if numbers(front.version)[:3] != numbers(version)[:3]):
@@ -43,7 +44,7 @@ def _about_tensorrt(package: Package) -> Iterator[Problem]:
 def overwritten_wheels(torch: Package) -> Iterator[Problem]:
     """NVIDIA's wheels that torch asks for, where one for another CUDA has put its own library in the same place."""
     site = os.path.dirname(torch.folder)
-    metadata = "".join(text_of(os.path.join(each.folder, "METADATA")) for each in distributions(site, "torch"))
+    metadata = "".join(text_of(os.path.join(record.folder, "METADATA")) for record in distributions(site, "torch"))
     required = set(re.findall(r"^Requires-Dist: (nvidia[-\w]+)", metadata, re.MULTILINE))
     names = {re.sub(r"_cu\d+$", "", entry.partition("-")[0]) for entry in listing(site) if entry.startswith("nvidia_")}
     for wheels in (distributions(site, name) for name in sorted(names)):
@@ -56,7 +57,7 @@ def overwritten_wheels(torch: Package) -> Iterator[Problem]:
 
 
 def _sizes(wheel: Distribution) -> dict[str, int]:
-    """Those of its libraries as it installed them, by path."""
+    """Returns the sizes of a wheel's libraries as it installed them, by path."""
     site, rows = os.path.dirname(wheel.folder), _BINARY.findall(text_of(os.path.join(wheel.folder, "RECORD")))
     return {os.path.normpath(os.path.join(site, path)): int(size) for path, size in rows}
 

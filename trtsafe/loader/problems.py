@@ -26,6 +26,8 @@ _MOST_LINES = 12
 
 
 class Problem(NamedTuple):
+    """Something that is wrong, with its fix."""
+
     blocks: tuple[str, ...]  # the packages that cannot be imported
     cause: str
     fix: str = ""
@@ -36,7 +38,7 @@ class Problem(NamedTuple):
 
 
 def pip(arguments: str) -> str:
-    """A command for this very Python: the `pip` on PATH is often another's."""
+    """Writes a command for this very Python: the `pip` on PATH is often another's."""
     if getattr(sys, "frozen", False):
         return f"pip {arguments}, and then build the application again"
     from shlex import quote
@@ -49,7 +51,7 @@ def pip(arguments: str) -> str:
 
 
 def wheel(package: Package, part: str) -> str:
-    """The requirement for a flavour's `libs` or `bindings`."""
+    """Returns the requirement for a flavour's `libs` or `bindings`."""
     cuda = f"-cu{package.cuda}" if package.cuda else "" if numbers(package.version)[:1] in ((8,), (9,)) else "-cu12"
     return f"{package.name.replace('_', '-')}{cuda}-{part}" + (f"=={package.version}" if package.version else "")
 
@@ -68,6 +70,7 @@ def reinstall(package: Package, path: str) -> str:
 
 
 def describe(flaw: Flaw) -> str:
+    """Puts a flaw into words."""
     demand, copy = flaw.demand, flaw.copy
     if copy is None:
         return f"{flaw.name}, which {demand.by} needs, was not found"
@@ -108,6 +111,7 @@ def conflict(
 
 
 def _verdict(flaw: Flaw, pins: Pins) -> str:
+    """Tells what a flaw means for TensorRT's own import."""
     group = group_of(flaw.name)
     assert group
     if FAMILIES[group.family].pin in pins.paths or system.working_folder_offers(flaw.name):
@@ -120,6 +124,7 @@ def _verdict(flaw: Flaw, pins: Pins) -> str:
 
 
 def _fix(package: Package, flaw: Flaw, group: Group, pins: Pins, copies: Mapping[Group, Sequence[Copy]]) -> str:
+    """Says the one thing to do about a flaw."""
     kind = FAMILIES[group.family].pin
     copy, pin = flaw.copy, pins.paths.get(kind)
     if copy and copy.loaded and any(other.folder != copy.folder for other in copies.get(group, ())):
@@ -141,6 +146,7 @@ def _fix(package: Package, flaw: Flaw, group: Group, pins: Pins, copies: Mapping
 
 
 def _wheel_command(package: Package, flaw: Flaw, group: Group) -> str:
+    """Ends a sentence that says to install a group, with where to get it."""
     major = group.tag[:2].strip(".")
     if group.family == "cudnn":
         if numbers(major) < (8,):

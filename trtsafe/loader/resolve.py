@@ -15,6 +15,8 @@ Choice = Dict[Group, Optional[Copy]]  # None: the group is not loaded at all
 
 
 class Machine(NamedTuple):
+    """All that the resolver may ask about the libraries."""
+
     options: Callable[[Group], Sequence[Copy]]  # best first
     copies: Mapping[Group, Sequence[Copy]]  # all that exist, allowed or not
     read: Callable[[str], Library]
@@ -33,12 +35,16 @@ class Flaw(NamedTuple):
 
 
 class Walk(NamedTuple):
+    """How far the demands lead under a choice."""
+
     files: dict[str, str]  # what would load, by name
     flaw: Flaw | None
     undecided: tuple[Group, frozenset[Group]] | None  # a group that is needed, and the groups that led to it
 
 
 class Outcome(NamedTuple):
+    """The result of a search. `choice` is None if none works."""
+
     choice: Choice | None
     path_order: tuple[str, ...]
     rejected: list[tuple[Copy | None, Flaw]]  # each copy tried in vain
@@ -56,7 +62,7 @@ class _FirstChoices(Choice):
 
 
 def resolve(machine: Machine, demands: Sequence[Demand], from_path: Sequence[str] = ()) -> Outcome:
-    """The first working choice in order of preference.
+    """Finds the first working choice in order of preference.
 
     A dead end jumps back to the latest choice that had a part in it, so unrelated copies are never tried in
     combination.
@@ -64,7 +70,7 @@ def resolve(machine: Machine, demands: Sequence[Demand], from_path: Sequence[str
     rejected: list[tuple[Copy | None, Flaw]] = []
 
     def judge(choice: Choice) -> tuple[Walk, tuple[str, ...]]:
-        """The walk, with an order of `PATH` once nothing else is open or wrong."""
+        """Walks a choice, and finds an order of `PATH` once nothing else is open or wrong."""
         walked = walk(machine, demands, choice)
         if walked.flaw or walked.undecided:
             return walked, ()
@@ -123,7 +129,7 @@ def walk(machine: Machine, demands: Iterable[Demand], choice: Choice) -> Walk:
                     files[member] = copy.files[member]
                     library = machine.read(files[member])
                     if member in copy.loaded:  # its imports are bound already, and only need listing
-                        queue.extend((Demand(it.by, it.names, optional=True), blame) for it in library.demands)
+                        queue.extend((Demand(bound.by, bound.names, optional=True), blame) for bound in library.demands)
                         continue
                     if library.defect:
                         return Walk(files, Flaw("defect", demand, member, copy, library.defect, blame), None)
@@ -186,7 +192,7 @@ def _homes_in_rivals(machine: Machine, symbols: set[str], providers: dict[str, C
 
 
 def _path_order(machine: Machine, choice: Choice, files: dict[str, str]) -> tuple[tuple[str, ...], Flaw | None]:
-    """An order of `PATH` under which all that TensorRT's own search loads still resolves."""
+    """Finds an order of `PATH` under which all that TensorRT's own search loads still resolves."""
     flaw = None
     for order, strays in search_orders(machine.copies, choice, files):
         extra = [(name, machine.read(copy.files[name]), copy) for name, copy in strays.items()]

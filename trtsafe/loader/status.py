@@ -37,6 +37,7 @@ class Status:
         return [problem for problem in self.problems if set(names) & set(problem.blocks)]
 
     def versions(self) -> dict[str, str | None]:
+        """Returns the version of each package and library in use."""
         packages = self.survey.packages
         versions = {name: package.version for name, package in packages.items() if name not in FLAVOURS}
         core = self.flavour if self._user == self.flavour else "tensorrt"
@@ -49,13 +50,13 @@ class Status:
         return versions
 
     def tensorrt_build(self) -> tuple[str | None, int | None]:
-        """The version of TensorRT's library, and the CUDA major version that it was built for."""
+        """Returns the version of TensorRT's library, and the CUDA major version that it was built for."""
         copy = self.selection.in_use(self.flavour) if self.flavour else None
         cuda = copy and (self.survey.read(copy.main_file).cuda or self.survey.packages[str(self.flavour)].cuda)
         return self.versions().get("tensorrt"), cuda or None
 
     def as_dict(self) -> dict[str, Any]:
-        """All of it, in plain values that JSON can hold."""
+        """Returns all of it, in plain values that JSON can hold."""
         survey, selection = self.survey, self.selection
         used = {name: selection.files(name) for name in survey.packages}
         chosen = [
@@ -73,7 +74,10 @@ class Status:
         return {
             "ok": self.ok,
             "flavour": self.flavour,
-            "packages": {name: {"version": it.version, "folder": it.folder} for name, it in survey.packages.items()},
+            "packages": {
+                name: {"version": package.version, "folder": package.folder}
+                for name, package in survey.packages.items()
+            },
             "versions": self.versions(),
             "pin_file": survey.pins.file,
             "pins": {kind: {"path": pin.path, "source": pin.source} for kind, pin in survey.pins.paths.items()},
@@ -91,7 +95,7 @@ class Status:
 
 
 def _passed_over(selection: Selection) -> Iterator[tuple[str, str]]:
-    """Each other copy of a chosen library, with the reason."""
+    """Yields each other copy of a chosen library, with the reason."""
     read = selection.survey.read
     for group, chosen in selection.choice.items():
         for copy in selection.survey.copies.get(group, ()):
@@ -105,7 +109,7 @@ def _passed_over(selection: Selection) -> Iterator[tuple[str, str]]:
 
 
 def assess(survey: Survey) -> Status:
-    """For the whole environment. Without TensorRT's bindings, ONNX Runtime's provider may be what uses it."""
+    """Judges the whole environment. Without TensorRT's bindings, ONNX Runtime's provider may be what uses it."""
     if not provider_is_wanted(survey):
         return Status(survey)
     provider = Status(survey, ONNX_RUNTIME)
@@ -117,6 +121,9 @@ def assess(survey: Survey) -> Status:
 
 
 def provider_is_wanted(survey: Survey) -> bool:
-    """Every GPU build of ONNX Runtime has the provider, so it takes some TensorRT, or a faulty pin, to matter."""
+    """Whether ONNX Runtime's TensorRT provider matters.
+
+    Every GPU build has it, so that takes a TensorRT or a faulty pin.
+    """
     has_tensorrt = any(group.family == "tensorrt" for group in survey.copies)
     return ONNX_RUNTIME in survey.packages and bool(has_tensorrt or survey.pin_fault)

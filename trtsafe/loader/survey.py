@@ -26,6 +26,8 @@ preloaded: dict[tuple[Group, str], str] = {}  # why each folder was chosen, befo
 
 
 class Survey(NamedTuple):
+    """What was found on the machine."""
+
     packages: dict[str, Package]
     flavours: list[str]  # the installed ones. The first is in use, even if broken: another cannot run its engines
     pins: pins.Pins
@@ -41,7 +43,7 @@ class Survey(NamedTuple):
 
 
 def survey(wanted: str | None = None, program: Package | None = None) -> Survey:
-    """`wanted` is a flavour to prefer. A native `program` stands in place of the Python packages."""
+    """Reads the machine. `wanted` is a flavour to prefer. A native `program` stands in place of the Python packages."""
     forget()
     packages = installed()
     try:
@@ -83,13 +85,13 @@ def survey(wanted: str | None = None, program: Package | None = None) -> Survey:
 
 
 def flavour_of(module: str) -> str:
-    """`tensorrt_lean_bindings.plugin` belongs to `tensorrt_lean`."""
+    """Returns the package that a module belongs to: `tensorrt_lean` for `tensorrt_lean_bindings.plugin`."""
     name = module.partition(".")[0]
     return name.rpartition("_")[0] if name.endswith(("_libs", "_bindings")) else name
 
 
 def _inherited_choice() -> dict[str, str]:
-    """The parent process's folders, unless it ran in another environment."""
+    """Returns the parent process's folders, unless it ran in another environment."""
     with suppress(KeyError, TypeError, ValueError):
         return dict(json.loads(os.environ[CHOSEN_VARIABLE])[sys.prefix])
     return {}

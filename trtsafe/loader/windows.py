@@ -21,7 +21,7 @@ _NO_DIALOGS = 0x8001  # SEM_FAILCRITICALERRORS | SEM_NOOPENFILEERRORBOX
 
 
 def loaded_files() -> list[str]:
-    """In load order: among equal names, the first one serves."""
+    """Lists the loaded libraries in load order. Among equal names, the first one serves."""
     modules, size = (ctypes.c_void_p * 8192)(), ctypes.c_ulong()
     _kernel32.K32EnumProcessModules(ctypes.c_void_p(-1), modules, ctypes.sizeof(modules), ctypes.byref(size))
     text = ctypes.create_unicode_buffer(32768)
@@ -43,17 +43,17 @@ def system_folders() -> list[str]:
 
 
 def search_order(path: str, library: Library) -> list[str]:
-    """Where the system's loader looks, unaided, for what this library needs."""
+    """Lists where the system's loader looks, unaided, for what this library needs."""
     return [os.path.dirname(path), *system_folders(), *absolute_entries(os.environ.get(SEARCH_VARIABLE, ""))]
 
 
 def working_folder_offers(name: str) -> bool:
-    """Never: Python does not search it, and `importing_tensorrt` takes it off `PATH`."""
+    """Returns False: Python does not search that folder, and `importing_tensorrt` takes it off `PATH`."""
     return False
 
 
 def add_folders(folders: Sequence[str]) -> None:
-    """Extension modules search the DLL directories; TensorRT and `LoadLibrary` search `PATH`."""
+    """Adds folders to the DLL directories, for extension modules, and to `PATH`, for TensorRT and `LoadLibrary`."""
     for folder in folders:
         if folder not in _added:
             _added[folder] = os.add_dll_directory(folder)
@@ -68,7 +68,7 @@ def preload(path: str) -> ctypes.CDLL:
 
 @contextmanager
 def importing_tensorrt(folders: Sequence[str]) -> Iterator[None]:
-    """TensorRT's package loads the first file of each name on `PATH`, so it sees only the chosen copies."""
+    """Meanwhile `PATH` has only the chosen copies, as TensorRT's package loads the first file of each name there."""
     before = os.environ.get("PATH", "")
     harmless = [entry for entry in absolute_entries(before) if not libraries_in(entry)]
     os.environ["PATH"] = narrowed = ";".join([*folders, *harmless])
@@ -91,7 +91,7 @@ def _no_dialogs() -> Iterator[None]:
 
 
 def owned_by_another_user(path: str) -> bool:
-    """The system and the administrators are trusted, as root is on Linux."""
+    """Whether a file's owner is neither this user, the system nor the administrators."""
     security = ctypes.WinDLL("advapi32")
     owner, descriptor = ctypes.c_void_p(), ctypes.c_void_p()
     file_object = owner_information = 1

@@ -1,1 +1,1 @@
-"""torch modules that run on engines. Start reading at `compile.py`, then `dispatcher.py`."""
+"""Runs torch modules on engines. Start reading at `compile.py`, then `compiled/dispatcher.py`."""

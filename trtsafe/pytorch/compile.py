@@ -41,7 +41,7 @@ def compile(
     fallback: bool = True,
     **options: Unpack[BuildOptions],
 ) -> SameModule:
-    """A copy of the model that gives what the model would give, only faster.
+    """Returns a copy of the model that gives what the model would give, only faster.
 
     Engines serve the calls on which they have agreed with it, and torch serves the rest. The copy is in eval mode, and
     its weights want no gradient. The model is left as it was. `trtsafe.report` tells what runs where.
@@ -145,7 +145,7 @@ def _log_what_stays_in_torch(fast: Module, dispatchers: Mapping[str, Dispatcher]
 
 
 def _checked_options(model: Module, given: Mapping[str, Any]) -> dict[str, Any]:
-    """A mistake in them must show now. In a later build it would only send the calls to torch."""
+    """Raises for a mistake in the options. In a later build, one would only send the calls to torch."""
     options = {**given, "keep_fp32": patterns(given.get("keep_fp32", ()))}
     Settings.of(options)
     require_tolerance(options.get("tolerance"))
@@ -161,6 +161,7 @@ def _checked_options(model: Module, given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _checked_names(model: Module, given: str | Iterable[str]) -> list[str]:
+    """Returns the outermost of the named submodules, and raises for a name that is none."""
     names = [name for name, _ in model.named_modules() if name]
     chosen = [given] if isinstance(given, str) else list(given)
     for name in set(chosen) - set(names):

@@ -41,22 +41,29 @@ def report(module: ModuleLike) -> Report:
     dispatchers, sealed = wrappers(module, Dispatcher), wrappers(module, Sealed)
     lines: dict[str, list[str]] = {}
     for name, dispatcher in dispatchers.items():
-        substitutes = [each for family in dispatcher.learner.history.families() for each in family.substitutes]
-        lines[name] = [f"An engine in {_takes(each.signature)} served {each.calls} calls." for each in substitutes]
+        substitutes = [
+            substitute for family in dispatcher.learner.history.families() for substitute in family.substitutes
+        ]
+        lines[name] = [
+            f"An engine in {_takes(substitute.signature)} served {substitute.calls} calls."
+            for substitute in substitutes
+        ]
         for reason, (detail, count) in list(dispatcher.reasons.items()):
             lines[name].append(f"torch ran {count} calls: {reason} {detail}".rstrip())
     for name, wrapper in sealed.items():
         takes = " or ".join(_takes(engine.signature) for engine, _ in wrapper.forms)
         lines[name] = [f"An engine in {takes} served {wrapper.engine_calls} calls, without a fallback."]
     return Report(
-        sum(each.engine_calls for each in dispatchers.values())
-        + max((each.engine_calls for each in sealed.values()), default=0),
-        sum(each.torch_calls for each in dispatchers.values()),
-        {name: each for name, each in lines.items() if each},
+        sum(dispatcher.engine_calls for dispatcher in dispatchers.values())
+        + max((wrapper.engine_calls for wrapper in sealed.values()), default=0),
+        sum(dispatcher.torch_calls for dispatcher in dispatchers.values()),
+        {name: texts for name, texts in lines.items() if texts},
     )
 
 
 def _takes(signature: Signature) -> str:
+    """Describes an engine's precision and inputs."""
+
     def shapes(name: str, fixed: object) -> str:
         ranges = [f"{profile[name][0]} to {profile[name][2]}" for profile in signature.profiles if name in profile]
         return " or ".join(ranges) or str(fixed)
@@ -67,7 +74,7 @@ def _takes(signature: Signature) -> str:
 
 
 def engines(module: ModuleLike) -> dict[str, Engine]:
-    """The engines within a module, by the name of the submodule that each stands for. The whole's name is "".
+    """Returns the engines within a module, by the name of the submodule that each stands for. The whole's is "".
 
     Where a submodule has several, this is the first for the weights that it was last called with, and the others have
     names such as "#2" and "decoder#2".
@@ -81,6 +88,6 @@ def engines(module: ModuleLike) -> dict[str, Engine]:
         if name in dispatchers:
             families = reversed(dispatchers[name].learner.history.families())
             own = [substitute.engine for family in families for substitute in family.substitutes]
-        for number, engine in enumerate((each for each in own if isinstance(each, Engine)), 1):
+        for number, engine in enumerate((candidate for candidate in own if isinstance(candidate, Engine)), 1):
             found[f"{name}#{number}" if number > 1 else name] = engine
     return found

@@ -30,6 +30,8 @@ class Views(NamedTuple):
 
 
 class ArrayDesk:
+    """Serves one lane's calls with arrays."""
+
     def __init__(self, lane: Lane) -> None:
         self._lane, self._names = lane, [spec.name for spec in lane.loaded.signature.outputs]
         self._pinned = Memory(lane.device, pinned=True)
@@ -41,7 +43,7 @@ class ArrayDesk:
         self._poll = driver.library().cuStreamQueryWithGil
 
     def replay(self, arrays: Arrays, out: Arrays | None, stream: int | None) -> object:
-        """The hot path, for inputs just like some that passed `start`. Returns None for any others."""
+        """Serves inputs just like some that have passed `start`: the hot path. Returns None for any others."""
         key: list[object] = []
         for array in arrays:
             if type(array) is not _Array:
@@ -99,7 +101,7 @@ class ArrayDesk:
             lane.end(stream)
 
     def finish(self, out: Arrays | None = None) -> object:
-        """The results belong to the caller."""
+        """Waits for the call that was started, and returns results that belong to the caller."""
         self._lane.settle()
         assert self._started
         (views, loans), self._started, results = self._started, None, []
@@ -114,6 +116,7 @@ class ArrayDesk:
         return pack(self._names, results)
 
     def _make_views(self, layout: Layout) -> Views:
+        """Lays arrays for a layout's inputs and outputs over the pinned block."""
         if layout.total > self._pinned.size or len(self._views) >= MOST_LAYOUTS:
             self._lane.drop_graphs()
             self._views.clear()

@@ -23,13 +23,14 @@ _OVERLAP_BYTES = 4 << 20  # GPU tensors beyond this lose more to the copies than
 
 @lru_cache(maxsize=None)
 def torch_side() -> tuple[type, ModuleType]:
-    """The desk for tensors, and `torch_gpu`. They import torch, so they wait for the first tensor."""
+    """Returns the desk for tensors, and `torch_gpu`. They import torch, so they wait for the first tensor."""
     from . import tensors, torch_gpu
 
     return tensors.TensorDesk, torch_gpu
 
 
 def call(pool: Pool, values: Sequence[object], named: Mapping[str, object], out: object) -> object:
+    """Checks one call in full, and runs it."""
     specs = pool.signature.inputs
     values = inputs.arrange(specs, values, named, "input")
     targets = None if out is None else _targets(pool, out)
@@ -47,7 +48,7 @@ def call(pool: Pool, values: Sequence[object], named: Mapping[str, object], out:
 
 
 def _converted(pool: Pool, values: Sequence[object], targets: Sequence[Any]) -> tuple[Any, Sequence[Any], int | None]:
-    """The desk that takes these, if one does, the values as it takes them, and the stream to work on."""
+    """Returns the desk for these values, if one takes them, the values as it takes them, and the stream to work on."""
     specs, everything = pool.signature.inputs, [*values, *targets]
     if all(map(general.is_for_numpy, everything)):
         return None if pool.has_shape_tensors else ArrayDesk, list(map(inputs.as_array, specs, values)), None
@@ -60,6 +61,7 @@ def _converted(pool: Pool, values: Sequence[object], targets: Sequence[Any]) -> 
 
 
 def _targets(pool: Pool, out: object) -> list[Any]:
+    """Checks `out=`, and lists it in the outputs' order."""
     specs, home = pool.signature.outputs, f"cuda:{pool.device.index}"
     targets = inputs.arrange(specs, out if isinstance(out, (list, tuple)) else [out], {}, "output")
     for spec, target in zip(specs, targets):
@@ -73,6 +75,8 @@ def _targets(pool: Pool, out: object) -> list[Any]:
 
 
 class _Started(NamedTuple):
+    """A batch that is running on a parked lane."""
+
     lane: Lane
     layout: Layout
     kind: Any
@@ -85,7 +89,7 @@ def map_batches(
     pending: deque[_Started] = deque()
 
     def drain(keep: int) -> Iterator[object]:
-        """Also what is finished, before another batch is read: that may take a camera's whole frame."""
+        """Yields all but `keep` results, and any that are finished: reading a batch may take a camera's whole frame."""
         while pending and (len(pending) > keep or pool.has_finished(pending[0].lane)):
             yield _finish(pool, pending.popleft())
 
@@ -114,7 +118,7 @@ def map_batches(
 
 
 def _start(pool: Pool, values: list[Any]) -> _Started | None:
-    """None for a batch that gains nothing from a lane of its own, or finds none."""
+    """Starts a batch on a lane of its own. Returns None if it gains nothing by that, or finds no lane."""
     specs, loaded = pool.signature.inputs, pool.loaded
     if len(values) != len(specs) or isinstance(values[0], Mapping):
         values = inputs.arrange(specs, values, {}, "input")

@@ -42,10 +42,12 @@ class Loaded:
 
 
 class Context:
+    """One of TensorRT's execution contexts, with the shapes that it is set to."""
+
     def __init__(
         self, loaded: Loaded, workspace: int, engine: ICudaEngine | None = None, for_a_graph: bool = False
     ) -> None:
-        """One that is `for_a_graph` of the caller's makes no graphs of its own."""
+        """Creates it. One that is `for_a_graph` of the caller's makes no graphs of its own."""
         engine = engine or loaded.engine
         config = tensorrt.runtime_config(engine, is_captured=True) if for_a_graph else loaded.runtime_config
         with tensorrt.Listening() as heard:
@@ -65,7 +67,7 @@ class Context:
         return bool(self.trt.active_optimization_profile == call.profile)
 
     def set_to(self, call: InputShapes, stream: int) -> None:
-        """For another profile, the context must be idle."""
+        """Sets the profile, the shapes and the shape tensors. For another profile, the context must be idle."""
         self.call = None
         with tensorrt.Listening() as heard:
             if not self.has_profile(call):
@@ -82,6 +84,7 @@ class Context:
         self.call = call
 
     def output_shapes(self, call: InputShapes, data_dependent: Collection[str] = ()) -> list[Shape]:
+        """Asks for the outputs' shapes, and raises `InputError` if the inputs' do not fit each other."""
         with tensorrt.Listening() as heard:
             shapes = [
                 (-1,) if spec.name in data_dependent else tensorrt.shape_of(self.trt.get_tensor_shape(spec.name))
@@ -94,6 +97,7 @@ class Context:
         return shapes
 
     def enqueue(self, layout: Layout, addresses: Sequence[int], stream: int) -> None:
+        """Queues one run on these addresses."""
         context = self.trt
         with tensorrt.Listening() as heard:
             for spec, shape, address in zip(layout.specs, layout.shapes, addresses):

@@ -34,7 +34,7 @@ class Graph:
 
 
 class Policy:
-    """A call gets a graph once one would have saved as much time as a capture takes. Only an idle graph gives way.
+    """Gives a call a graph once one would have saved as much time as a capture takes. Only an idle graph gives way.
 
     Attributes:
         capture_seconds: What the latest capture took. Before the first, what it took to set up a context.
@@ -72,7 +72,7 @@ class Policy:
         self.capture_seconds, self._sightings[key] = seconds, 0
 
     def idle(self, graphs: Collection[Graph]) -> list[Graph]:
-        """Now and then, where room is short, the graphs that have not run since the last time."""
+        """Lists the graphs that have not run since the last sweep. It sweeps now and then, where room is short."""
         if self._misses - self._swept_at < _MISSES_PER_SWEEP:
             return []
         self._swept_at = self._misses

@@ -41,14 +41,16 @@ _started_in: int | None = None
 
 @lru_cache(maxsize=None)
 def library() -> SimpleNamespace:
-    """Its functions take plain numbers, and return CUDA's error code. An older driver lacks some."""
+    """Opens the driver. Its functions take plain numbers, and return CUDA's error code. An older one lacks some."""
     driver, functions = open_driver(), SimpleNamespace()
     if driver is None:
         raise EngineError(f"Running an engine needs an NVIDIA GPU, and no driver ({DRIVER}) was found.")
     for name, letters in (entry.split(":") for entry in _SIGNATURES.split()):
         if hasattr(driver, name):
             setattr(functions, name, driver[name])
-            getattr(functions, name).argtypes = [{"p": c_void_p, "s": c_size_t, "i": c_int}[it] for it in letters]
+            getattr(functions, name).argtypes = [
+                {"p": c_void_p, "s": c_size_t, "i": c_int}[letter] for letter in letters
+            ]
     # These keep the GIL. For work of microseconds, handing it round between threads costs more than the work.
     for name, count in (("cuGraphLaunch", 2), ("cuStreamQuery", 1), ("cuCtxGetCurrent", 0)):
         if hasattr(driver, name):
@@ -85,7 +87,7 @@ def call(name: str, *arguments: object) -> None:
 
 
 def create(name: str, *arguments: object, kind: Any = c_void_p) -> Any:
-    """For the functions that give their result through their first argument."""
+    """Calls a function that gives its result through its first argument, and returns that."""
     result = kind()
     call(name, byref(result), *arguments)
     return result.value or 0
@@ -96,6 +98,7 @@ def forked() -> bool:
 
 
 def device_count() -> int:
+    """Starts CUDA, and counts the GPUs."""
     global _started_in
     if forked():
         raise EngineError(FORKED)
@@ -126,7 +129,9 @@ class Device:
         self._ordinal, name = create("cuDeviceGet", index, kind=c_int), ctypes.create_string_buffer(256)
         call("cuDeviceGetName", name, len(name), self._ordinal)
         self.name = name.value.decode()
-        self.capability = tuple(create("cuDeviceGetAttribute", it, self._ordinal, kind=c_int) for it in (75, 76))
+        self.capability = tuple(
+            create("cuDeviceGetAttribute", attribute, self._ordinal, kind=c_int) for attribute in (75, 76)
+        )
         self.context = create("cuDevicePrimaryCtxRetain", self._ordinal)  # for the life of the process
         self._green: int | None = None
 
@@ -186,7 +191,7 @@ def is_pinned(address: int) -> bool:
 
 
 def copy(target: int, source: int, size: int, stream: int) -> None:
-    """Between any two addresses, on the host or the device."""
+    """Queues a copy between any two addresses, on the host or the device."""
     if size:
         call("cuMemcpyAsync", target, source, size, stream)
 
@@ -204,7 +209,7 @@ def create_event(timed: bool = False) -> int:
 
 
 def has_happened(event: int) -> bool:
-    """An error counts, as the wait that follows reports it."""
+    """Whether an event has happened. An error counts, as the wait that follows reports it."""
     return library().cuEventQuery(event) != NOT_READY
 
 
@@ -223,7 +228,7 @@ def begin_capture(stream: int) -> None:
 
 
 def end_capture(stream: int) -> int | None:
-    """The executable graph, or None if the capture was spoilt."""
+    """Returns the executable graph, or None if the capture was spoilt."""
     graph, executable = c_void_p(), c_void_p()
     if library().cuStreamEndCapture(stream, byref(graph)) or not graph:
         return None

@@ -37,7 +37,7 @@ def from_tensorrt(dtype: DataType) -> str:
 
 
 def widened(stored: str, source: str | None) -> str:
-    """The source's type where TensorRT narrowed it."""
+    """Returns the source's type where TensorRT narrowed it."""
     return str(source) if (stored, source) in (("int32", "int64"), ("float32", "float64")) else stored
 
 
@@ -83,5 +83,5 @@ def for_torch(name: str) -> DType:
 
 
 def name_of(dtype: object) -> str:
-    """Of a NumPy or torch dtype."""
+    """Returns the name of a NumPy or torch dtype."""
     return dtype.name if isinstance(dtype, np.dtype) else str(dtype).rpartition(".")[2]

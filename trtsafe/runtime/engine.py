@@ -153,7 +153,7 @@ class Engine:
 
     @property
     def signature(self) -> Signature:
-        """What `build` noted in the plan serves without a GPU."""
+        """The inputs, outputs and profiles. What `build` noted in the plan serves without a GPU."""
         if self._pool is not None:
             return self._pool.signature
         return signature.embedded_in(self.plan) or self.open().signature

@@ -38,7 +38,7 @@ def is_for_numpy(value: object) -> bool:
 
 
 def view_device_array(name: str, value: Any, device: driver.Device) -> DeviceArray:
-    """Also waits for whatever is still writing to it."""
+    """Describes another library's GPU array, and waits for whatever is still writing to it."""
     interface = value.__cuda_array_interface__
     address, read_only = interface["data"]
     shape, dtype = tuple(interface["shape"]), np.dtype(interface["typestr"])
@@ -57,6 +57,7 @@ def view_device_array(name: str, value: Any, device: driver.Device) -> DeviceArr
 
 
 def _download(array: DeviceArray, device: driver.Device) -> Array:
+    """Copies a GPU array with any strides to the host."""
     strides = array.strides or np.empty(array.shape, array.dtype).strides
     reaches = [(size - 1) * stride for size, stride in zip(array.shape, strides)]
     low, high = sum(reach for reach in reaches if reach < 0), sum(reach for reach in reaches if reach > 0)
@@ -69,6 +70,7 @@ def _download(array: DeviceArray, device: driver.Device) -> Array:
 
 
 def _source(spec: TensorSpec, value: Any, device: driver.Device) -> Any:
+    """Converts an input to what can be copied as it is."""
     if inputs.is_tensor(value):
         tensor = inputs.as_tensor(spec, value, device.index)
         return tensor.cpu().numpy() if spec.on_host else tensor
@@ -129,6 +131,7 @@ def _settle(values: Sequence[object], device: driver.Device) -> None:
 
 
 def _deliver(spec: TensorSpec, shape: Shape, source: int, target: Any, lane: Lane) -> None:
+    """Copies one result from the GPU into its target, by way of the host or a landing place where it must."""
     device, size = lane.device, dtypes.byte_size(spec.stored, shape)
     is_tensor = inputs.is_tensor(target)
     place = view_device_array(spec.name, target, device) if on_gpu(target) and not is_tensor else target
@@ -164,6 +167,7 @@ def _deliver(spec: TensorSpec, shape: Shape, source: int, target: Any, lane: Lan
 
 
 def call(lane: Lane, values: Sequence[Any], out: Sequence[Any] | None) -> object:
+    """Runs one call, and waits for its results."""
     device, stream, signature = lane.device, lane.stream, lane.loaded.signature
     _settle([*values, *(out or ())], device)
     sources = [_source(spec, value, device) for spec, value in zip(signature.inputs, values)]

@@ -15,7 +15,7 @@ from .signature import Shape, TensorSpec
 
 
 def arrange(specs: Sequence[TensorSpec], values: Sequence[Any], named: Mapping[str, object], role: str) -> list[Any]:
-    """The values in the engine's order."""
+    """Puts the values in the engine's order, or says which one is missing or unknown."""
     if len(values) == 1 and isinstance(values[0], Mapping):
         values, named = [], {**values[0], **named}
     names = [spec.name for spec in specs]
@@ -42,6 +42,7 @@ def is_gpu_tensor(value: Any) -> bool:
 
 
 def _check_kind(spec: TensorSpec, got: str) -> None:
+    """Raises unless an input is of the engine's kind: float, integer or boolean."""
     takes = dtypes.carrier(spec.dtype)
     if dtypes.kind(got) != dtypes.kind(takes) or (spec.dtype in dtypes.PACKED and got != takes):
         packed = f", two {spec.dtype} values to a byte" if spec.dtype in dtypes.PACKED else ""
@@ -62,7 +63,7 @@ def _check_range(spec: TensorSpec, got: str, low: int, high: int) -> None:
 
 
 def as_array(spec: TensorSpec, value: object) -> Array:
-    """Row-major, in native byte order and the engine's type."""
+    """Converts a value to a row-major array of the engine's type, or raises if that would lose something."""
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise InputError(f"Input {spec.name!r} has masked values. Fill them first, with .filled().")
     try:
@@ -91,7 +92,7 @@ def as_array(spec: TensorSpec, value: object) -> Array:
 
 
 def as_tensor(spec: TensorSpec, tensor: Tensor, device: int, capturing: bool = False) -> Tensor:
-    """Contiguous and in the engine's type, where it was. Checking a narrowing on the GPU waits for the GPU."""
+    """Converts a tensor to a contiguous one of the engine's type, where it is. A narrowing waits for the GPU."""
     torch, where = sys.modules["torch"], tensor.device
     if where.type != "cpu" and (where.type, where.index) != ("cuda", device):
         raise InputError(f"Input {spec.name!r} is on {where}, and the engine on cuda:{device}.")
@@ -137,7 +138,7 @@ def shapes_of(specs: Sequence[TensorSpec], values: Sequence[Shaped]) -> list[Sha
 
 
 def check_target(spec: TensorSpec, shape: Shape, got_dtype: str, got_shape: Sequence[int]) -> None:
-    """For `out=`, where a conversion or a broadcast would surprise."""
+    """Raises unless `out=` has exactly the result's type and shape: a conversion or a broadcast would surprise."""
     takes = (dtypes.carrier(spec.dtype), dtypes.carried_shape(spec.dtype, shape))
     if (got_dtype, tuple(got_shape)) != takes:
         raise InputError(

@@ -31,10 +31,13 @@ _Desk = TypeVar("_Desk")
 
 
 class Lane:
-    """Its methods expect the device's context to be current, but for those that only wait, ask or launch."""
+    """Runs one call at a time.
+
+    Its methods expect the device's context to be current, unless they wait, ask or launch.
+    """
 
     def __init__(self, loaded: Loaded, streams: list[int]) -> None:
-        """It takes one of `streams` for its own."""
+        """Takes one of `streams` for its own."""
         self.loaded, self.device = loaded, loaded.device
         self.last: int | None = None  # the stream of its last work, if that may still run; only ever compared
         self.thread = 0  # that queued it
@@ -77,7 +80,7 @@ class Lane:
             return self.last is None or driver.has_happened(self._event)
 
     def has_idle_stream(self) -> bool:
-        """Quicker, where its last work is on its own stream. An error counts, as the wait that follows reports it."""
+        """Whether its own stream is idle, which is quicker to ask. An error counts, as the next wait reports it."""
         return self._query(self.stream) != driver.NOT_READY
 
     def settle(self) -> None:
@@ -112,7 +115,7 @@ class Lane:
         return layout
 
     def _find_data_dependent(self) -> set[str]:
-        """Asked before the first run. Afterwards TensorRT 8 gives the last result's shape, as if it were certain."""
+        """Names the outputs whose shape depends on the data. After a run, TensorRT 8 would give the last shape."""
         signature = self.loaded.signature
         if self.loaded.data_dependent is None:
             found = {spec.name for spec in signature.outputs if -1 in spec.shape}
@@ -127,7 +130,7 @@ class Lane:
         return self.loaded.data_dependent
 
     def staging(self, layout: Layout) -> tuple[int, ...]:
-        """The lane's own memory for a call. Not between `begin` and `end`."""
+        """Returns the addresses of the lane's own memory for a call. Not between `begin` and `end`."""
         if layout.total > self._staging.size:
             self.drop_graphs()
             # Growing costs all graphs, so it makes room for the other shapes so far too.
@@ -136,7 +139,7 @@ class Lane:
         return layout.addresses_at(self._staging.address)
 
     def run(self, layout: Layout, stream: int, mirror: int = 0) -> None:
-        """On its staging memory. With `mirror`, a pinned twin of that, it copies in before and out after."""
+        """Runs on the staging memory. With `mirror`, a pinned twin of that, it copies in before and out after."""
         key = (layout, mirror, ())
         if key in self.graphs:
             return self.launch(self.graphs[key], stream)
@@ -153,7 +156,7 @@ class Lane:
         self._policy.spent((key[0], key[1], ()), cuda_graphs.now() - start)
 
     def run_in_place(self, layout: Layout, addresses: tuple[int, ...], stream: int) -> None:
-        """On the caller's device memory, from `begin` to `end`."""
+        """Runs on the caller's device memory, from `begin` to `end`."""
         graph = self.graphs.get((layout, 0, addresses))
         has_graph = graph or (layout, 0, ()) in self.graphs
         capture = not has_graph and self._wants_graph((layout, 0, ()))
@@ -211,6 +214,7 @@ class Lane:
                 raise driver.failure("copying on the GPU", code)
 
     def _enqueue(self, context: Context, key: Key, stream: int) -> None:
+        """Queues a call kernel by kernel, with its copies."""
         if stream <= driver.PER_THREAD_STREAM:  # on a default stream, TensorRT waits for the GPU
             self._hand_over(stream, self.stream)
             try:
@@ -232,12 +236,13 @@ class Lane:
         self.begin(later)
 
     def _wait(self, stream: int | None) -> None:
-        """For all of the lane's work, with what it has just queued on `stream`."""
+        """Waits for all of the lane's work, with what it has just queued on `stream`."""
         if stream is not None:
             self.end(stream)
         self.settle()
 
     def _wants_graph(self, key: Key) -> bool:
+        """Whether to capture this call now. It also drops the graphs that have been idle."""
         layout, _, theirs = key
         if not (self.loaded.use_graphs and layout.plain) or (self._has_one_context and (theirs or self.is_exposed)):
             return False
@@ -247,7 +252,10 @@ class Lane:
         return self._policy.wants(key, self.graphs.values(), is_only_shape=len(self.loaded.layouts) == 1)
 
     def _capture(self, key: Key, stream: int) -> None:
-        """The staging memory holds this call's inputs, on which a new context can finish its lazy set-up."""
+        """Captures a call's graph.
+
+        A new context finishes its lazy set-up on the inputs that the staging memory holds.
+        """
         layout, _, theirs = key
         self._wait(stream)
         handle = None
@@ -282,15 +290,18 @@ class Lane:
         return time.perf_counter() - start
 
     def _can_capture(self) -> bool:
-        """Without a sheltered stream, another thread's device-wide wait could meet the capture, so none may exist."""
+        """Whether a capture is safe.
+
+        Without a sheltered stream, no other thread may exist, as its wait could spoil it.
+        """
         while len(self._capture_streams) <= tensorrt.aux_stream_count(self.loaded.engine):
             self._capture_streams.append(self.device.create_capture_stream())
         # Neither our helpers nor the monitor that any tqdm bar leaves running ever touch the GPU.
-        threads = (each for each in threading.enumerate() if not each.name.startswith(HELPER_THREADS))
-        return self.device.can_shelter() or sum(type(each).__name__ != "TMonitor" for each in threads) == 1
+        threads = (thread for thread in threading.enumerate() if not thread.name.startswith(HELPER_THREADS))
+        return self.device.can_shelter() or sum(type(thread).__name__ != "TMonitor" for thread in threads) == 1
 
     def drop_graphs(self, graphs: Sequence[Graph] | None = None) -> None:
-        """Default: all. Not between `begin` and `end`."""
+        """Destroys these graphs, or all. Not between `begin` and `end`."""
         self.settle()
         for graph in list(self.graphs.values()) if graphs is None else graphs:
             del self.graphs[graph.key]
@@ -303,7 +314,7 @@ class Lane:
         return context
 
     def _context_for(self, call: InputShapes | None, stream: int | None = None) -> Context:
-        """The context for calls without a graph. `stream` has work of this call's already."""
+        """Returns the context for calls without a graph. `stream` has work of this call's already."""
         if self._context is None:
             start = cuda_graphs.now()
             self._context = Context(self.loaded, self._workspace.address)
@@ -327,7 +338,7 @@ class Lane:
         return self._context_for(None).trt
 
     def run_and_wait(self, layout: Layout) -> dict[int, tuple[Shape, int]]:
-        """For a layout that is not plain. Returns, by place, the shape and address of outputs that lie elsewhere."""
+        """Runs a layout that is not plain. Returns, by place, the shape and address of outputs that lie elsewhere."""
         # A TensorRT 8 plan crashes on calling the allocator of a later runtime. And it sizes its results by what its
         # context ran before, and then writes past the end, so other shapes need a new context.
         with_allocator = not self.loaded.old_plan or tensorrt.is_before(10)
@@ -368,7 +379,7 @@ class Lane:
         loaded.recorded[key].enqueue(layout, addresses, stream)
 
     def layer_times(self, layout: Layout, runs: int) -> dict[str, list[float]]:
-        """Milliseconds, run by run, on what the staging memory holds."""
+        """Measures each layer's milliseconds, run by run, on what the staging memory holds."""
         context = self._new_context(layout.call)
         times = tensorrt.attach_profiler(context.trt)
         self.settle()
@@ -378,7 +389,7 @@ class Lane:
         return times
 
     def close(self, interrupted: bool = False) -> None:
-        """An interrupted lane cannot tell what it has queued, or where."""
+        """Frees all. An interrupted lane cannot tell what it has queued, or where, so it waits for the whole GPU."""
         stream, self.stream = self.stream, 0
         if not stream or driver.forked():
             return
@@ -392,20 +403,20 @@ class Lane:
             if self.is_exposed and interrupted:  # the caller still has the context that works in it
                 tensorrt.keep_forever(self._workspace)
                 self._workspace = Memory(self.device)
-            for memory in (self._workspace, self._staging, *(each.memory for each in self._unsized.values())):
+            for memory in (self._workspace, self._staging, *(output.memory for output in self._unsized.values())):
                 memory.free()
             for event in (self._event, self._mark):
                 driver.call("cuEventDestroy_v2", event)
-            for each in (stream, *self._capture_streams):
-                driver.call("cuStreamDestroy_v2", each)
+            for own_stream in (stream, *self._capture_streams):
+                driver.call("cuStreamDestroy_v2", own_stream)
         del self.loaded
 
     def __del__(self) -> None:
-        """Ctrl-C can strike between the pool and the owner, so that neither has it."""
+        """Closes a lane that Ctrl-C has struck between the pool and the owner, so that neither has it."""
         with suppress(Exception):
             self.close(interrupted=True)
 
 
 def _filled(values: Shape, shape: Shape) -> Shape:
-    """TensorRT 8 tells only the first of a shape tensor's values."""
+    """Repeats a shape tensor's first value, which is all that TensorRT 8 tells."""
     return values if len(values) == math.prod(shape) else values[:1] * math.prod(shape)

@@ -32,10 +32,10 @@ class InputShapes:
 
 
 class Layout:
-    """Shapes, sizes and offsets run over the inputs, then the outputs. All lanes share it."""
+    """The shapes, sizes and offsets of a call's inputs, and then of its outputs. All lanes share it."""
 
     def __init__(self, call: InputShapes, output_shapes: Sequence[Shape], aliases: dict[int, int]) -> None:
-        """`aliases` gives, by place, the input whose memory an output must have."""
+        """Lays them out. `aliases` gives, by place, the input whose memory an output must have."""
         self.call, self.specs, self.input_count = call, call.specs, call.input_count
         self.shapes = (*call.input_shapes, *output_shapes)
         self.data_dependent = [index for index, shape in enumerate(self.shapes) if -1 in shape]

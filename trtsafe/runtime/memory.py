@@ -18,7 +18,7 @@ MOST_LENT = 512 << 20  # pinned bytes that one engine's results may hold
 
 @lru_cache(maxsize=None)
 def _pycuda(index: int) -> tuple[Any, Any]:
-    """Its driver module and its handle on the primary context."""
+    """Returns pycuda's driver module and its handle on the primary context, or two Nones."""
     try:
         import pycuda.driver as cuda
     except (ImportError, OSError):
@@ -29,7 +29,7 @@ def _pycuda(index: int) -> tuple[Any, Any]:
 
 @contextmanager
 def _allocating(device: driver.Device) -> Iterator[Any]:
-    """pycuda keeps a stack of its own. Its push replaces the top of the driver's, so give it one of ours."""
+    """Makes the context current, for pycuda too. Its push replaces the top of the driver's stack, so ours is first."""
     cuda, context = _pycuda(device.index)
     with device, driver.beside_capture():
         if context:
@@ -50,7 +50,10 @@ class Memory:
         self._owner: Any = None
 
     def reserve(self, size: int) -> int:
-        """Exact at first, which suits a fixed shape; then with room, so that rising shapes rarely reallocate."""
+        """Makes room, and returns the address.
+
+        It is exact at first, and then generous, so that it rarely has to grow.
+        """
         if size > self.size or not self.address:
             size = max(size, self.size + self.size // 2, driver.ALIGNMENT)
             self.free()
@@ -106,7 +109,7 @@ def as_bytes(memory: Memory) -> Array:
 
 
 def claim(shared: list[Any], item: object) -> bool:
-    """Whoever takes an item off a list owns it. That is atomic, so it needs no lock."""
+    """Takes an item off a list, and tells whether this thread got it. That is atomic, so it needs no lock."""
     try:
         shared.remove(item)
     except ValueError:  # another thread was quicker
@@ -123,7 +126,7 @@ class Lender:
         self._sizes: list[int] = []
 
     def lend(self, size: int) -> Array | None:
-        """An array of bytes. None if too much is lent already."""
+        """Returns an array of bytes, or None if too much is lent already."""
         for memory in self._returned[::-1]:
             if size <= memory.size <= 2 * size and claim(self._returned, memory):
                 return np.asarray(_Bytes(memory, size, self._returned))
@@ -140,6 +143,6 @@ class Lender:
         return None
 
     def close(self) -> None:
-        """What is still lent is freed when its arrays die."""
+        """Frees what has come back. What is still lent is freed when its arrays die."""
         returned, self._returned = self._returned, []
         returned.clear()

@@ -17,6 +17,7 @@ _RTX_MAGIC, _OLD_MAGIC = b"vtrt", b"ptrt"
 
 
 def read(path: str | os.PathLike[str]) -> bytes:
+    """Reads a plan file. Of any other file, it reads only enough to say what that is."""
     try:
         with open(os.path.expanduser(path), "rb") as file:
             start = file.read(4096)
@@ -29,7 +30,7 @@ def read(path: str | os.PathLike[str]) -> bytes:
 
 
 def unwrap(data: bytes, label: str) -> tuple[bytes, dict[str, Any]]:
-    """The plan, and the metadata that ultralytics puts in front of it."""
+    """Returns the plan, and the metadata that ultralytics puts in front of it."""
     metadata = {}
     if not _is_plan(data) and data[4:5] == b"{":
         end = 4 + int.from_bytes(data[:4], "little")
@@ -55,6 +56,7 @@ def _is_plan(data: bytes) -> bool:
 
 
 def what_it_is(start: bytes) -> str:
+    """Tells what a file is, by its first bytes."""
     if not start:
         return "it is empty."
     if start.startswith(b"version https://git-lfs"):
@@ -83,11 +85,12 @@ def builder_title(plan: bytes) -> str:
 
 
 def is_old(plan: bytes) -> bool:
-    """From before TensorRT 10, when a profile served only one context unless the build asked otherwise."""
+    """Whether it is from before TensorRT 10, when a profile served only one context unless the build asked."""
     return plan[:4] != _RTX_MAGIC and (built_by(plan) or ()) < (10,)
 
 
 def deserialize(runtime: Runtime, plan: bytes, label: str, device: driver.Device) -> ICudaEngine:
+    """Loads a plan, or raises with the likeliest cause and its fix."""
     with tensorrt.Listening() as heard:
         engine = runtime.deserialize_cuda_engine(plan)
     if engine is not None and tensorrt.lacks_weights(engine, is_old(plan)):

@@ -26,6 +26,8 @@ _RESERVE = 0.1  # of the GPU's memory, which further lanes leave free
 
 
 class Pool:
+    """The lanes of one loaded engine. It makes them as they are needed."""
+
     def __init__(self, loaded: Loaded, most: int) -> None:
         self.signature, self.device = loaded.signature, loaded.device
         self.has_shape_tensors = any(spec.on_host for spec in loaded.signature.inputs)
@@ -43,7 +45,7 @@ class Pool:
         self._waiting: dict[int, None] = {}  # by thread
 
     def take(self, stream: int | None = None, contend: bool = True) -> Any:
-        """A lane, for work on `stream` or on its own. `give` or `abandon` must follow.
+        """Lends a lane, for work on `stream` or on its own. `give` or `abandon` must follow.
 
         It is one on which no other thread's work holds ours up. If none is idle, and not `contend`, it is None.
         """
@@ -74,14 +76,14 @@ class Pool:
         self.give(lane)
 
     def lanes(self) -> list[Lane]:
-        """Those that are open."""
+        """Lists those that are open."""
         return [lane for lane in (reference() for reference in self._made[:]) if lane and lane.stream]
 
     def _lanes_for_calls(self) -> int:
         return sum(not lane.is_promised for lane in self.lanes())
 
     def take_to_park(self) -> Lane | None:
-        """A lane for a batch of `map`'s. One always stays free, as the body of the caller's loop may call too."""
+        """Lends a lane for a batch of `map`'s. One always stays free, as the body of the caller's loop may call too."""
         with self._growing:
             free = self._lanes_for_calls()
             while free < 2 and self._most > 1 and (new := self._grow()):
@@ -123,6 +125,7 @@ class Pool:
         return lane
 
     def _contend(self, stream: int | None) -> Lane:
+        """Waits for a lane to come back, or makes one."""
         try:
             self._waiting[get_ident()] = None
             while self.loaded:
@@ -137,7 +140,7 @@ class Pool:
         raise EngineError(CLOSED)
 
     def _finished_or_new(self) -> Lane | None:
-        """A finished lane, else a new one, else the one that has been idle longest."""
+        """Returns a finished lane, else a new one, else the one that has been idle longest."""
         oldest = next((lane for lane in self._idle[:] if claim(self._idle, lane)), None)
         new = None if oldest and oldest.is_finished() else self._grow()
         if new and oldest:
@@ -145,6 +148,7 @@ class Pool:
         return new or oldest
 
     def _grow(self) -> Lane | None:
+        """Makes a lane, unless there are enough or memory is short."""
         loaded, is_needed = self.loaded, not self._lanes_for_calls()
         if not loaded or (len(self) >= self._most and not is_needed):
             return None
@@ -169,7 +173,7 @@ class Pool:
                 self._idle.pop().close()
 
     def sole_context(self) -> IExecutionContext:
-        """TensorRT's own context, on which every call runs from now on."""
+        """Returns TensorRT's own context, on which every call runs from now on."""
         with self._narrowing:  # or two threads could each hold a lane, and wait for the other's
             self._most = 1
             with self.using(self.take()) as lane:
@@ -178,7 +182,7 @@ class Pool:
                     return lane.expose_context()
 
     def _wait_until_the_others_are_closed(self) -> None:
-        """The caller holds one lane. Whoever gives back another meanwhile closes it."""
+        """Waits until only the caller's lane is left. Whoever gives back another meanwhile closes it."""
         try:
             self._waiting[get_ident()], self._has_sole_lane_in_use = None, True
             while self._lanes_for_calls() > 1:

@@ -22,6 +22,8 @@ LONGEST_NAME = 4095
 
 
 class TensorSpec(NamedTuple):
+    """One input or output."""
+
     name: str
     dtype: str
     shape: Shape  # -1 where it varies
@@ -34,6 +36,8 @@ class TensorSpec(NamedTuple):
 
 
 class Signature(NamedTuple):
+    """An engine's inputs, outputs and profiles."""
+
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
     profiles: tuple[Profile, ...]
@@ -41,14 +45,14 @@ class Signature(NamedTuple):
     precision: str | None = None  # the loosest in it, if `build` made it
 
     def encode(self) -> str:
-        """By columns, in which like values follow each other, so that a thousand tensors fit."""
+        """Writes it as text: by columns, in which like values follow each other, so that a thousand tensors fit."""
         specs = self.inputs + self.outputs
         ranges = [[profile.get(spec.name) for spec in self.inputs] for profile in self.profiles]
         text = json.dumps([len(self.inputs), list(zip(*specs)), ranges, *self[3:]], separators=(",", ":"))
         return "trtsafe2:" + base64.b64encode(lzma.compress(text.encode(), lzma.FORMAT_ALONE, preset=1)).decode()
 
     def choose_profile(self, shapes: Sequence[Shape], values: dict[str, Shape]) -> int:
-        """Of the profiles that fit, the one tuned for the nearest shapes, and of those a fixed one."""
+        """Picks the fitting profile that is tuned for the nearest shapes, a fixed one if it can. Else it raises."""
         given = {}
         for spec, shape in zip(self.inputs, shapes):
             if len(shape) != len(spec.shape) or any(want not in (-1, got) for want, got in zip(spec.shape, shape)):
@@ -62,7 +66,9 @@ class Signature(NamedTuple):
         if fitting:
             return min(fitting)[2]
         for spec in self.inputs:
-            if not any(spec.name not in each or within(given[spec.name], each[spec.name]) for each in self.profiles):
+            if not any(
+                spec.name not in profile or within(given[spec.name], profile[spec.name]) for profile in self.profiles
+            ):
                 raise self._refusal(spec, given[spec.name], "values" if spec.on_host else "shape")
         takes = "; or ".join(
             ", ".join(f"{name} {bounds[0]} to {bounds[2]}" for name, bounds in profile.items())
@@ -91,14 +97,14 @@ def within(shape: Shape, bounds: tuple[Shape, ...]) -> bool:
 
 
 def embedded_in(data: bytes) -> Signature | None:
-    """The signature that `build` left in a plan or an engine's name."""
+    """Reads the signature that `build` left in a plan or an engine's name."""
     match = _NOTE.search(data)
     try:
         packed = base64.b64decode(match[2][: len(match[2]) // 4 * 4] if match else b"")
         if match and match[1] == b"2":
             count, columns, bounds, *rest = json.loads(lzma.decompress(packed))
             inputs, outputs = list(zip(*columns))[:count], list(zip(*columns))[count:]
-            profiles = [{row[0]: each for row, each in zip(inputs, profile) if each} for profile in bounds]
+            profiles = [{row[0]: ends for row, ends in zip(inputs, profile) if ends} for profile in bounds]
         else:
             inputs, outputs, profiles, *rest = json.loads(zlib.decompress(packed))
     except (ValueError, zlib.error, lzma.LZMAError):
@@ -112,7 +118,7 @@ def embedded_in(data: bytes) -> Signature | None:
 
 
 def of_engine(engine: ICudaEngine, old_plan: bool) -> Signature:
-    """TensorRT is the authority. What `build` noted adds the order, wider dtypes, and shape tensors' ranges."""
+    """Asks TensorRT for the signature. What `build` noted adds the order, wider dtypes and shape tensors' ranges."""
     trt = tensorrt.bindings()
     noted = embedded_in((engine.name or "").encode())
     source = {spec.name: spec.dtype for spec in noted.inputs + noted.outputs} if noted else {}

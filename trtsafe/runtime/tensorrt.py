@@ -33,6 +33,7 @@ _plugins: dict[str, object] = {}
 
 @lru_cache(maxsize=None)
 def bindings() -> Any:
+    """Imports the TensorRT in use, and raises if it is too old to build or run with."""
     trt = import_tensorrt()
     if not hasattr(getattr(trt, "IExecutionContext", None), "execute_async_v3"):
         raise LoadError(
@@ -51,17 +52,17 @@ def version() -> tuple[int, ...]:
 
 
 def is_before(major: int) -> bool:
-    """TensorRT-RTX numbers its versions from 1, and is as new as TensorRT 10."""
+    """Whether TensorRT is older than a major version. TensorRT-RTX counts from 1, and is as new as TensorRT 10."""
     return not is_rtx() and version() < (major,)
 
 
 def native_instance_norm() -> object:
-    """From TensorRT 8.6.1 on, this flag tells the parser to do without its plugin."""
+    """Returns the flag that tells the parser to do without its plugin, or None before TensorRT 8.6.1."""
     return getattr(getattr(bindings(), "OnnxParserFlag", None), "NATIVE_INSTANCENORM", None)
 
 
 def has_precision_flags() -> bool:
-    """TensorRT 11 and TensorRT-RTX have none: they compute in the graph's own types."""
+    """Whether the builder has them. TensorRT 11 and TensorRT-RTX compute in the graph's own types."""
     return hasattr(bindings().BuilderFlag, "FP16")
 
 
@@ -96,6 +97,7 @@ class Listening:
 
 
 def _hear(severity: int, message: str) -> None:
+    """Passes a message of TensorRT's to this thread's listener, and to the log."""
     listener = getattr(_thread, "listener", None)
     if listener is None:  # TensorRT has one logger per process, so this may be about the user's own objects
         log.log((logging.CRITICAL, logging.ERROR, logging.WARNING, logging.DEBUG, logging.DEBUG)[severity], message)
@@ -109,13 +111,14 @@ def _hear(severity: int, message: str) -> None:
 
 
 def keep_forever(value: Value) -> Value:
-    """For what native code points at, even while the interpreter shuts down."""
+    """Keeps alive what native code points at, even while the interpreter shuts down."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
     return value
 
 
 @lru_cache(maxsize=None)
 def logger() -> ILogger:
+    """Returns the one logger, and registers NVIDIA's plugins with it."""
     trt = bindings()
 
     class Logger(trt.ILogger):  # type: ignore[name-defined]
@@ -144,12 +147,13 @@ def error_recorder() -> IErrorRecorder:
             return False
 
         def clear(self) -> None:
-            """It keeps nothing."""
+            """Does nothing, as it keeps nothing."""
 
     return keep_forever(Recorder())
 
 
 def load_plugins(paths: Iterable[str]) -> None:
+    """Loads and registers each library, once."""
     logger()
     for path in paths:
         if path in _plugins:
@@ -183,7 +187,7 @@ def create_runtime(allow_host_code: bool) -> Runtime:
 def runtime_config(
     engine: ICudaEngine, own_graphs: bool = False, is_captured: bool = False
 ) -> tuple[IRuntimeConfig, object] | None:
-    """For TensorRT-RTX, whose contexts then share the kernels that it compiles. With them goes their cache."""
+    """Makes the config by which TensorRT-RTX's contexts share their kernels, with its cache. None for others."""
     if not is_rtx():
         return None
     trt, config = bindings(), engine.create_runtime_config()
@@ -200,7 +204,7 @@ def runtime_config(
 def create_context(
     engine: ICudaEngine, old_plan: bool, config: tuple[IRuntimeConfig, object] | None = None
 ) -> IExecutionContext:
-    """Without memory of its own for activations. An `old_plan` runs on the TensorRT 8 runtime that it embeds."""
+    """Creates a context without memory for activations. An `old_plan` runs on the TensorRT 8 that it embeds."""
     if config:
         return engine.create_execution_context(config[0])
     if old_plan and hasattr(engine, "create_execution_context_without_device_memory"):
@@ -253,14 +257,14 @@ def set_aux_streams(context: IExecutionContext, streams: list[int]) -> None:
 
 
 def aliased_input(engine: ICudaEngine, output: str, old_plan: bool) -> str | None:
-    """From 10.15 on, an output such as a KV cache may have to lie in an input's memory."""
+    """Names the input in whose memory an output must lie, as a KV cache may from 10.15 on."""
     return (
         None if old_plan or not hasattr(engine, "get_aliased_input_tensor") else engine.get_aliased_input_tensor(output)
     )
 
 
 def attach_profiler(context: IExecutionContext) -> dict[str, list[float]]:
-    """Each run then adds its layers' milliseconds."""
+    """Returns a table, to which each run of the context adds its layers' milliseconds."""
     times: dict[str, list[float]] = {}
 
     class Profiler(bindings().IProfiler):  # type: ignore[misc]
@@ -277,19 +281,19 @@ def _deprecated(call: Callable[[], Value]) -> Value:
 
 
 def shape_of(dims: Dims) -> tuple[int, ...]:
-    """TensorRT gives a length of -1 to a shape that it cannot tell."""
+    """Turns TensorRT's dimensions into a tuple. Those that it cannot tell have a length of -1, and become (-1,)."""
     return tuple(dims) if dims.__len__() >= 0 else (-1,)
 
 
 def tensor_formats(engine: ICudaEngine, name: str, old_plan: bool) -> list[str]:
-    """Described in words, since the lean runtime has no names for them. TensorRT 8 tells only the first profile's."""
+    """Describes a tensor's formats in words, as the lean runtime has no names. TensorRT 8 tells only the first."""
     if old_plan:
         return [engine.get_tensor_format_desc(name) or ""]
     return [engine.get_tensor_format_desc(name, index) or "" for index in range(engine.num_optimization_profiles)]
 
 
 def profile_range(engine: ICudaEngine, name: str, profile: int, of_values: bool) -> tuple[tuple[int, ...], ...]:
-    """The lowest, usual and highest shape of an input, or values of a shape tensor."""
+    """Returns the lowest, usual and highest shape of an input, or values of a shape tensor."""
     if not of_values:
         found = engine.get_tensor_profile_shape(name, profile)
     elif hasattr(engine, "get_tensor_profile_values"):

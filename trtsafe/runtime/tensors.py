@@ -21,12 +21,16 @@ _address_of = torch.Tensor.data_ptr
 
 
 class TensorDesk:
+    """Serves one lane's calls with tensors."""
+
     def __init__(self, lane: Lane) -> None:
         self._lane, self._specs = lane, lane.loaded.signature.outputs
         self._names = [spec.name for spec in self._specs]
         self._stored = [dtypes.for_torch(spec.stored) for spec in self._specs]
         self._widens = any(spec.dtype != spec.stored for spec in self._specs)
-        self._int32_places = [place for place, it in enumerate(lane.loaded.signature.inputs) if it.stored == "int32"]
+        self._int32_places = [
+            place for place, spec in enumerate(lane.loaded.signature.inputs) if spec.stored == "int32"
+        ]
         self._tokens: tuple[int, Array] | None = None  # pinned memory, by its address and as an array of int64
         self._device = torch_gpu.device(lane.device.index)
         self._current, self._primary = c_void_p(), lane.device.context
@@ -36,7 +40,7 @@ class TensorDesk:
         self._spare: tuple[Any, Any, Any] = None, None, ()  # what the next results are meant for, those, and where
 
     def replay(self, tensors: Sequence[Tensor], out: Sequence[Tensor] | None, stream: int) -> object:
-        """The hot path, for tensors just like some that passed `call`. Returns None for any others."""
+        """Serves tensors just like some that have passed `call`: the hot path. Returns None for any others."""
         key: list[Any] = [len(tensors)]
         addresses = []
         try:
@@ -78,7 +82,7 @@ class TensorDesk:
         return outputs[0] if len(outputs) == 1 else pack(self._names, outputs)
 
     def _replay_narrowed(self, tensors: Sequence[Tensor], key: list[Any], stream: int) -> object:
-        """Tokens are int64, and TensorRT 8 takes int32. Whether they fit is seen on the host, while the engine runs."""
+        """Serves int64 tokens where TensorRT 8 takes int32. Whether they fit is seen on the host, while it runs."""
         wide = [place for place in self._int32_places if place < key[0] and key[3 * place + 2] is torch.int64]
         for place in wide:
             key[3 * place + 2] = torch.int32
@@ -136,7 +140,7 @@ class TensorDesk:
             lane.end(lane.stream)
 
     def finish(self, layout: Layout, stream: int) -> object:
-        """Only here does the caller's stream wait."""
+        """Returns the results of what was started. Only here does the caller's stream wait."""
         lane, outputs = self._lane, self._allocate(layout)
         lane.begin(stream)
         try:
@@ -146,6 +150,7 @@ class TensorDesk:
         return pack(self._names, self._delivered(outputs, None))
 
     def _record(self, layout: Layout, tensors: Sequence[Tensor], out: Sequence[Tensor] | None, stream: int) -> object:
+        """Adds the call to a graph that the caller is capturing."""
         tensors = [tensor.clone() if tensor.data_ptr() % driver.ALIGNMENT else tensor for tensor in tensors]
         outputs = self._allocate(layout)
         # From the graph's own pool: its replays then share nothing with our other calls.

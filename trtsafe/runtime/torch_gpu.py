@@ -24,6 +24,6 @@ _increment_version = getattr(torch.autograd.graph, "increment_version", _write_n
 
 
 def note_write(tensor: Tensor) -> None:
-    """Autograd then refuses a gradient that needs the old values, as it does after torch's own `out=`."""
+    """Raises a tensor's version. Autograd then refuses a gradient that needs the old values, as after `out=`."""
     if not tensor.is_inference():
         _increment_version(tensor)

@@ -13,7 +13,7 @@ from .signature import Shape
 
 
 class UnsizedOutput:
-    """TensorRT asks an allocator for memory in mid-run. Without one, it needs room for the largest result."""
+    """One such output's memory. TensorRT asks an allocator in mid-run, or else needs room for the largest result."""
 
     def __init__(self, name: str, memory: Memory, with_allocator: bool) -> None:
         self.name, self.memory = name, memory

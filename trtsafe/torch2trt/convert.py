@@ -152,7 +152,7 @@ def torch2trt(
     batches = (flat.input_flattener.flatten(data[index]) for index in range(len(data))) if int8_mode else None
     job = Job(settings, batches, **kwargs)
     profiles = shapes.parse(
-        ranges, {name: tuple(it.shape) for name, it in zip(flat.input_names, flat.examples)}, flat.label
+        ranges, {name: tuple(tensor.shape) for name, tensor in zip(flat.input_names, flat.examples)}, flat.label
     )
     with tensorrt.Listening(echo_level=int(log_level)):
         runner, source = build_module(job, flat, profiles, (), output_names, onnx_opset)
@@ -195,7 +195,7 @@ def _constants(arguments: Sequence[object]) -> dict[trees.Keys, str]:
 
 
 class _Function(torch.nn.Module):
-    """torch2trt takes any callable."""
+    """Makes a module of a function, as torch2trt takes any callable."""
 
     def __init__(self, function: Callable[..., object]) -> None:
         super().__init__()
@@ -209,6 +209,7 @@ class _Function(torch.nn.Module):
 def _ranges(
     dataset: Dataset, flattener: Flattener, low: object, usual: object, high: object, batch: int | None
 ) -> list[Any]:
+    """Returns each input's range: from the given shapes, or else from the dataset."""
     lows = dataset.min_shapes(flat=True) if low is None else flattener.flatten(low)
     usuals = dataset.median_numel_shapes(flat=True) if usual is None else flattener.flatten(usual)
     highs = dataset.max_shapes(flat=True) if high is None else flattener.flatten(high)
@@ -228,6 +229,7 @@ def _tune(
     network: INetworkDefinition,
     config: IBuilderConfig,
 ) -> None:
+    """Sets the builder's options that only torch2trt's arguments reach."""
     flags = trt.BuilderFlag
     config.set_flag(flags.TF32)  # torch2trt leaves it on
     # Otherwise the types are in the graph, and always strict.
@@ -247,7 +249,7 @@ def _tune(
 
 
 def _parse(model: bytes | None, label: str, device: int) -> INetworkDefinition:
-    """A cached build parses nothing, so the network is made when it is first asked for."""
+    """Parses the network when it is first asked for, since a cached build parses nothing."""
     if model is None:
         raise BuildError(f"The network of {label} was not kept: its weights are over 2 GiB.")
     with driver.device(device) if driver.has_gpu() else nullcontext():

@@ -33,7 +33,7 @@ class DatasetRecorder:
 
 
 class Dataset:
-    """Each item holds one call's arguments. Methods answer nested like an item, or with `flat` tensor by tensor."""
+    """The arguments of some calls. Methods answer nested like an item, or with `flat` tensor by tensor."""
 
     def __len__(self) -> int:
         raise NotImplementedError
@@ -91,6 +91,8 @@ class Dataset:
 
 
 class ListDataset(Dataset):
+    """Keeps its items in a list."""
+
     def __init__(self, items: Iterable[object] | None = None) -> None:
         self.items = list(items or ())
 
@@ -128,7 +130,7 @@ class TensorBatchDataset(Dataset):
 
 
 class FolderDataset(Dataset):
-    """One `.pth` file an item."""
+    """Keeps each item in a `.pth` file of its own."""
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = os.fspath(folder)

@@ -13,6 +13,7 @@ from ..optional import torch
 
 
 def _rebuild(structure: object, leaf: Callable[[Any], Any], is_leaf: Callable[[Any], bool]) -> Any:
+    """Mirrors a structure, with dicts by sorted key, `leaf` of each leaf, and None for anything else."""
     if is_leaf(structure):
         return leaf(structure)
     if isinstance(structure, Mapping):
@@ -24,7 +25,7 @@ def _rebuild(structure: object, leaf: Callable[[Any], Any], is_leaf: Callable[[A
 
 
 class Flattener:
-    """`schema` mirrors the structure, with each tensor's place in the flat list, and None for anything else."""
+    """A structure as a checkpoint has it. `schema` mirrors it, with each tensor's place, and None for anything else."""
 
     def __init__(self, schema: Any, size: int) -> None:
         self.schema, self.size = schema, size

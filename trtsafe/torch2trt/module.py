@@ -122,6 +122,7 @@ class TRTModule(torch.nn.Module):
         )
 
     def _interface(self, runner: Engine) -> Interface:
+        """Describes how the names and flatteners map to the engine, or raises if they do not."""
         takes, gives = [spec.name for spec in runner.inputs], [spec.name for spec in runner.outputs]
         given, returned = self._names(runner)
         if sorted(given) != sorted(takes) or not set(returned) <= set(gives):
@@ -166,13 +167,13 @@ class TRTModule(torch.nn.Module):
         super().__setstate__({**state, "_call": None})
         # Format 1 has each value itself, by position.
         pairs = state["constants"].items()
-        self.constants = dict(((key,), repr(it)) if isinstance(key, int) else (key, it) for key, it in pairs)
+        self.constants = dict(((key,), repr(value)) if isinstance(key, int) else (key, value) for key, value in pairs)
 
 
 def _tree(
     schema: Any, places: Sequence[int], constants: Mapping[trees.Keys, str] | None, path: trees.Keys = ()
 ) -> trees.Tree:
-    """For arguments, with their `constants`; or for results."""
+    """Turns a checkpoint's schema into a tree: for arguments, with their `constants`, or for results."""
     if constants is not None and (schema is None or path in constants):
         return trees.Constant(_Shown(constants.get(path)))
     if schema is None or isinstance(schema, int):
@@ -185,7 +186,7 @@ TRTModule.__module__ = "trtsafe.torch2trt"  # pickles name the public class
 
 
 def wrap(module: ModuleLike) -> TRTModule:
-    """A `TRTModule` with trtsafe's runner. The original still works.
+    """Returns a `TRTModule` with trtsafe's runner. The original still works.
 
     Args:
         module: A `TRTModule` that torch2trt itself made.

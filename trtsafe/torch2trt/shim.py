@@ -15,6 +15,8 @@ _SUBMODULES = ("torch2trt", "trt_module", "flattener", "dataset", "dataset_calib
 
 
 class _Finder:
+    """Finds `torch2trt`, and fills it with our names."""
+
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         return ModuleSpec(name, self, is_package=True) if name == "torch2trt" else None  # type: ignore[arg-type]
 
@@ -32,7 +34,7 @@ class _Finder:
 
 
 class _RtxAsTensorrt:
-    """The last finder, so it is asked for `tensorrt` only where that is not installed."""
+    """Finds TensorRT-RTX as `tensorrt`. It is the last finder, so it is asked only where that is not installed."""
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         has_rtx = name == "tensorrt" and find_unhooked("tensorrt_rtx")
@@ -46,7 +48,7 @@ class _RtxAsTensorrt:
 
 
 def install() -> None:
-    """From now on, `import torch2trt` gives trtsafe's. Call it before anything imports torch2trt.
+    """Makes `import torch2trt` give trtsafe's. Call it before anything imports torch2trt.
 
     Where only TensorRT-RTX is installed, `import tensorrt` then gives that, as such scripts import both.
     """

@@ -24,18 +24,22 @@ class Reference(Protocol):
 
 
 class Fault(NamedTuple):
+    """A case on which the engine is wrong, and how."""
+
     case: Case
     words: str
     is_refusal: bool = False  # the engine does not take the case at all
 
 
 class Verdict(NamedTuple):
+    """What all the cases have shown."""
+
     errors: dict[str, dict[str, float]]  # by case, then by output
     faults: list[Fault]
     notes: list[str]  # what was not compared
 
     def report(self, rule: Rule, ran: str) -> Check:
-        """What `engine.check` tells. `ran` is "engine" or "graph"."""
+        """Sums it up as an engine's `check`. `ran` is "engine" or "graph"."""
         notes = [*self.notes, *(f"It differs {fault.case.where}: {fault.words}" for fault in self.faults)]
         if not self.errors:
             return Check(notes=(" ".join(["The engine is not checked.", *(notes or ["That takes examples."])]),))

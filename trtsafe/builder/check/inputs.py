@@ -16,6 +16,8 @@ _MOST_AXES_APART = 16
 
 
 class Case(NamedTuple):
+    """One set of inputs to check on."""
+
     where: str  # completes "the engine is wrong ..."
     values: Arrays
     shapes: Sequence[Shape] | None = None  # to crop or repeat the values to
@@ -30,12 +32,12 @@ class Case(NamedTuple):
 def propose(
     specs: Sequence[TensorSpec], profiles: Sequence[Profile], batches: Sequence[Arrays], first: str, sizes: bool = True
 ) -> list[Case]:
-    """The `batches`, and cases like the first. A shape tensor is `on_host`, and stays."""
+    """Makes cases of the `batches`, and others like the first. A shape tensor is `on_host`, and stays."""
     dice = np.random.default_rng(0)
     example = batches[0] if batches else [_blank(spec, profiles[0]) for spec in specs]
     masks = [_is_mask(spec, array, len(specs)) for spec, array in zip(specs, example)]
     padded = [_padded(array) if is_mask and array.all() else array for array, is_mask in zip(example, masks)]
-    others = [_varied(*each, len(specs), dice) for each in zip(specs, padded, masks)]
+    others = [_varied(*traits, len(specs), dice) for traits in zip(specs, padded, masks)]
     is_dull = not batches or any(
         _is_dull(array) and array.dtype.kind == "f" and not is_mask for array, is_mask in zip(example, masks)
     )
@@ -49,7 +51,7 @@ def propose(
     cases = [case for case in cases if fits or case.is_given]
     own = [array.shape for array in example]
     seen = [own] if fits else []
-    for shapes, is_promised in (each for profile in profiles for each in _sizes(specs, profile, own, masks)):
+    for shapes, is_promised in (sizes for profile in profiles for sizes in _sizes(specs, profile, own, masks)):
         if shapes not in seen and (sizes or not seen):
             seen.append(shapes)
             cases.append(
@@ -70,7 +72,7 @@ def is_within(specs: Sequence[TensorSpec], profiles: Sequence[Profile], arrays: 
 def _sizes(
     specs: Sequence[TensorSpec], profile: Profile, own: list[Shape], masks: list[bool]
 ) -> Iterator[tuple[list[Shape], bool]]:
-    """The three ends of the ranges, odd sizes, and then each axis at its highest: with its like, and alone."""
+    """Yields the ends of the ranges, odd sizes, and then each axis at its highest: with its like, and alone."""
     axes, leader = [], 0  # for each input, each axis's bounds and a name, which a mask's shares with what it masks
     for place, (spec, shape) in enumerate(zip(specs, own)):
         ranges = list(zip(*(profile[spec.name] if spec.name in profile and not spec.on_host else (shape,) * 3)))
@@ -81,11 +83,14 @@ def _sizes(
         return min(max(low + 1, 3) | 1 if low % 2 == 0 or low < 3 else low + 1, high)
 
     for end in range(3):
-        yield [tuple(bounds[end] for bounds, _ in each) for each in axes], True
-    varying = [axis for each in axes for axis in each if axis[0][0] < axis[0][2]]
+        yield [tuple(bounds[end] for bounds, _ in of_an_input) for of_an_input in axes], True
+    varying = [axis for of_an_input in axes for axis in of_an_input if axis[0][0] < axis[0][2]]
     alike, alone = (list(dict.fromkeys(axis[kind] for axis in varying)) for kind in (0, 1))
     for moving in (None, *alike, *alone[:_MOST_AXES_APART]):
-        yield [tuple(axis[0][2] if moving in axis else odd(*axis[0]) for axis in each) for each in axes], False
+        yield (
+            [tuple(axis[0][2] if moving in axis else odd(*axis[0]) for axis in of_an_input) for of_an_input in axes],
+            False,
+        )
 
 
 def _blank(spec: TensorSpec, profile: Profile) -> Array:
@@ -110,7 +115,7 @@ def _padded(mask: Array) -> Array:
 
 
 def _varied(spec: TensorSpec, array: Array, is_mask: bool, input_count: int, dice: np.random.Generator) -> Array:
-    """Other values of the same kind. Integers are often indices, of which only the given ones, 0 and 1 are safe."""
+    """Makes other values of the same kind. Integers may be indices, of which only the given ones, 0 and 1 are safe."""
     is_float = array.dtype.kind not in "biu"
     if spec.on_host or (is_mask and array.any()) or (not is_float and array.ndim < 2 and input_count > 1):
         return array  # sizes and lengths stay too

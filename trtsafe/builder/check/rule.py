@@ -25,12 +25,16 @@ Values = TypeVar("Values", bound=Any)  # an array or a tensor
 
 
 class Finding(NamedTuple):
+    """What the rule says of one output."""
+
     error: float  # relative; for integers, the share that differs
     fault: str | None = None  # completes "output 'y' ..."
     ties: int = 0  # values that the source itself leaves open
 
 
 class Rule(NamedTuple):
+    """How far an output may be off, in a precision."""
+
     precision: str
     own_tolerance: float | None = None  # the user's, up to which any error passes
 
@@ -68,7 +72,7 @@ class Rule(NamedTuple):
         if not (is_as_often and (resizes or (jumps and reorders))):
             return finding
         paired, lost, rows = _paired(got, exact)
-        if lost <= max(2 * share * rows, 2) and _tips_as_often(lost, lambda each: _paired(each, exact)[1], disturbed):
+        if lost <= max(2 * share * rows, 2) and _tips_as_often(lost, lambda run: _paired(run, exact)[1], disturbed):
             rest = self._measure(paired, exact, _paired(noisy, exact)[0])
             return finding if rest.fault else rest
         return finding
@@ -103,7 +107,7 @@ class Rule(NamedTuple):
 
 
 def disturb(values: Values, bits: int, gain: float) -> Values:
-    """fp32 values, of NumPy or torch, with `gain` times the error of rounding them. The range stays that of fp32."""
+    """Adds `gain` times the error of rounding to fp32 values. Their range stays that of fp32."""
 
     def rounded(exact: Values) -> Values:
         spread = exact * (2.0 ** (23 - bits) + 1)
@@ -129,20 +133,20 @@ def _sample(values: Array) -> Array:
 
 
 def _telling(exact: Array) -> float:
-    """How many values are not the commonest one, so that a sparse mask cannot pass by being empty."""
+    """Counts the values that are not the commonest one, so that a sparse mask cannot pass by being empty."""
     counts = np.unique(_sample(exact), return_counts=True)[1]
     return max(exact.size * (1 if _is_float(exact) else 1 - counts.max(initial=0) / max(counts.sum(), 1)), 1)
 
 
 def _small_size(exact: Array) -> float:
-    """The size that a tenth of the values stay below, zeros aside."""
+    """Returns the size that a tenth of the values stay below, zeros aside."""
     sizes = np.abs(_sample(exact).astype(float))
     sizes = np.sort(sizes[np.isfinite(sizes) & (sizes > 0)])
     return float(sizes[len(sizes) // 10]) if len(sizes) else 0.0
 
 
 def _sums_of_squares(got: Array, exact: Array, noisy: Array, small: float) -> list[Array]:
-    """For each axis, those of the error, the noise and the values in each slice. Chunks keep the memory small."""
+    """Sums the squares of the error, the noise and the values, in each slice along each axis, chunk by chunk."""
     cut = next((axis for axis, size in enumerate(exact.shape) if size * _CHUNK >= exact.size), np.argmax(exact.shape))
     step = max(_CHUNK * exact.shape[cut] // exact.size, 1)
     sums: list[list[Array]] = [[] for _ in exact.shape]
@@ -173,7 +177,7 @@ def _squares(chunk: Array, small: float) -> Array:
 
 
 def _has_jumped(candidate: Array, exact: Array) -> Array:
-    """Which values follow another decision than the exact ones."""
+    """Marks the values that follow another decision than the exact ones."""
     if not _is_float(exact):
         return candidate != exact
     return ~np.isclose(candidate, exact, _JUMP, _JUMP * _small_size(exact), equal_nan=True) & np.isfinite(candidate)
@@ -182,7 +186,7 @@ def _has_jumped(candidate: Array, exact: Array) -> Array:
 def _jumps(candidate: Array | None, exact: Array) -> int:
     if candidate is None or candidate.shape != exact.shape:
         return 0 if candidate is None else exact.size
-    chunks = (np.array_split(each.reshape(-1), each.size // _CHUNK + 1) for each in (candidate, exact))
+    chunks = (np.array_split(values.reshape(-1), values.size // _CHUNK + 1) for values in (candidate, exact))
     return sum(int(_has_jumped(*pair).sum()) for pair in zip(*chunks))
 
 
@@ -196,12 +200,13 @@ def _tips_as_often(needed: float, count: Callable[[Array], float], disturbed: Di
 
 
 def _paired(candidate: Array, exact: Array) -> tuple[Array, int, int]:
-    """For what a selection has picked: the candidate's rows in the places of the nearest exact ones.
+    """Puts the rows that a selection has picked in the places of the nearest exact ones.
 
     Also counts the rows without a partner, and all exact ones. Indices are paired one by one, within their row.
     """
     ours, theirs = (
-        each.reshape(-1, each.shape[-1] or 1) if each.ndim > 1 else each.reshape(-1, 1) for each in (candidate, exact)
+        values.reshape(-1, values.shape[-1] or 1) if values.ndim > 1 else values.reshape(-1, 1)
+        for values in (candidate, exact)
     )
     is_indices = not _is_float(exact) and candidate.shape == exact.shape and exact.ndim > 1
     if is_indices:

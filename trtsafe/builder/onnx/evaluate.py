@@ -25,13 +25,15 @@ def is_narrow(value: object) -> bool:
 
 
 class Evaluator:
+    """A graph as a function of arrays."""
+
     def __init__(self, source: Source) -> None:
         self.source = source
         self._weights = {tensor.name: tensor for tensor in source.model.graph.initializer}
         self._kernels: dict[object, _Kernel] = {}
 
     def __call__(self, arrays: Arrays, visit: Visit | None = None, before: Visit | None = None) -> list[Array]:
-        """`before` may replace a node's inputs, for that node alone."""
+        """Runs the graph. `before` may replace a node's inputs, for that node alone."""
         graph = self.source.model.graph
         declared = {value.name: value.type.tensor_type.elem_type for value in graph.input}
         wanted = [value.name for value in graph.output]
@@ -56,7 +58,7 @@ class Evaluator:
         return values[name] if name in values else self.source.array(self._weights[name]) if name else None
 
     def compute(self, node: NodeProto, inputs: Arrays) -> Arrays:
-        """As on a GPU, a node works in fp32 within, and rounds its results."""
+        """Runs one node. As on a GPU, it works in fp32 within, and rounds its results."""
         attributes = {attribute.name: attribute for attribute in node.attribute}
         if node.op_type == "Constant" and "value" in attributes:
             return [self.source.array(attributes["value"].t)]
@@ -66,14 +68,16 @@ class Evaluator:
             return [inputs[0].astype(inputs[1].dtype)]
         if node.op_type == "Gather":  # without widening a whole table
             return [np.asarray(np.take(inputs[0], inputs[1], attributes["axis"].i if attributes else 0))]
-        narrow = None if graphs.subgraphs(node) else next((it.dtype for it in inputs if is_narrow(it)), None)
+        narrow = None if graphs.subgraphs(node) else next((value.dtype for value in inputs if is_narrow(value)), None)
         if narrow is not None:
-            inputs = [it.astype(np.float32) if is_narrow(it) else it for it in inputs]
-        outputs: Arrays = [it if isinstance(it, list) else np.asarray(it) for it in self._kernel(node, inputs)(inputs)]
-        return [it.astype(narrow) if narrow is not None and graphs.is_fp32(it) else it for it in outputs]
+            inputs = [value.astype(np.float32) if is_narrow(value) else value for value in inputs]
+        outputs: Arrays = [
+            value if isinstance(value, list) else np.asarray(value) for value in self._kernel(node, inputs)(inputs)
+        ]
+        return [value.astype(narrow) if narrow is not None and graphs.is_fp32(value) else value for value in outputs]
 
     def _kernel(self, node: NodeProto, inputs: Arrays) -> _Kernel:
-        """Like nodes share one."""
+        """Returns the function that computes a node. Like nodes share one."""
         onnx = import_onnx()
         alone, names = onnx.NodeProto(), graphs.reads(node)
         alone.CopyFrom(node)
@@ -93,7 +97,7 @@ class Evaluator:
                 ir_version=max(min(self.source.model.ir_version, 10), 4),
             )
             run = _session(model, node.op_type in graphs.PRODUCTS)
-            self._kernels[key] = lambda arrays: run(None, {name: it for name, it in zip(names, arrays) if name})
+            self._kernels[key] = lambda arrays: run(None, {name: array for name, array in zip(names, arrays) if name})
         return self._kernels[key]
 
 
@@ -111,7 +115,7 @@ class GraphReference:
             return self._evaluator(arrays, before=_with_ties_broken)
 
         def disturb_outputs(node: NodeProto, _: Arrays, outputs: Arrays) -> Arrays:
-            return [_disturbed(each, *noise) for each in outputs] if node.output[0] in self._derived else outputs
+            return [_disturbed(output, *noise) for output in outputs] if node.output[0] in self._derived else outputs
 
         return self._evaluator([_disturbed(np.asarray(array), *noise) for array in arrays], disturb_outputs)
 
@@ -141,6 +145,7 @@ def _declaration(name: str, value: Array | list[Array]) -> ValueInfoProto:
 
 
 def _session(model: ModelProto, is_heavy: bool) -> Callable[..., Arrays]:
+    """Returns what runs a model of one node: ONNX Runtime, or else onnx's reference."""
     with suppress(Exception):  # it is not installed, or lacks this kernel. onnx's own is slower, and gives the same
         from ...optional import onnxruntime
 

@@ -35,12 +35,12 @@ class _Flow:
         self.readers.update(value.name for value in self.graph.output)
 
     def sole(self, name: str, *operators: str) -> NodeProto | None:
-        """The node that makes a value, if it is one of the operators and the value has just one reader."""
+        """Returns the node that makes a value, if it is one of the operators and the value has just one reader."""
         node = self.makers.get(name)
         return node if node is not None and node.op_type in operators and self.readers[name] == 1 else None
 
     def before_casts(self, name: str, only_sole: bool = True) -> str:
-        """The value from which this one is cast to a float."""
+        """Returns the value from which this one is cast to a float."""
         node = self.sole(name, "Cast") if only_sole else self.makers.get(name)
         if node is None or node.op_type != "Cast" or attribute(node, "to") not in FLOATS:
             return name
@@ -97,11 +97,13 @@ def _merge(flow: _Flow, base: str, addition: str, folder: str) -> bool:
 
 
 def _are_a_layer_and_its_adapter(flow: _Flow, layer: NodeProto, down: NodeProto, up: NodeProto) -> bool:
+    """Whether `up(down(x))` takes the layer's input, and has a weight of the layer's form as its product."""
+
     def settings(node: NodeProto) -> dict[str, list[float]]:
-        """Those that are not the defaults. A transposed weight is allowed for."""
+        """Returns the attributes that are not the defaults. A transposed weight is allowed for."""
         defaults = {"group": [1], "alpha": [1], "beta": [1], "transA": [0], "transB": [0, 1], "pads": [0]}
         values = {item.name: np.ravel(attribute(node, item.name)).tolist() for item in node.attribute}
-        return {name: each for name, each in values.items() if not set(each) <= set(defaults.get(name, [1]))}
+        return {name: items for name, items in values.items() if not set(items) <= set(defaults.get(name, [1]))}
 
     nodes, weight = (layer, down, up), layer.input[1]
     if not all(node.input[1] in flow.known and len(flow.known[node.input[1]].dims) > 1 for node in nodes):
@@ -128,7 +130,7 @@ def _has_outputs_first(layer: NodeProto) -> bool:
 
 
 def _as_matrix_shape(flow: _Flow, layer: NodeProto) -> tuple[int, int]:
-    """The counts of a layer's inputs and outputs."""
+    """Returns the counts of a layer's inputs and outputs."""
     first, *rest = flow.known[layer.input[1]].dims
     return (int(np.prod(rest)), first) if _has_outputs_first(layer) else (first, int(np.prod(rest)))
 
@@ -139,7 +141,7 @@ def _as_matrix(flow: _Flow, layer: NodeProto) -> Array:
 
 
 def _zero_rows_after_the_projection(source: Source) -> None:
-    """Our attention multiplies wholly masked rows by zero. After the projection, that needs no kernel of its own."""
+    """Moves our attention's zeroing of masked rows past the projection, where it needs no kernel of its own."""
     flow = _Flow(source)
     if not any(node.op_type == "ReduceMax" for node in flow.graph.node):  # which finds such rows
         return

@@ -24,7 +24,7 @@ def import_onnx() -> ModuleType:
 
 
 def numpy_type(kind: int) -> np.dtype[Any]:
-    """Before 1.19, onnx has no real type for bf16."""
+    """Returns NumPy's type for one of ONNX's. Before 1.19, onnx has no real one for bf16."""
     onnx = import_onnx()
     return (
         dtypes.for_numpy("bfloat16")
@@ -38,7 +38,9 @@ def is_fp32(value: object) -> bool:
 
 
 def attribute(node: NodeProto, name: str, default: object = None) -> Any:
-    return next((import_onnx().helper.get_attribute_value(it) for it in node.attribute if it.name == name), default)
+    return next(
+        (import_onnx().helper.get_attribute_value(item) for item in node.attribute if item.name == name), default
+    )
 
 
 def subgraphs(node: NodeProto) -> list[GraphProto]:
@@ -46,30 +48,30 @@ def subgraphs(node: NodeProto) -> list[GraphProto]:
 
 
 def scopes(graph: GraphProto) -> list[GraphProto]:
-    """The graph, and those of its loops and branches at any depth."""
+    """Returns the graph, and those of its loops and branches at any depth."""
     return [graph, *(scope for node in graph.node for inner in subgraphs(node) for scope in scopes(inner))]
 
 
 def tensors(graph: GraphProto) -> Iterator[TensorProto]:
-    """All that it holds, as initializers or as its nodes' attributes."""
+    """Yields all that a graph holds, as initializers or as its nodes' attributes."""
     for scope in scopes(graph):
         yield from scope.initializer
         yield from (item.t for node in scope.node for item in node.attribute if item.HasField("t"))
 
 
 def reads(node: NodeProto) -> list[str]:
-    """Its inputs, and then what its loops and branches take from outside."""
+    """Lists a node's inputs, and then what its loops and branches take from outside."""
     captured = []
     for graph in subgraphs(node):
-        own = {"", *(it.name for it in (*graph.input, *graph.initializer))}
+        own = {"", *(value.name for value in (*graph.input, *graph.initializer))}
         own.update(name for inner in graph.node for name in inner.output)
-        used = (*(name for inner in graph.node for name in reads(inner)), *(it.name for it in graph.output))
+        used = (*(name for inner in graph.node for name in reads(inner)), *(value.name for value in graph.output))
         captured += [name for name in used if name not in own]
     return [*node.input, *dict.fromkeys(captured)]
 
 
 def in_order(nodes: Sequence[NodeProto]) -> list[NodeProto]:
-    """Each node after those that it reads. Some converters leave them otherwise."""
+    """Sorts the nodes so that each follows those that it reads. Some converters leave them otherwise."""
     pending, ordered = list(nodes), []
     unmade = {name for node in nodes for name in node.output if name}
     while pending:
@@ -87,7 +89,7 @@ def in_order(nodes: Sequence[NodeProto]) -> list[NodeProto]:
 
 
 def derived(graph: GraphProto, inputs: Iterable[str]) -> set[str]:
-    """The values that depend on those of the inputs, not just on their shapes."""
+    """Returns the values that depend on those of the inputs, not just on their shapes."""
     names = set(inputs)
     for node in graph.node:
         if node.op_type not in ("Shape", "Size") and not names.isdisjoint(reads(node)):
@@ -96,6 +98,7 @@ def derived(graph: GraphProto, inputs: Iterable[str]) -> set[str]:
 
 
 def constants(graph: GraphProto) -> dict[str, TensorProto]:
+    """Returns the initializers and the values of constant nodes, by name."""
     found = {tensor.name: tensor for tensor in graph.initializer}
     for node in graph.node:
         if node.op_type == "Constant" and node.attribute[0].name == "value":
@@ -106,11 +109,13 @@ def constants(graph: GraphProto) -> dict[str, TensorProto]:
 
 
 def inferred(model: ModelProto) -> dict[str, TensorType]:
-    """Each value's type and shape, as far as ONNX can tell. The weights are left out of the copy that this takes."""
+    """Infers each value's type and shape, as far as ONNX can. That takes a copy, so the weights are left out."""
     onnx, graph = import_onnx(), model.graph
-    small = [it for it in graph.initializer if np.prod(it.dims) <= _SMALL and not it.data_location]
-    given = {it.name for it in (*small, *graph.input)}
-    large = [onnx.helper.make_tensor_value_info(it.name, it.data_type, it.dims) for it in graph.initializer]
+    small = [tensor for tensor in graph.initializer if np.prod(tensor.dims) <= _SMALL and not tensor.data_location]
+    given = {value.name for value in (*small, *graph.input)}
+    large = [
+        onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims) for tensor in graph.initializer
+    ]
     inputs = [*graph.input, *(value for value in large if value.name not in given)]
     bare = onnx.helper.make_graph(graph.node, "types", inputs, graph.output, small)
     bare = onnx.helper.make_model(bare, opset_imports=model.opset_import, functions=model.functions)
@@ -131,13 +136,13 @@ def types(model: ModelProto) -> dict[str, int]:
 
 
 def ranks(model: ModelProto) -> dict[str, int]:
-    """The number of axes of each value for which ONNX can tell it."""
+    """Returns the number of axes of each value for which ONNX can tell it."""
     found = {name: len(kind.shape.dim) for name, kind in inferred(model).items() if kind.HasField("shape")}
     return {**found, **{tensor.name: len(tensor.dims) for tensor in model.graph.initializer}}
 
 
 def fixed_shapes(model: ModelProto) -> dict[str, tuple[int, ...]]:
-    """The shape of each value for which ONNX can tell all sizes."""
+    """Returns the shape of each value for which ONNX can tell all sizes."""
     shapes = {name: tuple(axis.dim_value for axis in kind.shape.dim) for name, kind in inferred(model).items()}
     return {name: shape for name, shape in shapes.items() if all(shape)}
 
@@ -179,7 +184,7 @@ class Editor:
         return self.add("Constant", value=import_onnx().numpy_helper.from_array(np.asarray(value, dtype)))
 
     def finish(self, graph: GraphProto | None = None) -> None:
-        """Into `graph`, or the one that was read, without the nodes that nothing needs."""
+        """Writes the nodes that are needed into `graph`, or into the one that was read."""
         graph = self.graph if graph is None else graph
         needed, kept = {value.name for value in graph.output}, []
         for node in reversed(self.nodes):

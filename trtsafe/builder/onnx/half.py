@@ -18,7 +18,7 @@ _STAY_FP32 = ("Cast", "CastLike", "Shape", "Size", "Range", "CumSum", "RoiAlign"
 
 
 def narrowed(source: Source, precision: str, kept: Collection[str], folder: str) -> Source:
-    """The graph in fp16 or bf16, but for the nodes named in `kept`, and for arithmetic on shapes and weights alone."""
+    """Converts the graph, but for the nodes named in `kept`, and for arithmetic on shapes and weights alone."""
     narrowing = _Narrowing(source, precision, kept)
     editor = narrowing.edit(source.model.graph, source.derived(), {})
     return assemble(source, editor, narrowing.weights, folder)
@@ -68,7 +68,7 @@ class _Narrowing:
         return editor
 
     def _narrow_inputs(self, node: NodeProto, known: dict[str, TensorProto]) -> list[int]:
-        """The places of the inputs that are to be narrow. There are none if the node stays as it is."""
+        """Returns the places of the inputs that are to be narrow. There are none if the node stays as it is."""
         places = [] if node.name in self._kept else _narrowable_inputs(node, self._types, self._source.opset)
         floats = [node.input[place] for place in places]
         constants = (self._source.array(known[name]) for name in floats if name in known)
@@ -80,12 +80,13 @@ class _Narrowing:
 
 
 def is_beyond_fp16(values: Array) -> bool:
-    """A hugely negative scalar is an attention mask's, and may be clamped."""
+    """Whether fp16 cannot hold some value. A hugely negative scalar is an attention mask's, and may be clamped."""
     beyond = values[np.abs(values) > LARGEST_HALF]
     return bool(np.isfinite(beyond).any()) and not (values.size == 1 and values.item() < 0)
 
 
 def _narrowable_inputs(node: NodeProto, types: dict[str, int], opset: int) -> list[int]:
+    """Returns the places of a node's fp32 inputs that its operator takes in fp16 too."""
     defs = import_onnx().defs
     unknown = not all(types.get(name) for name in (*node.input, *node.output) if name)
     if unknown or node.op_type in _STAY_FP32 or graphs.subgraphs(node) or node.domain:

@@ -94,7 +94,7 @@ def _limits(source: Source, names: set[str], batches: Sequence[Arrays], entropy:
 
 
 def _least_divergent(counts: Array) -> float:
-    """The share of the range whose 128 levels lose the least information."""
+    """Returns the share of the range whose 128 levels lose the least information."""
     divergences = {}
     for end in range(_BINS, _LEVELS - 1, -_LEVELS // 2):
         clipped, level = counts[:end].copy(), np.arange(end) * _LEVELS // end

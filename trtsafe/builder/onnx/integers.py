@@ -20,7 +20,7 @@ _INTEGERS = {ONNX_TYPES["int32"], _INT64}
 
 
 def _magnitudes(source: Source, types: dict[str, int]) -> dict[str, float]:
-    """How large each integer that comes from the integer inputs may get. Sizes count for nothing."""
+    """Estimates how large each integer that comes from the integer inputs may get. Sizes count for nothing."""
     known = graphs.constants(source.model.graph)
     quotients: set[str] = set()
     inputs = (spec.name for spec in source.inputs if types.get(spec.name) in _INTEGERS)
@@ -51,7 +51,7 @@ def _magnitudes(source: Source, types: dict[str, int]) -> dict[str, float]:
 
 
 def refuse_overflow(source: Source) -> None:
-    """TensorRT 8 computes int64 in int32. A product that only picks an item fits, as the item is in memory."""
+    """Raises for an int64 product that TensorRT 8's 32 bits may not hold. One that only picks an item fits."""
     graph, types = source.model.graph, graphs.types(source.model)
     magnitudes, computed_with = _magnitudes(source, types), {value.name for value in graph.output}
     for node in reversed(graph.node):
@@ -67,7 +67,7 @@ def refuse_overflow(source: Source) -> None:
 
 
 def guard_lookups(source: Source) -> None:
-    """A row beyond a table becomes NaN, where TensorRT would read zeros. Raising would have to wait for the GPU."""
+    """Makes a row beyond a table NaN, where TensorRT would read zeros. Raising would have to wait for the GPU."""
     if not any(spec.dtype in ("int32", "int64") for spec in source.inputs):
         return
     graph, types = source.model.graph, graphs.types(source.model)
@@ -91,7 +91,7 @@ def guard_lookups(source: Source) -> None:
 
 
 def _table_rows(source: Source, lookups: set[str]) -> dict[str, int]:
-    """For each input that goes to a table whole and unchanged, its length. Values on the host are held to it."""
+    """Finds the length of each table to which an input goes unchanged. Values on the host are held to it."""
     graph = source.model.graph
     rows: dict[str, int] = {}
     known, origins = graphs.constants(graph), {spec.name: spec.name for spec in source.inputs}
@@ -108,6 +108,7 @@ def _table_rows(source: Source, lookups: set[str]) -> dict[str, int]:
 
 
 def _guard(editor: Editor, node: NodeProto, rank: int, types: dict[str, int]) -> None:
+    """Adds one lookup, with NaN for each index that lies outside the table."""
     add, (table, index), axis = editor.add, node.input, attribute(node, "axis", 0) % rank
     zero = editor.constant(0, graphs.numpy_type(types[index]))
     size = add("Cast", add("Gather", add("Shape", table), editor.constant(axis)), to=types[index])

@@ -22,7 +22,7 @@ _ATTEMPTS = ((1e-2, 0.25, 1.0), (2e-3, 0.05, 0.25))
 
 
 def attempts(source: Source, batches: Iterable[Arrays]) -> list[set[str]]:
-    """Ever larger sets of nodes to keep in fp32.
+    """Finds ever larger sets of nodes to keep in fp32.
 
     Each node is tried in fp16 on the exact values of its inputs. That finds overflow, underflow and cancellation alike,
     at the node that causes it, and leaves alone a huge value that does no harm, such as an attention mask's.
@@ -62,7 +62,7 @@ def _error_in_fp16(evaluator: Evaluator, node: NodeProto, inputs: Arrays, output
 
 
 def guarded_by_epsilon(source: Source) -> set[str]:
-    """The nodes from an epsilon that fp16 cannot hold up to what it guards, as in `x / (total + 1e-6)`.
+    """Finds the nodes from an epsilon that fp16 cannot hold up to what it guards, as in `x / (total + 1e-6)`.
 
     No check can be relied on to find them: they fail only on a zero, such as padding gives.
     """
@@ -89,7 +89,7 @@ def _applies_an_epsilon(node: NodeProto, source: Source, known: dict[str, Tensor
 
 
 def all_but_products(source: Source) -> set[str]:
-    """All but the products with weights. For an error of TensorRT's own, as in its fused attention."""
+    """Returns all nodes but the products with weights: for an error of TensorRT's own, as in its fused attention."""
     graph = source.model.graph
     derived = source.derived()
     return {
@@ -104,8 +104,8 @@ def _half(values: Array) -> Array:
 
 
 def _peak(arrays: Arrays) -> float:
-    """The largest size, but for a mask's."""
-    peaks = (np.abs(it[np.isfinite(it) & (it > -1e8) & (it != _MASKED)]).max(initial=0) for it in arrays)
+    """Returns the largest size, but for a mask's."""
+    peaks = (np.abs(array[np.isfinite(array) & (array > -1e8) & (array != _MASKED)]).max(initial=0) for array in arrays)
     return float(max(peaks, default=0))
 
 
@@ -114,12 +114,15 @@ def _local_error(half: Array, exact: Array) -> float:
     finite = np.isfinite(exact) & (exact > -1e8)
     if (~np.isfinite(half) & np.isfinite(exact)).any():
         return np.inf
-    off, size = (np.linalg.norm(it[finite].astype(np.float64)) for it in (half - exact, exact))
+    off, size = (np.linalg.norm(values[finite].astype(np.float64)) for values in (half - exact, exact))
     return float(off / size) if size else 0.0
 
 
 def _with_their_kind(source: Source, names: set[str]) -> set[str]:
-    """Other data may trouble the rest of a small layer, and others of its class, so those join: they cost little."""
+    """Adds the rest of each small layer, and others of its class.
+
+    Other data may trouble those, and they cost little.
+    """
     members: dict[str, list[NodeProto]] = {}
     for node in source.model.graph.node:
         members.setdefault(source.owner(node), []).append(node)
@@ -134,7 +137,7 @@ def _with_their_kind(source: Source, names: set[str]) -> set[str]:
 
 
 def in_users_words(source: Source, names: Collection[str]) -> tuple[str, ...]:
-    """As entries for `keep_fp32`: a submodule where all of it is meant, else the node."""
+    """Names nodes as entries for `keep_fp32`: by a submodule where all of it is meant."""
     graph = source.model.graph
     derived = source.derived()
     nodes = [node for node in graph.node if node.output[0] in derived]
@@ -146,7 +149,7 @@ def in_users_words(source: Source, names: Collection[str]) -> tuple[str, ...]:
 
 
 def first_wrong_node(source: Source, arrays: Arrays, seen: dict[str, Array], tolerance: float) -> NodeProto | None:
-    """`seen` holds the engine's values by name."""
+    """Finds the first node whose output differs from the engine's. `seen` holds those by name."""
     wrong: list[NodeProto] = []
 
     def compare(node: NodeProto, _: Arrays, outputs: Arrays) -> None:

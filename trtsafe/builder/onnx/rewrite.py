@@ -26,12 +26,14 @@ def mend_export(source: Source) -> None:
 
 
 def rewrite(source: Source) -> None:
-    """In place. Values that stay keep their names, and their meaning wherever that was defined."""
+    """Edits the graph in place. Values that stay keep their names, and their meaning wherever that was defined."""
     graph = source.model.graph
     if tensorrt.is_before(10):
         integers.refuse_overflow(source)
     integers.guard_lookups(source)
-    if any(spec.dtype == "uint8" for spec in source.inputs) or any(attribute(it, "to") == _UINT8 for it in graph.node):
+    if any(spec.dtype == "uint8" for spec in source.inputs) or any(
+        attribute(node, "to") == _UINT8 for node in graph.node
+    ):
         _carry_bytes_as_int32(source)
     if any(node.op_type in _RULES for node in graph.node):
         editor = Editor(graph)
@@ -45,8 +47,11 @@ def rewrite(source: Source) -> None:
 
 
 def for_old_parser(source: Source) -> bytes:
-    """TensorRT 8 looks for a reduction's axes only in the attribute that opset 18 dropped, and else reduces all."""
-    nodes = [it for it in source.nodes() if it.op_type.startswith("Reduce") and it.op_type != "ReduceSum"]
+    """Serializes the graph.
+
+    TensorRT 8 looks for a reduction's axes only in the attribute that opset 18 dropped, and else reduces all.
+    """
+    nodes = [node for node in source.nodes() if node.op_type.startswith("Reduce") and node.op_type != "ReduceSum"]
     known = graphs.constants(source.model.graph)
     nodes = [node for node in nodes if tensorrt.is_before(9) and node.input[1:2] and node.input[1]]
     for node in nodes:
@@ -63,6 +68,7 @@ def for_old_parser(source: Source) -> bytes:
 
 
 def _refuse_what_is_ignored(node: NodeProto, source: Source) -> None:
+    """Raises for an attribute that TensorRT would ignore without a word."""
     if node.op_type in ("RNN", "GRU", "LSTM") and attribute(node, "layout"):
         fault, fix = "layout=1", "Put the sequence first, and transpose around the layer."
     elif node.op_type in _scatters_without_reduction() and attribute(node, "reduction", b"none") != b"none":
@@ -74,12 +80,12 @@ def _refuse_what_is_ignored(node: NodeProto, source: Source) -> None:
 
 
 def _scatters_without_reduction() -> tuple[str, ...]:
-    """From TensorRT 10 on, a plugin of NVIDIA's does it for one of them."""
+    """Lists the scatters whose reduction TensorRT ignores. From 10 on, a plugin of NVIDIA's does it for one."""
     return ("ScatterND", "ScatterElements") if tensorrt.is_rtx() or tensorrt.is_before(10) else ("ScatterND",)
 
 
 def _carry_bytes_as_int32(source: Source) -> None:
-    """TensorRT has uint8 only for inputs and outputs, and only to cast from and to floats."""
+    """Computes uint8 values in int32. TensorRT has uint8 only for inputs and outputs, cast from and to floats."""
     graph, types = source.model.graph, graphs.types(source.model)
     if source.is_quantized():
         return
@@ -125,7 +131,7 @@ def _modulo_256(editor: Editor, value: str) -> str:
 
 
 def _part_of_a_shape(editor: Editor, node: NodeProto, source: Source) -> bool:
-    """TensorRT 8 ignores `start` and `end`."""
+    """Turns a `Shape` with `start` or `end`, which TensorRT 8 ignores, into a slice of the whole."""
     start, end = attribute(node, "start", 0), attribute(node, "end", 99)
     if (start, end) == (0, 99):
         return False
@@ -135,12 +141,12 @@ def _part_of_a_shape(editor: Editor, node: NodeProto, source: Source) -> bool:
 
 
 def _best_few(editor: Editor, node: NodeProto, source: Source) -> bool:
-    """A sort of which only the first few are used becomes a TopK of just those."""
+    """Turns a sort of which only the first few are used into a TopK of just those."""
     graph, axis = editor.graph, attribute(node, "axis", -1)
     known, ends = graphs.constants(graph), []
     if any(value.name in node.output for value in graph.output) or node.input[1:] == []:
         return False
-    for reader in (it for it in graph.node if not set(node.output).isdisjoint(graphs.reads(it))):
+    for reader in (other for other in graph.node if not set(node.output).isdisjoint(graphs.reads(other))):
         if reader.op_type != "Slice" or len(reader.input) < 4 or not all(name in known for name in reader.input[1:]):
             return False
         start, end, sliced, *step = (source.array(known[name]).ravel().tolist() for name in reader.input[1:])
@@ -173,7 +179,7 @@ def _is_length_of(graph: GraphProto, count: str, value: str) -> bool:
 
 
 def _spell_out_instance_norm(editor: Editor, node: NodeProto, source: Source) -> bool:
-    """It is also torch's GroupNorm. Before 8.6.1, TensorRT has it only as a plugin that needs cuDNN."""
+    """Spells out InstanceNorm, and so torch's GroupNorm. Before 8.6.1, TensorRT needs a plugin and cuDNN for it."""
     if (
         tensorrt.native_instance_norm() is not None
         or not tensorrt.has_precision_flags()

@@ -8,7 +8,7 @@ from .source import FLOATS, Source
 
 
 def weights(source: Source) -> dict[str, TensorProto]:
-    """The float constants by name. Graphs with the same skeleton have them in the same order."""
+    """Returns the float constants by name. Graphs with the same skeleton have them in the same order."""
     return {name: tensor for name, tensor in graphs.constants(source.model.graph).items() if tensor.data_type in FLOATS}
 
 

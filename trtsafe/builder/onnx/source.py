@@ -45,10 +45,13 @@ def names_a_node(pattern: str) -> bool:
 
 
 class Source:
-    """`model` has no external data loaded; that lies beside `path`. Its nodes are in order, each with its own name."""
+    """A model whose nodes are in order, each with its own name.
+
+    Its external data is not loaded, and lies beside `path`.
+    """
 
     def __init__(self, data: bytes | ModelProto, label: str, path: str | None = None) -> None:
-        """`data` is a serialized model, or one that is ours to keep."""
+        """Takes a serialized model, or one that is ours to keep."""
         self.label, self.path = label, path
         self.classes: dict[str, str] = {}  # a module's submodules
         self.has_optional_layers = False  # `keep_fp32` may name what only other parts or calls of its model have
@@ -78,7 +81,7 @@ class Source:
 
     @property
     def data(self) -> bytes:
-        """Made when asked for, as it is another copy of the weights."""
+        """The serialized model. It is made when asked for, as it is another copy of the weights."""
         return self.model.SerializeToString()
 
     @property
@@ -91,7 +94,7 @@ class Source:
         return [_spec(value) for value in self.model.graph.output]
 
     def array(self, tensor: TensorProto) -> Array:
-        """A constant's values."""
+        """Reads a constant's values."""
         if tensor.data_location:
             tensor = type(tensor)(data_type=tensor.data_type, dims=tensor.dims, raw_data=self.external_bytes(tensor))
         if tensor.data_type == ONNX_TYPES["bfloat16"]:  # which onnx misreads before 1.19
@@ -121,7 +124,7 @@ class Source:
             file.write(values.tobytes())
 
     def _place_of(self, tensor: TensorProto) -> tuple[str, int, int]:
-        """The file, offset and length of a tensor's external data. A length of 0 reaches to the end."""
+        """Returns the file, offset and length of a tensor's external data. A length of 0 reaches to the end."""
         entry = {item.key: item.value for item in tensor.external_data}
         path = os.path.join(os.path.dirname(str(self.path)), entry["location"])
         return path, int(entry.get("offset", 0)), int(entry.get("length", 0))
@@ -137,6 +140,7 @@ class Source:
 
     @classmethod
     def read(cls, path: str | os.PathLike[str], label: str | None = None) -> Source:
+        """Reads a file, or says why it cannot."""
         label, full = label or os.fspath(path), os.path.abspath(os.path.expanduser(path))
         try:
             if os.path.getsize(full) > LARGEST_FILE:
@@ -151,10 +155,11 @@ class Source:
         return next((item.version for item in self.model.opset_import if item.domain in ("", "ai.onnx")), 1)
 
     def nodes(self) -> Iterator[NodeProto]:
-        """All nodes, also those within loops and branches."""
+        """Yields all nodes, also those within loops and branches."""
         return (node for scope in graphs.scopes(self.model.graph) for node in scope.node)
 
     def _find_external_files(self) -> list[str]:
+        """Lists the files of external data, and raises for one that is missing, short or out of place."""
         ends: dict[str, int] = {}
         for tensor in graphs.tensors(self.model.graph):
             entry = {item.key: item.value for item in tensor.external_data}
@@ -180,7 +185,7 @@ class Source:
         return {_DTYPES.get(tensor.data_type, "") for tensor in self.model.graph.initializer if tensor.dims}
 
     def float_types(self) -> set[str]:
-        """The types of the weights, inputs and casts."""
+        """Returns the types of the weights, inputs and casts."""
         casts = (item.i for node in self.nodes() if node.op_type == "Cast" for item in node.attribute)
         found = {
             _DTYPES.get(kind, "")
@@ -199,7 +204,7 @@ class Source:
         )
 
     def owners(self, node: NodeProto) -> list[str]:
-        """The submodules that a node lies in, outermost first."""
+        """Returns the submodules that a node lies in, outermost first."""
         paths = dict.fromkeys(_module_paths(node))
         return [path for path in paths if path and (path in self.classes or not self.classes)]
 
@@ -216,15 +221,15 @@ class Source:
         return f"node {self.plain_name(node.name)!r} ({node.op_type})"
 
     def derived(self) -> set[str]:
-        """The values that depend on those of the inputs, not just on their shapes."""
+        """Returns the values that depend on those of the inputs, not just on their shapes."""
         return graphs.derived(self.model.graph, (spec.name for spec in self.inputs))
 
     def places_of(self, names: Collection[str]) -> list[int]:
-        """Where the named nodes stand in the graph."""
+        """Tells where the named nodes stand in the graph."""
         return [place for place, node in enumerate(self.model.graph.node) if node.name in names]
 
     def select(self, patterns: Sequence[str]) -> set[str]:
-        """The nodes that the patterns name, by node name, operator, submodule or its class."""
+        """Returns the nodes that the patterns name, by node name, operator, submodule or its class."""
         if not patterns:
             return set()
         names = [
@@ -234,7 +239,11 @@ class Source:
         ]
         chosen: set[int] = set()
         for pattern in patterns:
-            found = {i for i, own in enumerate(names) if any(it == pattern or fnmatchcase(it, pattern) for it in own)}
+            found = {
+                place
+                for place, own in enumerate(names)
+                if any(label == pattern or fnmatchcase(label, pattern) for label in own)
+            }
             if not found and (names_a_node(pattern) or not self.has_optional_layers):
                 raise UnknownLayer.among(set().union(*names), pattern, self.label)
             chosen |= found
@@ -267,7 +276,7 @@ def _spec(value: ValueInfoProto) -> TensorSpec:
 
 
 def _module_paths(node: NodeProto) -> Iterator[str]:
-    """`/layer1/layer1.0/relu_1/Relu` lies in `layer1`, `layer1.0` and `layer1.0.relu`."""
+    """Yields a node's submodules: `/layer1/layer1.0/relu_1/Relu` gives `layer1`, `layer1.0` and `layer1.0.relu`."""
     path = parent = ""
     for scope in node.name.split("/")[1:-1]:
         # A numbered child repeats its parent's name, and a second call of a module gets a suffix.

@@ -57,6 +57,7 @@ class Call:
         self.key = tuple(layout), tuple([tensor.shape for tensor in self.tensors])
 
     def _describe(self, values: Iterable[Any], layout: list[object]) -> None:
+        """Adds the values' types and constants to `layout`, and their tensors to the call's. It runs at every call."""
         for value in values:
             kind = type(value)
             if kind in _TENSORS and value.layout is _STRIDED and not value.is_nested:
@@ -78,7 +79,7 @@ class Call:
                 self._describe((*items.values(), *attributes.values()), layout)
 
     def needs_torch(self) -> str | None:
-        """Why torch has to serve this call, although an engine may serve one with the same key."""
+        """Tells why torch has to serve this call, although an engine may serve one with the same key."""
         if _is_grad_enabled() and any(map(_wants_gradient, self.tensors)):
             return GRADIENT
         if self.tensors and self.tensors[0].is_cuda and torch_gpu.is_capturing():
@@ -95,7 +96,7 @@ def is_on_gpu(module: Module, call: Call) -> bool:
 
 
 def ambient_obstacle() -> str | None:
-    """Why only torch can give the right result for whatever this thread calls now, if there is a reason."""
+    """Tells why only torch can give the right result for whatever this thread calls now, if there is a reason."""
     if _is_autocast_on():
         return "It runs under autocast."
     if _tracing_state() or _is_transformed() or _forward_ad._current_level >= 0:
@@ -106,7 +107,7 @@ def ambient_obstacle() -> str | None:
 
 
 def mode_obstacle(own_modes: int) -> str | None:
-    """The same for torch's modes, which want to see each operator. Our `own_modes` do not count."""
+    """Tells whether one of torch's modes wants to see each operator, and which. Our `own_modes` do not count."""
     if _dispatch_modes() > own_modes:
         return "It runs under a TorchDispatchMode."
     if _function_modes() and not all(map(_only_sets_a_device, torch.overrides._get_current_function_mode_stack())):

@@ -60,7 +60,7 @@ class Demand:
         return self._in_a_row + 1 >= patience or self._seconds >= BUILD_SECONDS
 
     def profiles(self, latest: NamedShapes) -> list[list[Profile]]:
-        """The profiles for each build to try, from the widest range to the `latest` call's own shapes.
+        """Returns the profiles for each build to try, from the widest range to the `latest` call's own shapes.
 
         If the work has moved to that call, its shapes get a fixed profile beside the range.
         """
@@ -81,7 +81,7 @@ class Demand:
         self.unserved = set()
 
     def __getstate__(self) -> dict[str, Any]:
-        """Without the user's data."""
+        """Leaves out the user's data."""
         return {**vars(self), "samples": {}}
 
 

@@ -46,7 +46,7 @@ _thread = _Thread()
 
 
 class Dispatcher(ForwardWrapper):
-    """The whole model has one, and so has each part. A part's acts only where what is around it gets no engine.
+    """Serves the calls of the whole model, or of a part. A part's acts only where what is around it gets no engine.
 
     Attributes:
         reasons: Why torch has run, each with its details and a count of calls.
@@ -134,7 +134,7 @@ class Dispatcher(ForwardWrapper):
         return self._attend(call, outer)
 
     def _launch(self, route: Route, state: State, call: Call, outer: Whole | None) -> object:
-        """The engine starts first, and the module is compared with its snapshot while the GPU works."""
+        """Starts the engine, and compares the module with its snapshot while the GPU works."""
         try:
             result = route.run(call.args, call.kwargs)
         except TrtsafeError as error:
@@ -148,7 +148,7 @@ class Dispatcher(ForwardWrapper):
         return result
 
     def _launch_by_habit(self, habit: _Habit, args: Args, kwargs: Kwargs) -> object:
-        """After many calls that were all alike, even the call is looked at only while the GPU works."""
+        """Starts the engine of the call that keeps coming, and looks at this call only while the GPU works."""
         try:
             result = habit.route.run(args, kwargs)
         except Exception:  # it is another kind of call
@@ -232,6 +232,8 @@ class Dispatcher(ForwardWrapper):
             return self.in_torch(call.args, call.kwargs)
 
     def _in_parts(self, call: Call, outer: Whole | None, reason: str, approvals: Approvals) -> object:
+        """Runs the module's own code, with engines for those of its parts that are approved at these shapes."""
+
         def run(whole: Whole) -> object:
             with whole.shadows or nullcontext():
                 return self._run(call.args, call.kwargs, whole)

@@ -14,13 +14,18 @@ from .calls import Call
 
 
 class Observer:
-    """Made just before a call. With `follows_values`, it also learns which tensors come from the inputs' values."""
+    """Sees the effects of the call that follows its making.
+
+    With `follows_values`, it follows the inputs' values too.
+    """
 
     def __init__(self, snapshot: Snapshot, call: Call, follows_values: bool) -> None:
         self._snapshot, self._call = snapshot, call
         given = (*call.args, *call.kwargs.values())
         self._arguments = [
-            (each, Snapshot(each, watch=False)) for each in given if not isinstance(each, objects.VALUES)
+            (argument, Snapshot(argument, watch=False))
+            for argument in given
+            if not isinstance(argument, objects.VALUES)
         ]
         self._watch = Watch() if follows_values else None
 
@@ -31,7 +36,7 @@ class Observer:
         return [argument for argument, snapshot in self._arguments if snapshot.changes()]
 
     def obstacle(self, module: Module, changes: list[Change]) -> str | None:
-        """Why the call's `changes` to the module could not be repeated without running it, if there is a reason."""
+        """Tells why the call's `changes` could not be repeated without running the module, if there is a reason."""
         lasting = [change for change in changes if change.table is None]
         tensors = Snapshot(module).tensors if changes else self._snapshot.tensors
         keeps_an_input = not set(map(id, self._call.tensors)).isdisjoint(map(id, tensors))

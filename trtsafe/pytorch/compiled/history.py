@@ -48,8 +48,12 @@ class State:
         self.is_new = True
 
     def untried(self, call: Call) -> Substitute | None:
-        """The latest engine that takes the call, and has not failed on one like it."""
-        fresh = (each for each in reversed(self.family.substitutes) if (call.key, each.token) not in self.failures)
+        """Returns the latest engine that takes the call, and has not failed on one like it."""
+        fresh = (
+            substitute
+            for substitute in reversed(self.family.substitutes)
+            if (call.key, substitute.token) not in self.failures
+        )
         return next((substitute for substitute in fresh if substitute.takes(call)), None)
 
     def release(self) -> None:
@@ -80,7 +84,10 @@ class History:
         self._lock = threading.RLock()
 
     def state_for(self, module: Module, call: Call) -> State | None:
-        """The state that the module is in. None if it is in a new one at every call, so that no engine could serve."""
+        """Returns the state that the module is in.
+
+        None if it is in a new one at every call, so that no engine could serve.
+        """
         if self._rest:  # looking costs milliseconds each time
             self._rest, self.current = self._rest - 1, None
             return None
@@ -95,7 +102,7 @@ class History:
         return None
 
     def find(self, module: Module, family: Family | None = None, is_known_to_differ: bool = False) -> State:
-        """The state that the module is in. One that is not known yet joins `family`, or begins its own."""
+        """Returns the state that the module is in. One that is not known yet joins `family`, or begins its own."""
         with self._lock:
             earlier = self._latest.snapshot if self._latest else None
             for state in (self._latest, self._previous):
@@ -141,7 +148,7 @@ class History:
     def replace(self, family: Family, old: Substitute, new: Substitute) -> None:
         """Drops an engine for one that takes all its calls. Each of those is then compared anew."""
         with self._lock:
-            family.substitutes = [each for each in family.substitutes if each is not old] + [new]
+            family.substitutes = [other for other in family.substitutes if other is not old] + [new]
             for state in self._states.values():
                 state.routes = {key: route for key, route in list(state.routes.items()) if route.substitute is not old}
         new.calls = old.calls
@@ -155,7 +162,7 @@ class History:
         self._states = {key: state for key, state in self._states.items() if state.family not in dropped}
 
     def families(self) -> list[Family]:
-        """The latest comes last."""
+        """Lists them, with the latest last."""
         with self._lock:
             states = [*self._states.values(), *filter(None, [self._latest])]
         return list(dict.fromkeys(state.family for state in reversed(states)))[::-1]

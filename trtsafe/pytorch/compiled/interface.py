@@ -25,7 +25,7 @@ Bound = Callable[[Args, Kwargs], Any]
 
 
 def bind(interface: Interface, input_count: int, run: Callable[..., Any]) -> Bound:
-    """A function that takes and returns what the module does. `run` is the engine, or a function like it."""
+    """Makes a function that takes and returns what the module does. `run` is the engine, or a function like it."""
     read, fill = input_reader(interface, input_count), trees.filler(interface.result, callers_own)
 
     # Where the arguments are just the engine's inputs, they go straight to it.
@@ -44,7 +44,7 @@ def bind(interface: Interface, input_count: int, run: Callable[..., Any]) -> Bou
 
 
 def input_reader(interface: Interface, count: int) -> Bound:
-    """A function that finds the engine's inputs in a call, and raises `InputError` if the rest of the call differs."""
+    """Makes a function that finds the engine's inputs in a call, and raises `InputError` if the rest differs."""
     arguments, _, positions, defaults, settings = interface
     readers = {name: trees.reader(tree, str(name)) for name, tree in arguments.items()}
     required = len(arguments)
@@ -65,7 +65,7 @@ def input_reader(interface: Interface, count: int) -> Bound:
                 seen += 1
             elif value is not (default := defaults.get(name)):
                 if name not in defaults and name not in settings:  # it went to **kwargs, whose defaults no one can tell
-                    new = [key for key, it in given.items() if key not in readers and it is not defaults.get(key)]
+                    new = [key for key, item in given.items() if key not in readers and item is not defaults.get(key)]
                     raise InputError(f"The engine was built without {new}. Give them in the examples too, by name.")
                 trees.reader(trees.Constant(effective(name, default)), str(name))(effective(name, value), tensors)
         for name in (name for name in arguments if name not in given) if seen < required else ():
@@ -78,7 +78,7 @@ def input_reader(interface: Interface, count: int) -> Bound:
 
 
 def callers_own(value: object) -> object:
-    """A result that is no tensor, as an object that the caller may change."""
+    """Copies a result that is no tensor, so that the caller may change it."""
     try:
         return copy.copy(value)
     except TypeError:  # a lock, or an open file

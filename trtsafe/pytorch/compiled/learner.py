@@ -44,6 +44,8 @@ class Lesson(NamedTuple):
 
 
 class _Outcome(NamedTuple):
+    """A call in torch: its result, its time, and what it has changed."""
+
     result: object
     seconds: float
     changes: list[Change]
@@ -68,7 +70,7 @@ class Learner:
         self._building = threading.Lock()
 
     def refusal(self, state: State, call: Call) -> Refusal | None:
-        """Why no engine can serve such a call in this state, as far as is known."""
+        """Tells why no engine can serve such a call in this state, as far as is known."""
         obstacle = call.obstacle or (state.snapshot and state.snapshot.obstacle)
         if self.recipe.is_split:
             obstacle = "parts= names its parts."
@@ -94,7 +96,7 @@ class Learner:
         return self._compare(module, state, call, outcome, substitute)
 
     def review(self, state: State, substitute: Substitute) -> bool:
-        """If one shape has had most of an engine's latest calls, sends its next call to torch, for a build."""
+        """Sends the next call at a shape to torch, for a build, if that has had most of an engine's latest calls."""
         routes = {key: route for key, route in list(state.routes.items()) if route.substitute is substitute}
         counts = {key: route.calls for key, route in routes.items()}
         for route in routes.values():
@@ -226,6 +228,7 @@ class Learner:
     def _first_that_builds(
         self, frozen: Module, demand: Demand, call: Call, has_changed: bool, serving: Substitute | None
     ) -> Substitute:
+        """Tries the recipe's builds in turn, and raises the last one's error if none succeeds."""
         latest, shapes = Arguments(call.args, call.kwargs), _named_shapes(frozen, call)
         demand.shapes.setdefault(call.key, shapes)
         substitutes.Forward(frozen, latest, checks_sizes=False).require_no_effects()
@@ -251,7 +254,7 @@ class Learner:
         raise failure
 
     def sufficient_engines(self, module: Module) -> list[Substitute]:
-        """The engines for the module's present state, if all of its calls so far can do with those."""
+        """Returns the engines for the module's present state, if all of its calls so far can do with those."""
         families = [family for family in self.history.families() if family.substitutes]
         if len(families) != 1 or self.history.find(module).family is not families[0]:
             return []

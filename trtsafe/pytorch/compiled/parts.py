@@ -19,7 +19,7 @@ _FEWEST_LAYERS = 4
 
 
 def worthwhile(model: Module, lone_layers: bool) -> Iterator[str]:
-    """The submodules that may get an engine: those of several layers, or with a fair share of the weights."""
+    """Yields the submodules that may get an engine: those of several layers, or with a fair share of the weights."""
 
     def size(part: Module) -> int:
         return sum(weight.numel() for weight in part.parameters() if not torch.nn.parameter.is_lazy(weight))
@@ -67,13 +67,13 @@ class Whole:
         self.shadows.check(results)
 
     def _difference(self, shadow: Tensor, real: Tensor) -> str | None:
-        """Each engine has been held to the noise of its own part. Here the tolerance is the limit."""
+        """Tells how a shadow is off beyond the tolerance. Each engine has been held to its own part's noise already."""
         rule = self._rule and self._rule._replace(own_tolerance=self._rule.tolerance)
         return rule.judge(to_host(shadow), to_host(real)).fault if rule else None
 
 
 class Approvals:
-    """For each set of shapes that a module gets, the parts' engines with which its result was right."""
+    """The parts' engines with which a module's result was right, for each set of shapes that it gets."""
 
     def __init__(self) -> None:
         self._approved: dict[CallShapes, frozenset[bytes]] = {}
@@ -91,7 +91,7 @@ class Approvals:
         try:
             result = call(whole)
             if whole.shadows:
-                whole.shadows.check([each for _, each, _ in objects.reachable(result) if torch.is_tensor(each)])
+                whole.shadows.check([value for _, value, _ in objects.reachable(result) if torch.is_tensor(value)])
                 self._conclude(shapes, whole, whole.shadows)
         finally:
             if whole.shadows:

@@ -40,7 +40,7 @@ class Recipe:
         self.lost_option: str | None = None
 
     def obstacle(self, call: Call, present: Sequence[Substitute]) -> str | None:
-        """Why no engine will be built for such a call beside the `present` ones, if there is a reason."""
+        """Tells why no engine will be built for such a call beside the `present` ones, if there is a reason."""
         if self.lost_option:
             return f"No engine takes the call, and {self.lost_option}= was not saved with the module."
         if self.follows_a_selection:
@@ -48,7 +48,7 @@ class Recipe:
         if self.templates is None:
             return None
         is_wanted = self.is_rehearsing or self._template_for(call)
-        if not is_wanted or any(each.takes(call, in_any_type=not self.is_rehearsing) for each in present):
+        if not is_wanted or any(substitute.takes(call, in_any_type=not self.is_rehearsing) for substitute in present):
             return "No engine takes the call, as it is unlike the examples."
         return None
 
@@ -58,12 +58,15 @@ class Recipe:
         return self.templates is None and self.options.get("shapes") is None
 
     def _template_for(self, call: Call) -> Substitute | None:
-        return next((each for each in self.templates or () if each.takes(call, in_any_type=True)), None)
+        return next((template for template in self.templates or () if template.takes(call, in_any_type=True)), None)
 
     def attempts(
         self, module: Module, call: Call, demand: Demand, shapes: NamedShapes, serving: Substitute | None
     ) -> Iterator[dict[str, Any]]:
-        """The options of each build to try for a call, until one succeeds. `serving` takes it with a range already."""
+        """Yields the options of each build to try for a call, until one succeeds.
+
+        `serving` takes it with a range already.
+        """
         wanted = patterns(self.options.get("keep_fp32", ()))
         options = {**self.options, "keep_fp32": list(patterns_within(module, self.name, wanted)), "part": self.name}
         if not self.is_rehearsing and options.get("progress") is None:  # the user is waiting for a call, not a build
@@ -94,7 +97,7 @@ class Recipe:
         self.options.pop("samples", None)
 
     def __getstate__(self) -> dict[str, object]:
-        """A saved module holds neither the user's data nor a function that may not pickle."""
+        """Leaves out the user's data, and a function that may not pickle."""
         lost = [name for name in ("calibration", "hook") if self.options.get(name) is not None]
         options = {key: value for key, value in self.options.items() if key not in lost}
         return {**vars(self), "options": options, "lost_option": next(iter(lost), self.lost_option)}

@@ -30,7 +30,7 @@ _MOST_ROUNDS = 50
 
 
 def rehearse(fast: Module, dispatchers: Mapping[str, Dispatcher], examples: Batch, options: Mapping[str, Any]) -> None:
-    """Each round goes one step further, in all parts at once: it learns a part's calls, builds, or checks the whole."""
+    """Calls the module in rounds. Each goes a step further in all parts: it learns, builds, or checks the whole."""
     subject = Borrowing(fast, examples)
     samples = [subject.tensors_of(batch) for batch in options.get("samples") or ()]
     with ExitStack() as stack:
@@ -58,7 +58,7 @@ def rehearse(fast: Module, dispatchers: Mapping[str, Dispatcher], examples: Batc
 
 @contextmanager
 def _random_state_kept(whole: Dispatcher, subject: Subject) -> Iterator[None]:
-    """Only unless the whole became an engine, and so draws nothing: other threads may have drawn meanwhile."""
+    """Puts the random state back afterwards, unless the whole is an engine: then only other threads have drawn."""
     restore = subject.random_state_restorer()
     try:
         yield
@@ -69,17 +69,22 @@ def _random_state_kept(whole: Dispatcher, subject: Subject) -> Iterator[None]:
 
 def _progress(dispatchers: Mapping[str, Dispatcher]) -> int:
     """Grows with each call that torch has served only for now."""
-    passing = (each.reasons.get(reason, ("", 0))[1] for each in dispatchers.values() for reason in PASSING_REASONS)
-    return sum(passing) + sum(each.learner.first_calls for each in dispatchers.values())
+    passing = (
+        dispatcher.reasons.get(reason, ("", 0))[1] for dispatcher in dispatchers.values() for reason in PASSING_REASONS
+    )
+    return sum(passing) + sum(dispatcher.learner.first_calls for dispatcher in dispatchers.values())
 
 
 def _call(subject: Subject, module: Module, tensors: Sequence[Tensor]) -> None:
+    """Calls the module on copies of the tensors, and turns its failure into a `BuildError`."""
     args, kwargs = subject.arguments_with([tensor.detach().clone() for tensor in tensors])
     try:
         module(*args, **{name: kwargs[name] for name in subject.keywords})
     except Exception as error:
         what = (
-            "its examples" if tensors is subject.examples else f"the shapes {[tuple(each.shape) for each in tensors]}"
+            "its examples"
+            if tensors is subject.examples
+            else f"the shapes {[tuple(tensor.shape) for tensor in tensors]}"
         )
         raise BuildError(f"{subject.label} fails on {what}: {type(error).__name__}: {error}") from error
 
@@ -111,7 +116,7 @@ def _survey_parts(
 
     def note_calibration(name: str, tensors: dict[str, Tensor]) -> None:
         recipes[name].options.setdefault("calibration", []).append(
-            {key: to_host(each.clone()) for key, each in tensors.items()}
+            {key: to_host(tensor.clone()) for key, tensor in tensors.items()}
         )
 
     _record(subject, recipes, note_selection, [subject.examples], watch=watch)
@@ -178,7 +183,7 @@ def seal(fast: Module, dispatchers: Mapping[str, Dispatcher], examples: Batch) -
 
 
 def _weights_used_outside(model: Module, names: Iterable[str], subject: Subject) -> set[int]:
-    """The ids of the tensors that the code around the named parts computes with."""
+    """Returns the ids of the tensors that the code around the named parts computes with."""
     used: set[int] = set()
     within: list[Module] = []  # the parts that are running
 

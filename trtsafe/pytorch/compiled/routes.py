@@ -41,6 +41,7 @@ class Substitute:
         return input_reader(self.interface, len(self.kinds))(call.args, call.kwargs)
 
     def takes(self, call: Call, in_any_type: bool = False) -> bool:
+        """Whether the call has the engine's form, with shapes that fit, and by default the examples' types."""
         try:
             tensors = self.inputs_in(call)
             if not all(map(torch.is_tensor, tensors)):
@@ -103,7 +104,10 @@ class Route:
     def require_agreement(self, call: Call, result: object, disturbed: Callable[[tuple[int, float]], Arrays]) -> None:
         """Raises a `TrtsafeError` unless the engine gives torch's `result`. `disturbed` repeats the call with noise."""
         names, rule = self.substitute.outputs, self.substitute.rule
-        got, exact = self.outputs_for(self.substitute.inputs_in(call)), [each for _, each in trees.flatten(result)[1]]
+        got, exact = (
+            self.outputs_for(self.substitute.inputs_in(call)),
+            [tensor for _, tensor in trees.flatten(result)[1]],
+        )
         faults = {
             name: f"is {ours.dtype}, and torch's is {theirs.dtype}"
             for name, ours, theirs in zip(names, got, exact)
@@ -124,7 +128,7 @@ class Route:
 
 
 def _layout_of(tensor: Tensor, usual_device: TorchDevice) -> tuple[TorchDevice, list[int]] | None:
-    """Its device, and its axes from the outermost in memory. None if an engine's output is like that already."""
+    """Returns a tensor's device, and its axes from the outermost in memory. None if an engine's output is like that."""
     order = list(range(tensor.ndim))
     if not tensor.is_contiguous() and 0 not in tensor.stride():
         order.sort(key=lambda axis: -tensor.stride(axis))

@@ -71,6 +71,7 @@ class Sealed(objects.ForwardWrapper):
         )
 
     def _is_unchanged(self) -> bool:
+        """Whether the module is in the state that the engines stand for, or in an equal one."""
         if not self._fingerprint or not self._snapshot or self._snapshot.holds():
             return bool(self._fingerprint)
         now = Snapshot(self.module)
@@ -99,7 +100,7 @@ class Sealed(objects.ForwardWrapper):
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """The fingerprint is taken anew, since another version of torch may give modules other attributes."""
+        """Takes the fingerprint anew, since another version of torch may give modules other attributes."""
         self.module, self.replaced, self.forms = state["module"], state["replaced"], state["forms"]
         self.engine_calls, self._bound, self._snapshot = 0, [], None
         self._fingerprint = b"" if state["has_changed"] else None
@@ -107,6 +108,8 @@ class Sealed(objects.ForwardWrapper):
 
 
 class _Sentinel:
+    """Dies when the pickle's state does."""
+
     pass
 
 

@@ -19,7 +19,7 @@ from ..export.operators import DispatchMode, draws_random, written_by
 
 
 class Shadows(DispatchMode):
-    """`compare` takes a shadow and its real tensor, and returns what is wrong with it, if anything.
+    """Repeats each operator on the shadows. `compare` tells what is wrong with a shadow beside its real tensor.
 
     Attributes:
         fault: The first such finding.
@@ -32,7 +32,7 @@ class Shadows(DispatchMode):
         self._shadows: dict[int, tuple[object, Tensor]] = {}
 
     def of(self, value: Any) -> Any:
-        """The shadow of a tensor, or the tensor itself if it has none."""
+        """Returns the shadow of a tensor, or the tensor itself if it has none."""
         return self._shadows.get(id(value), (None, value))[1]
 
     def attach(self, tensors: Sequence[Tensor], shadows: Sequence[Tensor]) -> None:

@@ -106,12 +106,12 @@ class Forward(Borrowing):
 
 
 def _other_random_states() -> tuple[Any, bytes]:
-    """Python's and NumPy's."""
+    """Returns the states of Python's and NumPy's generators."""
     return random.getstate(), pickle.dumps(np.random.get_state())
 
 
 def build(subject: Forward, options: Mapping[str, Any]) -> Substitute:
-    """`options` are those of `trtsafe.build`."""
+    """Builds the engine. `options` are those of `trtsafe.build`."""
     of_model = {name: options[name] for name in options.keys() & _OF_THE_MODEL}
     job = Job.of(**{name: value for name, value in options.items() if name not in of_model})
     engine = build_subject(job, subject, **of_model)
@@ -129,9 +129,12 @@ def disturbed(module: Module, call: Call, noise: tuple[int, float]) -> list[Arra
 
 
 def _interface(subject: Subject) -> Interface:
+    """Describes how the subject's arguments and results map to its engine."""
     module = subject.module
     parameters, positions = signature_of(module).parameters.values(), positional_names(module, subject.positional)
-    defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
+    defaults = {
+        parameter.name: parameter.default for parameter in parameters if parameter.default is not parameter.empty
+    }
     config, names = getattr(module, "config", None), {*defaults, *subject.arguments, *_CONFIGURED}
     settings = {name: getattr(config, name) for name in names if isinstance(getattr(config, name, None), bool)}
     own = trees.flatten(trees.filler(subject.tree, copies.copy_of)(subject.examples))[0]  # the caller may change theirs
@@ -143,7 +146,7 @@ def _interface(subject: Subject) -> Interface:
 
 
 def patterns_within(part: Module, prefix: str, wanted: Sequence[str]) -> Iterator[str]:
-    """`keep_fp32` from a part's point of view: its own paths for the submodules that are meant, and the operators."""
+    """Translates `keep_fp32` for a part: yields its own paths for the submodules that are meant, and the operators."""
     yield from (pattern for pattern in wanted if names_an_operator(pattern) or (not prefix and names_a_node(pattern)))
     outer = [".".join(prefix.split(".")[:end]) for end in range(1, prefix.count(".") + 1)]
     for path, inner in part.named_modules():

@@ -18,7 +18,7 @@ _INDEXING = ("__getitem__", "__setitem__", "index", "index.Tensor", "index_put",
 
 
 class Corrections(torch.overrides.TorchFunctionMode):
-    """Under any such mode, torch's transformer layers also leave their fused path, which has no ONNX form.
+    """Replaces calls by their spellings. Under it, torch's transformer layers also leave their fused path.
 
     Attributes:
         called: The names of all functions that it has seen.
@@ -67,6 +67,6 @@ class Corrections(torch.overrides.TorchFunctionMode):
 
 
 def name_of(function: Any) -> str:
-    """Of a function, a method or a property."""
+    """Returns the name of a function, a method or a property."""
     name = getattr(function, "__name__", "")
     return getattr(function.__self__, "__name__", name) if name == "__get__" else name

@@ -21,7 +21,7 @@ _RAISED = None
 
 
 def refuse_frozen_values(subject: Subject) -> None:
-    """A value may reach Python only if any other would lead to the very same work, or make a guard raise."""
+    """Raises if an input's value reaches Python, unless any other would lead to the same work or a guard's error."""
     watch, usual = _trace(subject, subject.examples)
     if watch.has_read_random:
         raise BuildError(f"{subject.label} draws random numbers, which an engine cannot. Pass them as inputs.")
@@ -33,7 +33,7 @@ def refuse_frozen_values(subject: Subject) -> None:
         for change in [not_] if watch.frozen[place] else _EXTREMES:
             if _trace(subject, subject.examples, {place: change})[1] not in (usual, _RAISED):
                 raise _refusal(subject, place)
-    for several in (each for count in range(len(flags)) for each in combinations(flags, count + 1)):
+    for several in (group for count in range(len(flags)) for group in combinations(flags, count + 1)):
         if _trace(subject, subject.examples, dict.fromkeys(several, not_))[1] != usual:
             raise _refusal(subject, several[0])
 
@@ -47,7 +47,7 @@ def _refusal(subject: Subject, place: Place) -> BuildError:
 
 
 def line_that_differs(subject: Subject, one: Arrays, other: Arrays) -> str | None:
-    """The first line that gets another Python value from a tensor or its size, for two sets of arrays."""
+    """Finds the first line that gets another Python value from a tensor or its size, for two sets of arrays."""
     runs = (_trace(subject, subject.tensors_from(arrays))[0].decisions for arrays in (one, other))
     return next((first[0] for first, second in zip(*runs) if first != second), None)
 

@@ -25,15 +25,17 @@ def _by_name(operator: Operator, args: Args, kwargs: Kwargs | None) -> dict[str,
 
 
 def written_by(operator: Operator, args: Args, kwargs: Kwargs | None) -> list[Tensor]:
-    """The operands that an operator changes."""
-    names = [each.name for each in operator._schema.arguments if each.alias_info and each.alias_info.is_write]
+    """Returns the operands that an operator changes."""
+    names = [
+        argument.name for argument in operator._schema.arguments if argument.alias_info and argument.alias_info.is_write
+    ]
     if "batch_norm" in operator.__name__ and _by_name(operator, args, kwargs).get("training"):
         names += ["running_mean", "running_var"]  # which its schema does not admit
     return tensors_in([_by_name(operator, args, kwargs).get(name) for name in names])
 
 
 def draws_random(operator: Operator, args: Args, kwargs: Kwargs | None) -> bool:
-    """Attention and recurrent layers do so only with dropout, and dropout only in training."""
+    """Whether a call draws random numbers. Attention and recurrent layers do so only with dropout in training."""
     if torch.Tag.nondeterministic_seeded not in operator.tags:
         return False
     given = _by_name(operator, args, kwargs)

@@ -25,6 +25,7 @@ class Place(NamedTuple):
 
 
 def users_place(frame: FrameType | None) -> Place | None:
+    """Finds the innermost frame that is neither torch's nor ours. None within one of torch's own assertions."""
     while frame and frame.f_code.co_filename.startswith(_LIBRARIES):
         if frame.f_code.co_name.startswith(("_assert", "_check")):
             return None
@@ -39,7 +40,7 @@ def users_place(frame: FrameType | None) -> Place | None:
 
 @lru_cache(maxsize=16)
 def _guard_lines(source: str) -> set[int]:
-    """Those of each `assert`, and of each condition under which there is only a `raise`."""
+    """Finds the lines of each `assert`, and of each condition under which there is only a `raise`."""
     guards: set[int] = set()
     others: set[int] = set()
     with suppress(SyntaxError):
@@ -56,13 +57,13 @@ def _only_raises(branch: ast.If) -> bool:
     return any(
         arm
         and isinstance(arm[-1], ast.Raise)
-        and not any(isinstance(it, leaves) for step in arm for it in ast.walk(step))
+        and not any(isinstance(node, leaves) for step in arm for node in ast.walk(step))
         for arm in (branch.body, branch.orelse)
     )
 
 
 def _raises_on(frame: FrameType, number: int) -> bool:
-    """For code that was typed at a prompt, and has no source."""
+    """Whether a line has a `raise`, by its bytecode: for code that was typed at a prompt, and has no source."""
     line = None
     for step in dis.get_instructions(frame.f_code):
         line = getattr(step, "line_number", step.starts_line) or line

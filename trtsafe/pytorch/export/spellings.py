@@ -18,7 +18,7 @@ class Unfaithful(Exception):
 
 
 def with_plain_indices(tensor: Tensor, index: Any, is_a_list: bool) -> tuple[Any, int]:
-    """The same index without negative values, which the exporter misreads. Also counts the tensors in it."""
+    """Rewrites an index without negative values, which the exporter misreads. Also counts the tensors in it."""
     entries = list(index) if is_a_list or isinstance(index, tuple) else [index]
 
     def axes_of(entry: Any) -> int:
@@ -38,14 +38,14 @@ def with_plain_indices(tensor: Tensor, index: Any, is_a_list: bool) -> tuple[Any
 
 
 def _embedding(input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
-    """To ONNX a negative token counts from the end. Here it lies beyond the table, as it does to torch."""
+    """Puts a negative token beyond the table, as torch does. To ONNX it would count from the end."""
     if input.is_floating_point():  # `torch.embedding`, which takes the table first
         return None
     return torch.nn.functional.embedding(torch.where(input < 0, weight.size(0), input), weight, *args, **kwargs)
 
 
 def _index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: float = 1) -> Tensor:
-    """The exporter's own keeps only one of the values for an index that repeats."""
+    """Adds by `scatter_add`. The exporter's own keeps only one of the values for an index that repeats."""
     spread = index.view([-1 if axis == dim % source.dim() else 1 for axis in range(source.dim())]).expand_as(source)
     return input.scatter_add(dim, spread, source if alpha == 1 else source * alpha)
 
@@ -65,14 +65,14 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor | None:
-    """A wholly masked row gives zeros, as in torch. The exporter finds it by a NaN, which TensorRT loses.
+    """Gives zeros for a wholly masked row, as torch does. The exporter finds one by a NaN, which TensorRT loses.
 
     TensorRT fuses this form, and without a mask the exporter's own.
     """
     if attn_mask is None or dropout_p or is_causal:
         return None
     if enable_gqa:
-        key, value = (each.repeat_interleave(int(query.size(-3)) // int(each.size(-3)), -3) for each in (key, value))
+        key, value = (heads.repeat_interleave(int(query.size(-3)) // int(heads.size(-3)), -3) for heads in (key, value))
     scale, lowest = int(query.size(-1)) ** -0.5 if scale is None else scale, torch.finfo(query.dtype).min
     if query.dtype == torch.float16:  # nothing would repair an overflow of the product
         scores = (query * scale) @ key.transpose(-2, -1)
@@ -91,13 +91,13 @@ def _attention(
 def _as_tensors(left: Any, right: Any) -> list[Tensor]:
     dtype, like = torch.result_type(left, right), left if torch.is_tensor(left) else right
     return [
-        each.to(dtype) if torch.is_tensor(each) else torch.tensor(each, dtype=dtype, device=like.device)
-        for each in (left, right)
+        operand.to(dtype) if torch.is_tensor(operand) else torch.tensor(operand, dtype=dtype, device=like.device)
+        for operand in (left, right)
     ]
 
 
 def _divmod(left: Any, right: Any) -> tuple[Tensor, Tensor]:
-    """Python's, which torch follows. The exporter rounds integers towards zero, and makes 10 of `1.0 // 0.1`."""
+    """Divides as Python and torch do. The exporter rounds integers towards zero, and makes 10 of `1.0 // 0.1`."""
     is_exact = not torch.is_tensor(right) and abs(math.frexp(right)[0]) == 0.5  # a power of two
     left, right = _as_tensors(left, right)
     if not left.is_floating_point():
@@ -118,8 +118,8 @@ def _divmod(left: Any, right: Any) -> tuple[Tensor, Tensor]:
 
 
 def _error_of_product(one: Tensor, other: Tensor) -> Tensor:
-    """What rounding takes from `one * other`, by Dekker's method."""
-    high, other_high = (each * _SPLIT - (each * _SPLIT - each) for each in (one, other))
+    """Computes what rounding takes from `one * other`, by Dekker's method."""
+    high, other_high = (factor * _SPLIT - (factor * _SPLIT - factor) for factor in (one, other))
     low, other_low = one - high, other - other_high
     return high * other_high - one * other + high * other_low + low * other_high + low * other_low
 
@@ -131,7 +131,7 @@ def _fmod(left: Any, right: Any) -> Tensor:
 
 
 def _in_place(function: Spelling) -> Spelling:
-    """A traced size is a tensor too, but to Python it is a number that others may still hold."""
+    """Makes a spelling write to its first operand, unless that may be a traced size, which others still hold."""
 
     def write(left: Tensor, *args: object, **kwargs: object) -> Tensor | None:
         result = function(left, *args, **kwargs)
@@ -141,7 +141,7 @@ def _in_place(function: Spelling) -> Spelling:
 
 
 def _power_of_two(like: Tensor, count: Any, beyond: int) -> Tensor:
-    """For a shift, which the exporter computes in floats. `beyond` stands in where the count is out of range."""
+    """Gives a shift's factor, which the exporter computes in floats. `beyond` stands in for a count out of range."""
     if not torch.is_tensor(count):
         return 1 << count
     powers = torch.tensor([*(1 << bits for bits in range(63)), beyond or -1 << 63, beyond], device=count.device)
@@ -149,7 +149,7 @@ def _power_of_two(like: Tensor, count: Any, beyond: int) -> Tensor:
 
 
 def _power(input: Any, exponent: Any) -> Tensor | None:
-    """Of integers, by squaring. The exporter's goes through a float."""
+    """Raises integers to a power by squaring. The exporter's goes through a float."""
     if torch.result_type(input, exponent) not in (torch.int32, torch.int64):
         return None
     if not torch.is_tensor(exponent):
@@ -179,7 +179,7 @@ def _log_sigmoid(input: Tensor) -> Tensor:
 
 
 def _softplus(input: Tensor, beta: float = 1, threshold: float = 20) -> Tensor | None:
-    """The exporter ignores the threshold, of which only the default makes no difference."""
+    """Honours a low threshold, which the exporter ignores. The default one makes no difference."""
     return torch.where(input * beta > threshold, input, -_log_sigmoid(-input * beta) / beta) if threshold < 20 else None
 
 
@@ -192,8 +192,10 @@ def _log_add_exp(base: float) -> Spelling:
 
 
 def _cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
-    """torch guards each norm, and the exporter only their product."""
-    one, other = (each / each.norm(dim=dim, keepdim=True).clamp(min=eps) for each in torch.broadcast_tensors(x1, x2))
+    """Guards each norm, as torch does. The exporter guards only their product."""
+    one, other = (
+        vector / vector.norm(dim=dim, keepdim=True).clamp(min=eps) for vector in torch.broadcast_tensors(x1, x2)
+    )
     return (one * other).sum(dim)
 
 
@@ -205,13 +207,13 @@ def _refused(name: str, when: str) -> Callable[..., NoReturn]:
 
 
 def _narrow(input: Tensor, dim: int, start: int, length: int) -> Tensor:
-    """The exporter's own is empty when a negative start reaches the end."""
+    """Slices in two steps. The exporter's own is empty when a negative start reaches the end."""
     before = (slice(None),) * (dim % input.dim())
     return input[(*before, slice(start, None))][(*before, slice(None, length))]
 
 
 def _adaptive_average(axes: int) -> Spelling:
-    """As a product with each window's weights, which takes any size. The exporter takes only even windows."""
+    """Pools by a product with each window's weights, which takes any size. The exporter takes only even windows."""
 
     def pool(input: Tensor, output_size: Any) -> Tensor | None:
         counts = list(output_size) if isinstance(output_size, (list, tuple)) else [output_size] * axes

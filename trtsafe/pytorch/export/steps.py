@@ -116,7 +116,7 @@ def _vetted(
 
 
 def _identity(subject: Subject) -> bytes | None:
-    """A digest of the module's state and code. None if some attribute cannot be read."""
+    """Returns a digest of the module's state and code. None if some attribute cannot be read."""
     constants = trees.constants(subject.tree), subject.checks_sizes, type(subject)
     with subject.copied() as module, suppress(Exception):
         return cache.key(None, [Snapshot((module, constants)).fingerprint()], _source_files(module)).encode()
@@ -133,7 +133,7 @@ def output_names_of(subject: Subject, arrays: Arrays) -> list[str]:
 
 
 def _source_files(module: Module) -> list[str]:
-    """Those of its classes. A branch that the examples do not take is in no exported graph."""
+    """Lists the files of a module's classes. A branch that the examples do not take is in no exported graph."""
     files = set()
     for kind in {type(part) for part in module.modules()}:
         with suppress(TypeError, OSError):
@@ -163,7 +163,11 @@ def refuse_state(subject: Subject, batches: Sequence[Arrays]) -> None:
         error = _drift(subject, reference, batches)
         changed = [repr(change.path) for change in before.changes()]
         # Some of the GPU's kernels add up in another order each time. So there, a small drift is put to the CPU.
-        if _REPEATABLE < error <= TOLERANCES["fp32"] and not changed and any(each.is_cuda for each in subject.examples):
+        if (
+            _REPEATABLE < error <= TOLERANCES["fp32"]
+            and not changed
+            and any(tensor.is_cuda for tensor in subject.examples)
+        ):
             error = 0.0
             with suppress(Exception):  # it runs only on a GPU
                 error = _drift(subject, reference.on_cpu(), batches)
@@ -175,7 +179,7 @@ def refuse_state(subject: Subject, batches: Sequence[Arrays]) -> None:
 
 
 def _drift(subject: Subject, reference: Reference, batches: Sequence[Arrays]) -> float:
-    """The relative error between two calls with the examples, with the other batches in between."""
+    """Measures the relative error between two calls with the examples, with the other batches in between."""
     first = [output.copy() for output in _call(subject, reference, batches[0], "its examples")]
     for number, batch in enumerate(batches[1:], 1):
         _call(subject, reference, batch, f"batch {number}")

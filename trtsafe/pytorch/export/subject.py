@@ -30,7 +30,7 @@ class Arguments(NamedTuple):
 
 
 class Subject:
-    """Arguments that are no tensors keep the values that they have in the examples."""
+    """A module with its examples. Arguments that are no tensors keep the values that they have there."""
 
     checks_sizes = True  # whether the check tries sizes from all over each range
     has_optional_layers = False  # as for a `Source`
@@ -48,12 +48,12 @@ class Subject:
         self.draws_random = False
         if not self.examples:
             raise BuildError(f"{self.label} needs example tensors: trtsafe.build(model, [x]).")
-        lazy = [name for name, it in self.module.named_parameters() if torch.nn.parameter.is_lazy(it)]
+        lazy = [name for name, weight in self.module.named_parameters() if torch.nn.parameter.is_lazy(weight)]
         if lazy:
             raise BuildError(f"{self.label} has no values for {lazy[0]!r} yet. Call it once, or load its weights.")
 
     def tensors_of(self, batch: object) -> list[Tensor]:
-        """Of other arguments, given in the way of the examples."""
+        """Lists the tensors of other arguments, which are given in the way of the examples."""
         found = dict(self._flatten(named_arguments(self.module, batch)[0], "The samples")[1])
         names = [name for name, _ in trees.flatten(self.arguments)[1]]
         if set(found) != set(names):
@@ -61,14 +61,15 @@ class Subject:
         return [found[name] for name in names]
 
     def arguments_with(self, tensors: Sequence[Tensor]) -> Arguments:
-        """A copy of the examples, with other tensors."""
+        """Returns a copy of the examples, with other tensors."""
         values = list(trees.filler(self.tree, copies.copy_of)(tensors).items())
         return Arguments([value for _, value in values[: self.positional]], dict(values[self.positional :]))
 
     def call(self, module: Module, tensors: Sequence[Tensor]) -> list[tuple[str, Tensor]]:
+        """Calls a copy of the module with other tensors, and returns its outputs with their names."""
         args, kwargs = self.arguments_with(tensors)
         arguments = dict(zip(self.arguments, (*args, *kwargs.values())))
-        objects = {name: trees.flatten(it)[1] for name, it in arguments.items() if trees.attributes_of(it)}
+        objects = {name: trees.flatten(value)[1] for name, value in arguments.items() if trees.attributes_of(value)}
         result = self.entry(module)(*args, **kwargs)
         outputs = self.name_outputs(result)
         for name, before in objects.items():
@@ -80,14 +81,17 @@ class Subject:
         return outputs
 
     def entry(self, module: Module) -> Callable[..., object]:
-        """What the engine is to stand in for."""
+        """Returns what the engine is to stand in for."""
         return module
 
     def copy(self) -> Module:
         return in_eval_mode(copies.copy_of(self.module))
 
     def effects_on(self, module: Module) -> object:
-        """What a call has left in a copy, as far as that has to be the same for all values. For `build` nothing has."""
+        """Returns what a call has left in a copy, as far as it has to be the same for all values.
+
+        For `build`, nothing.
+        """
         return None
 
     def note_result(self, outputs: Sequence[tuple[str, Tensor]]) -> None:
@@ -114,7 +118,10 @@ class Subject:
 
     @contextmanager
     def isolated(self) -> Iterator[None]:
-        """For running a copy. Random state is put back only if the module drew on it, as other threads may have too."""
+        """Shields a copy's run.
+
+        It puts random state back only if the module drew on it, as other threads may have too.
+        """
         with _one_at_a_time, no_warnings(), torch.inference_mode(False), self.without_autocast():
             restore = self.random_state_restorer()
             try:
@@ -124,14 +131,14 @@ class Subject:
                     restore()
 
     def without_autocast(self) -> ExitStack:
-        """The caller's would put its casts into the engine."""
+        """Turns off the caller's autocast, which would put its casts into the engine."""
         stack = ExitStack()
         for device in {"cpu", *(tensor.device.type for tensor in self.examples)}:
             stack.enter_context(torch.autocast(device, enabled=False))
         return stack
 
     def random_state_restorer(self) -> Callable[[], None]:
-        """A function that puts torch's random state back to what it is now."""
+        """Returns a function that puts torch's random state back to what it is now."""
         gpus = {tensor.device.index for tensor in self.examples if tensor.is_cuda}
         on_cpu, on_gpus = torch.get_rng_state(), {gpu: torch.cuda.get_rng_state(gpu) for gpu in gpus}
 
@@ -189,7 +196,7 @@ class ModuleReference:
 
 
 class _Unfused(torch.overrides.TorchFunctionMode):
-    """Under any such mode, torch's transformer layers leave their fused path, as they do when traced."""
+    """Does nothing. Under any such mode, torch's transformer layers leave their fused path, as they do when traced."""
 
     def __torch_function__(
         self, function: Callable[..., object], types: object, args: Args = (), kwargs: Kwargs | None = None
@@ -204,7 +211,7 @@ def in_eval_mode(module: Module) -> Module:
 
 
 def named_arguments(module: Module, examples: object) -> tuple[dict[str, object], int]:
-    """In `forward`'s order, and how many of them go by position."""
+    """Returns the arguments by name in `forward`'s order, and how many of them go by position."""
     keywords: Mapping[str, object] = {}
     if isinstance(examples, (Mapping, Arguments)):
         examples, keywords = examples if isinstance(examples, Arguments) else ([], examples)
@@ -215,15 +222,19 @@ def named_arguments(module: Module, examples: object) -> tuple[dict[str, object]
 
 
 def signature_of(module: Module) -> inspect.Signature:
-    """That of its `forward`, without annotations, which may not pickle."""
+    """Returns the signature of `forward`, without annotations, which may not pickle."""
     try:
         parameters = inspect.signature(module.forward).parameters.values()
     except ValueError:  # TorchScript
         return inspect.Signature()
-    return inspect.Signature([it.replace(annotation=it.empty) for it in parameters])
+    return inspect.Signature([parameter.replace(annotation=parameter.empty) for parameter in parameters])
 
 
 def positional_names(module: Module, at_least: int) -> list[str]:
     parameters = signature_of(module).parameters.values()
-    names = [it.name for it in parameters if it.kind in (it.POSITIONAL_ONLY, it.POSITIONAL_OR_KEYWORD)]
+    names = [
+        parameter.name
+        for parameter in parameters
+        if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
+    ]
     return names + [f"input_{index}" for index in range(len(names), at_least)]

@@ -19,7 +19,7 @@ _CHUNK = 1 << 20
 
 
 class Supervisor(DispatchMode):
-    """With `noise`, which is the bits and the gain for `disturb`, it disturbs each value that comes from the `inputs`.
+    """Watches each operator. With `noise`, the bits and gain for `disturb`, it disturbs all that comes from `inputs`.
 
     Attributes:
         has_nested: Whether one has made a nested tensor, or asked if it could.
@@ -27,7 +27,7 @@ class Supervisor(DispatchMode):
     """
 
     def __init__(self, inputs: Sequence[Tensor] = (), noise: tuple[int, float] | None = None) -> None:
-        """The `inputs` are disturbed at once, in place."""
+        """Disturbs the `inputs` at once, in place."""
         super().__init__()
         self.has_drawn, self._noise, self._derived = False, noise, Derived(inputs)
         self.has_nested = False
@@ -44,13 +44,14 @@ class Supervisor(DispatchMode):
         if any(tensor.is_cuda for tensor in operands) and not self.has_nested:
             _try_indices_on_cpu(operator, args, kwargs, operands)
         elif stem in _PRODUCTS and args[0].dtype in _NARROW:  # very slow otherwise
-            widened = [each.float() if torch.is_tensor(each) else each for each in args]
+            widened = [arg.float() if torch.is_tensor(arg) else arg for arg in args]
             return self._after(operator, operands, operator(*widened, **kwargs).to(args[0].dtype), [])
         if self._noise and not self._noise[1] and stem in _RANKINGS and args[0].is_floating_point():
             args = (_with_ties_broken(args[0]), *args[1:])
         return self._after(operator, operands, operator(*args, **kwargs), written_by(operator, args, kwargs))
 
     def _after(self, operator: Operator, operands: list[Tensor], result: object, written: list[Tensor]) -> object:
+        """Disturbs what an operator has made or written, if that comes from the inputs."""
         if self._noise:
             fresh = [tensor for tensor in tensors_in(result) if not self._derived.any([tensor])]
             if self._derived.follow(stem_of(operator), operands, tensors_in(result)):
@@ -74,7 +75,7 @@ def _with_ties_broken(values: Tensor) -> Tensor:
 
 
 def _try_indices_on_cpu(operator: Operator, args: Args, kwargs: Kwargs, operands: list[Tensor]) -> None:
-    """There a bad index is an exception. On the GPU it would end CUDA for the whole process."""
+    """Tries an operator's indices on the CPU, where a bad one raises. On the GPU it would end CUDA for the process."""
 
     def stand_in(value: Any) -> Any:
         if not torch.is_tensor(value):

@@ -28,7 +28,7 @@ _PACKED = (
 
 
 class Flat(torch.nn.Module):
-    """Takes and returns only tensors."""
+    """Wraps a module, so that it takes and returns only tensors."""
 
     def __init__(
         self, subject: Subject, module: Module, mode: Callable[[Sequence[Tensor]], ContextManager[object]]
@@ -46,7 +46,7 @@ class Flat(torch.nn.Module):
     def state_dict(
         self, destination: dict[str, Tensor] | None = None, prefix: str = "", keep_vars: bool = False
     ) -> dict[str, Tensor]:
-        """What the exporter takes for the weights. It folds them after the trace, and is to do that on the CPU."""
+        """Gives the exporter the weights. It folds them after the trace, and is to do that on the CPU."""
         named = {prefix + name: tensor for name, tensor in (*self.named_parameters(), *self.named_buffers())}
         if self._has_run:
             named = {name: tensor.detach().cpu() for name, tensor in named.items()}
@@ -66,6 +66,7 @@ class Flat(torch.nn.Module):
 def export(
     subject: Subject, profiles: Sequence[Profile], outputs: Sequence[str], folder: str, opset: int | None
 ) -> Source:
+    """Exports a copy of the module into `folder`: by tracing, or else with torch's newer exporter."""
     import_onnx()
     axes = {
         name: shapes.varying_axes(profiles, name, tuple(example.shape))
@@ -108,7 +109,7 @@ def _reasons(first: Exception, second: Exception) -> str:
 
 
 def _restore_unused_inputs(source: Source, subject: Subject, axes: dict[str, list[int]]) -> None:
-    """The exporter drops them, which would shift the positions of the others."""
+    """Puts back the inputs that the exporter has dropped, which would shift the positions of the others."""
     graph, helper = source.model.graph, import_onnx().helper
     kept = {value.name: type(value).FromString(value.SerializeToString()) for value in graph.input}
     del graph.input[:]
@@ -121,7 +122,7 @@ def _restore_unused_inputs(source: Source, subject: Subject, axes: dict[str, lis
 
 
 def has_scripts(module: Module) -> bool:
-    """Only `torch.jit.trace` takes a module with TorchScript in it."""
+    """Whether a module has TorchScript in it, which only `torch.jit.trace` takes."""
     return any(isinstance(part, torch.jit.ScriptModule) for part in module.modules())
 
 
@@ -130,7 +131,7 @@ def copies_of(tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
 
 
 def _trace(flat: Flat, path: str, axes: dict[str, list[int]], opset: int, names: dict[str, list[str]]) -> None:
-    """The tracing exporter is several times as fast as the newer one, and torch 1.13 has no other."""
+    """Exports by tracing. That is several times as fast as the newer exporter, and torch 1.13 has no other."""
     options = {"dynamo": False} if "dynamo" in inspect.signature(torch.onnx.export).parameters else {}
     # Names are the input's own: TensorRT takes axes with the same name to be equal.
     dynamic = {name: {axis: f"{name}_{axis}" for axis in varying} for name, varying in axes.items() if varying}
@@ -153,8 +154,10 @@ def _export_with_dynamo(
         raise BuildError("it needs torch 2.6 or later")
     # It takes an axis of size 1 for a fixed one.
     examples = [
-        shapes.resized(it, tuple(max(size, 2) if axis in varying else size for axis, size in enumerate(it.shape)))
-        for it, varying in zip(flat.subject.examples, axes.values())
+        shapes.resized(
+            example, tuple(max(size, 2) if axis in varying else size for axis, size in enumerate(example.shape))
+        )
+        for example, varying in zip(flat.subject.examples, axes.values())
     ]
     dynamic = (tuple(dict.fromkeys(varying, torch.export.Dim.DYNAMIC) for varying in axes.values()),)
     options = {"opset_version": opset or 18, "dynamic_shapes": dynamic, "external_data": True, "verbose": False}

@@ -35,7 +35,7 @@ class Watch:
     """
 
     def __init__(self, changes: Mapping[Place, Callable[[Any], object]] | None = None) -> None:
-        """At each place in `changes`, Python gets that function of the real value."""
+        """Takes the places at which Python is to get a function of the real value."""
         self.steps: list[object] = []
         self.frozen: dict[Place, bool] = {}
         self.decisions: list[tuple[str, float]] = []
@@ -49,6 +49,7 @@ class Watch:
 
     @contextmanager
     def over(self, inputs: Sequence[Tensor]) -> Iterator[None]:
+        """Meanwhile follows all that comes from these inputs."""
         watch = self
 
         class Operators(DispatchMode):
@@ -93,6 +94,7 @@ class Watch:
         return self._unsized.get(id(tensor), (None, set()))[1]
 
     def _after_operator(self, stem: str, given: list[Tensor], result: object) -> None:
+        """Notes what an operator's results come from, and whether it has read a value out."""
         made, derived = tensors_in(result), self.derived.any(given)
         self.random.follow(stem, given, made)
         if result is not None and not made and not stem.startswith(("sym_", "is_same", "_fused_sdp", "_has_")):
@@ -107,15 +109,23 @@ class Watch:
         self, stem: str, given: list[Tensor], made: list[Tensor], derived: bool, unsized: bool
     ) -> None:
         """Notes the results that come from picking items by value, and which of their axes depend on that."""
-        masks = [it for it in given[1:] if it.dtype in (torch.bool, torch.uint8)] if stem == "index" else []
+        masks = [index for index in given[1:] if index.dtype in (torch.bool, torch.uint8)] if stem == "index" else []
         starts = self.derived.any(masks) or (derived and stem.startswith(_SIZED_BY_VALUES))
         if starts or self._selected.any(given):
             self._selected.add(made)
         if starts or unsized:
             # An axis is taken to be fixed if it is as long as a fixed one among the operands, and no other.
-            varying = {it.shape[axis] for it in given for axis in self._axes(it)}
-            fixed = {1, *(size for it in given for axis, size in enumerate(it.shape) if axis not in self._axes(it))}
-            for tensor in (it for it in made if not any(it is operand for operand in given)):
+            varying = {operand.shape[axis] for operand in given for axis in self._axes(operand)}
+            fixed = {
+                1,
+                *(
+                    size
+                    for operand in given
+                    for axis, size in enumerate(operand.shape)
+                    if axis not in self._axes(operand)
+                ),
+            }
+            for tensor in (result for result in made if not any(result is operand for operand in given)):
                 axes = {axis for axis, size in enumerate(tensor.shape) if size in varying or size not in fixed}
                 self._unsized[id(tensor)] = (tensor, axes or ({0} if starts and tensor.dim() else set()))
 
@@ -130,7 +140,7 @@ class Watch:
             self.derived.add(made if not asked or asked[0] % given[0].dim() in axes else [])
         if self._read_derived:  # as a size or scalar argument, which the tracer follows
             self.derived.add(made)
-        listed = name in _FROM_LISTS and tensors_in([it for it in arguments[0] if isinstance(it, (list, tuple))])
+        listed = name in _FROM_LISTS and tensors_in([arg for arg in arguments[0] if isinstance(arg, (list, tuple))])
         counted, axis = name in _COUNTS and bool(given), 0
         if counted and _COUNTS[name]:
             axis = [*arguments[0][_COUNTS[name] :], (arguments[1] or {}).get("dim", 0)][0] % given[0].dim()

@@ -21,32 +21,32 @@ _LARGEST_COPIED_BUFFER = 1 << 20  # items
 
 @torch.no_grad()  # or the copies of TorchScript's weights would have a history
 def copy_of(value: Any, borrows: bool = False, memo: dict[int, Any] | None = None) -> Any:
-    """A deep copy. Only what cannot be copied at all, such as a lock or an open file, is shared.
+    """Makes a deep copy. Only what cannot be copied at all, such as a lock or an open file, is shared.
 
     Hooks and closures keep what they hold from outside, so a hook still reports to its owner. Where they hold a part of
     the original, they get the copy's.
     With `borrows`, it shares the memory of the weights. `memo` is as for `copy.deepcopy`.
     """
     twins = {} if memo is None else memo
-    own = {id(each): each for _, each, _ in objects.reachable(value, twins, enter_outside=False)}
-    modules = [each for key, each in own.items() if _is_python_module(each) and key not in twins]
+    own = {id(held): held for _, held, _ in objects.reachable(value, twins, enter_outside=False)}
+    modules = [held for key, held in own.items() if _is_python_module(held) and key not in twins]
     twins.update({id(module): object.__new__(type(module)) for module in modules})
-    functions = [each for each in own.values() if isinstance(each, FunctionType)]
+    functions = [held for held in own.values() if isinstance(held, FunctionType)]
     hooks = [hook for table in _hook_tables(modules) for hook in table.values() if not is_library_hook(hook)]
 
     def twin_of(held: object) -> object:
         return copy.deepcopy(held, twins) if id(held) in own else held
 
     try:
-        for key, each in own.items():
-            if key not in twins and isinstance(each, torch.Tensor):
-                twins[key] = _tensor_copy(each, borrows, twins)
-            elif key not in twins and not _can_be_copied(each):
-                twins[key] = each
+        for key, held in own.items():
+            if key not in twins and isinstance(held, torch.Tensor):
+                twins[key] = _tensor_copy(held, borrows, twins)
+            elif key not in twins and not _can_be_copied(held):
+                twins[key] = held
         for wrapper in filter(None, map(objects.wrapper_of, modules)):
             if wrapper.has_weights:
                 twins[id(wrapper)] = _rebound(wrapper.torch_forward, twin_of)
-        for reference in (each for each in own.values() if type(each) is weakref.ref and id(each()) in own):
+        for reference in (held for held in own.values() if type(held) is weakref.ref and id(held()) in own):
             twins[id(reference)] = weakref.ref(twin_of(reference()))
         for function in (*functions, *hooks):
             twins[id(function)] = _rebound(function, twin_of)
@@ -60,7 +60,7 @@ def copy_of(value: Any, borrows: bool = False, memo: dict[int, Any] | None = Non
 
 
 def frozen(module: Module) -> Module:
-    """A copy that borrows the weights. Its `forward` is the one that our wrapper stands in for."""
+    """Makes a copy that borrows the weights. Its `forward` is the one that our wrapper stands in for."""
     wrapper = objects.wrapper_of(module)
     if vars(module).get("forward") is wrapper:
         return copy_of(module, borrows=True)
@@ -72,7 +72,7 @@ def frozen(module: Module) -> Module:
 @contextmanager
 def private_hooks(module: Module) -> Iterator[None]:
     """Meanwhile its hooks report to copies of their owners, so that calls of ours leave no trace with the user."""
-    memo = {id(each): each for _, each, _ in objects.reachable(module, enter_outside=False)}
+    memo = {id(held): held for _, held, _ in objects.reachable(module, enter_outside=False)}
     tables = [(table, dict(table)) for table in _hook_tables(module.modules())]
     try:
         for table, hooks in tables:
@@ -95,7 +95,7 @@ def _hook_tables(modules: Iterable[Module]) -> list[dict[int, Callable[..., obje
 
 
 def _own_attributes(module: Module) -> dict[str, object]:
-    """Without what `torch.compile` or `trtsafe.compile` added, which would run the original."""
+    """Returns a module's attributes, without what `torch.compile` or ours added, which would run the original."""
     attributes, wrapper = dict(vars(module)), objects.wrapper_of(module)
     attributes.pop("_compiled_call_impl", None)
     if wrapper and wrapper.has_weights:
@@ -106,6 +106,7 @@ def _own_attributes(module: Module) -> dict[str, object]:
 
 
 def _tensor_copy(tensor: Tensor, borrows: bool, twins: dict[int, Any]) -> Tensor:
+    """Copies a tensor. With `borrows`, a weight or a large buffer shares its memory."""
     if type(tensor) not in ORDINARY_TENSORS:
         return copy.deepcopy(tensor)
     values, is_weight = torch.Tensor.detach(tensor), isinstance(tensor, torch.nn.Parameter)
@@ -126,7 +127,7 @@ def _can_be_copied(value: object) -> bool:
 
 
 def _rebound(value: object, twin_of: Callable[[object], object], above: tuple[int, ...] = ()) -> Any:
-    """The same callable, with `twin_of` each object that it holds."""
+    """Returns the same callable, with `twin_of` each object that it holds."""
 
     def inner(held: object) -> Any:
         return held if id(held) in above else _rebound(held, twin_of, (*above, id(value)))

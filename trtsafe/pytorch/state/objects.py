@@ -26,7 +26,7 @@ Wrapper = TypeVar("Wrapper", bound="ForwardWrapper")
 
 
 class ForwardWrapper:
-    """Something of ours that stands in a module's `forward` attribute. Only what it `replaced` belongs to the model."""
+    """Stands in a module's `forward` attribute. Only what it `replaced` belongs to the model."""
 
     __slots__ = ("module", "replaced")  # and no dict, which `functools.wraps` would copy into the model
     has_weights = True
@@ -66,7 +66,7 @@ class ForwardWrapper:
         return self.replaced or type(module).forward.__get__(module, type(module))
 
     def called_module(self, frame: FrameType) -> Module:
-        """The module that `frame` is calling: ours, or else a shallow copy of it, which shares this wrapper."""
+        """Returns the module that `frame` is calling: ours, or else a shallow copy of it, which shares this wrapper."""
         caller = frame.f_locals.get("self")
         is_copy = (
             caller is not self.module and type(caller) is type(self.module) and vars(caller).get("forward") is self
@@ -74,7 +74,7 @@ class ForwardWrapper:
         return caller if is_copy else self.module
 
     def __getattr__(self, name: str) -> object:
-        """To `inspect.signature` and its kind, this is the module's own `forward`."""
+        """Answers `inspect.signature` and its kind as the module's own `forward` would."""
         if name == "__wrapped__":
             return self.torch_forward
         if name in ("__name__", "__qualname__", "__annotations__", "__code__", "__defaults__", "__self__"):
@@ -83,18 +83,18 @@ class ForwardWrapper:
 
 
 def submodule(root: Module, name: str) -> Module:
-    """As `get_submodule`, which TorchScript lacks."""
+    """Finds a submodule by its dotted name, as `get_submodule` does, which TorchScript lacks."""
     return reduce(getattr, name.split("."), root) if name else root
 
 
 def wrapper_of(module: Module) -> Any:
-    """Ours, or None. It is found by `_apply`, since another library may have wrapped `forward` in turn."""
+    """Returns a module's wrapper, or None. It is found by `_apply`, as another library may have wrapped `forward`."""
     wrapper = getattr(vars(module).get("_apply"), "__self__", None)
     return wrapper if isinstance(wrapper, ForwardWrapper) else None
 
 
 def unwrap_shallow_copies(root: Module) -> None:
-    """A submodule that `copy.copy` has made shares the wrapper of its original, which would run that."""
+    """Takes the wrapper off each submodule that `copy.copy` has made. It would run the original."""
     for part in root.modules():
         wrapper = wrapper_of(part)
         if wrapper and wrapper.has_weights and wrapper.module is not part and vars(part).get("forward") is wrapper:
@@ -103,12 +103,15 @@ def unwrap_shallow_copies(root: Module) -> None:
 
 
 def wrappers(root: Module, kind: type[Wrapper]) -> dict[str, Wrapper]:
-    """Those within a module, by their submodule's name."""
+    """Returns the wrappers of a kind within a module, by their submodule's name."""
     return {name: wrapper_of(part) for name, part in root.named_modules() if isinstance(wrapper_of(part), kind)}
 
 
 def members(value: object) -> list[tuple[Any, Any]]:
-    """What `value` holds directly, each with its key, position or name. An object's attributes come as one dict."""
+    """Lists what `value` holds directly, each with its key, position or name.
+
+    An object's attributes come as one dict.
+    """
     if isinstance(value, _CLOSED):
         return []
     if isinstance(value, ForwardWrapper):
@@ -165,6 +168,6 @@ def reachable(
 
 
 def join(path: str, key: object) -> str:
-    """The path of a member, as a user would write it."""
+    """Returns the path of a member, as a user would write it."""
     is_hidden = isinstance(key, str) and key in ("", "_modules", "_parameters", "_buffers")
     return path if is_hidden else f"{path}.{key}".lstrip(".")

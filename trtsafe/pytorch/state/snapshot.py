@@ -73,6 +73,7 @@ class Snapshot:
         return tables
 
     def _note(self, path: str, value: object, watch: bool) -> None:
+        """Starts to watch a value that is no container, or finds that it rules out an engine."""
         if isinstance(value, torch.Tensor):
             if weights.watch(value) if watch else not value.is_inference():
                 self.tensors.append(value)
@@ -117,7 +118,7 @@ class Snapshot:
         return any(map(_wants_gradient, self.tensors))
 
     def changes(self) -> list[Change]:
-        """What differs now. Unlike in `holds`, an equal object in the place of another counts."""
+        """Lists what differs now. Unlike in `holds`, an equal object in the place of another counts."""
         written = compress(self.tensors, map(ne, map(_version_of, self._counters), self._versions))
         found = [Change(self._paths[id(tensor)]) for tensor in written]
         found += [Change(path) for path, read, seen in self._probes if read() != seen]
@@ -135,14 +136,14 @@ class Snapshot:
         return found
 
     def copy_of(self, table: dict[Any, Any]) -> dict[Any, Any]:
-        """What a dict held. It is empty for one that this snapshot does not know."""
+        """Returns what a dict held. It is empty for one that this snapshot does not know."""
         return next(compress(self._copies, map(partial(is_, table), self._filled)), {})
 
     def devices(self) -> frozenset[TorchDevice]:
         return frozenset(tensor.device for tensor in self.tensors)
 
     def fingerprint(self, earlier: Snapshot | None = None) -> bytes:
-        """Equal for equal states, also on another device or in another process. `earlier` lends its checksums."""
+        """Hashes the state, alike on any device and in any process. `earlier` lends its checksums."""
         lent = zip(earlier.tensors, earlier._counters, earlier._versions) if earlier else ()
         unchanged = {id(tensor) for tensor, counter, version in lent if counter._version == version}
         sums = {key: value for key, value in (earlier._checksums if earlier else {}).items() if key in unchanged}
@@ -185,13 +186,13 @@ def _member_identities(value: object) -> list[int]:
 
 
 def _script_attributes(module: Module) -> list[object]:
-    """TorchScript keeps them outside Python."""
+    """Lists the attributes that TorchScript keeps outside Python."""
     attributes = torch._C._jit_debug_module_iterators(module._c)["named_attributes"]
     return [value if isinstance(value, (*objects.VALUES, list, tuple)) else type(value) for _, value in attributes]
 
 
 def _identity(value: object, members: Sequence[object]) -> object:
-    """What sets an object apart, beside its members."""
+    """Returns what sets an object apart, beside its members."""
     if isinstance(value, np.ndarray):
         return _array_mark(value)
     if isinstance(value, FunctionType):

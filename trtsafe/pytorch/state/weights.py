@@ -98,7 +98,7 @@ def watch(tensor: Tensor) -> bool:
 
 @lru_cache(maxsize=None)
 def _watch_optimizers() -> None:
-    """Fused optimizers write to the weights without raising their version."""
+    """Raises the weights' versions after each optimizer's step, as the fused ones do not."""
 
     def after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
         for weight in (weight for group in optimizer.param_groups for weight in group["params"]):
@@ -111,7 +111,7 @@ def _watch_optimizers() -> None:
 
 
 def version_counter(tensor: Tensor) -> Tensor:
-    """A plain tensor with the same version, which is three times as quick to ask. It holds no memory."""
+    """Returns a plain tensor with the same version, which is three times as quick to ask. It holds no memory."""
     with torch.inference_mode(False):
         counter = torch.Tensor.detach(tensor)
         if counter.layout == torch.strided and type(counter) is torch.Tensor and not counter.is_nested:
@@ -120,7 +120,7 @@ def version_counter(tensor: Tensor) -> Tensor:
 
 
 def checksums(tensors: Sequence[Tensor]) -> list[int]:
-    """Computed where each tensor lies. They depend only on its bits, so they hold across devices and processes."""
+    """Sums each tensor where it lies. A sum depends only on the bits, so it holds across devices and processes."""
     sums: dict[TorchDevice, list[Tensor]] = {}
     factors, chunk_counts = {}, []
     for tensor in tensors:
@@ -131,7 +131,7 @@ def checksums(tensors: Sequence[Tensor]) -> list[int]:
         chunks = words.split(_CHUNK)
         sums[tensor.device] += [(chunk * factors[tensor.device][: len(chunk)]).sum() for chunk in chunks]
         chunk_counts.append(len(chunks))
-    on_host = {device: iter(torch.stack(each).tolist()) for device, each in sums.items()}
+    on_host = {device: iter(torch.stack(totals).tolist()) for device, totals in sums.items()}
     return [
         hash(tuple(next(on_host[tensor.device]) for _ in range(count))) for tensor, count in zip(tensors, chunk_counts)
     ]
@@ -139,5 +139,5 @@ def checksums(tensors: Sequence[Tensor]) -> list[int]:
 
 @lru_cache(maxsize=None)
 def _factors() -> Tensor:
-    """Odd, so that no change of a single word can vanish modulo 2**64."""
+    """Returns the checksum's factors. They are odd, so that no change of a single word can vanish modulo 2**64."""
     return torch.from_numpy(np.random.RandomState(0).randint(-(2**63), 2**63 - 1, _CHUNK, np.int64) | 1)
