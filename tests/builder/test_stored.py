@@ -1,5 +1,6 @@
 """Files that each release wrote with TensorRT-RTX, for `x * 2.0` and `x[:, 0]`. They must open in all later ones."""
 
+import copy
 import io
 import pickle
 import tarfile
@@ -12,7 +13,7 @@ import torch
 from support import ROOT
 
 
-@pytest.fixture(params=["0.1.0", "0.2.0"])
+@pytest.fixture(params=["0.1.0", "0.2.0", "0.3.0"])
 def stored(monkeypatch, request):
     monkeypatch.setattr("trtsafe.runtime.driver.has_gpu", lambda: False)  # their plans are for other cards
     with tarfile.open(ROOT / f"tests/stored/{request.param}.tar.xz") as archive:
@@ -47,7 +48,7 @@ def test_a_checkpoint_and_a_pickled_module(stored, monkeypatch):
         pickled(torch.ones(1, 4), 3.0)
 
 
-@pytest.mark.parametrize("stored", ["0.2.0"], indirect=True)
+@pytest.mark.parametrize("stored", ["0.2.0", "0.3.0"], indirect=True)
 def test_a_compiled_module(stored, monkeypatch):
     """`torch.nn.LSTM(4, 2)`, which returns `output, (hidden, cell)`."""
     fast = torch.load(io.BytesIO(stored["compiled.pt"]), weights_only=False)
@@ -70,7 +71,7 @@ def test_a_compiled_module(stored, monkeypatch):
         changed(1)
 
 
-@pytest.mark.parametrize("stored", ["0.2.0"], indirect=True)
+@pytest.mark.parametrize("stored", ["0.2.0", "0.3.0"], indirect=True)
 def test_a_compiled_module_in_parts(stored, monkeypatch):
     """Two engines, and between them a `Linear(8, 8)` in torch."""
     fast, x = torch.load(io.BytesIO(stored["parts.pt"]), weights_only=False), torch.ones(2, 8)
@@ -80,3 +81,17 @@ def test_a_compiled_module_in_parts(stored, monkeypatch):
         torch.testing.assert_close(module(x), 2 * fast[1](2 * x))
         with pytest.raises(trtsafe.EngineError, match="It has no state_dict"):
             module.state_dict()
+
+
+@pytest.mark.parametrize("stored", ["0.3.0"], indirect=True)
+@pytest.mark.parametrize(("name", "engines"), [("learnt.pt", [""]), ("learnt-parts.pt", ["0", "2"])])
+def test_a_compiled_module_with_its_weights_and_what_it_has_learnt(stored, name, engines, monkeypatch, compiles):
+    """Its engines double their input, as their submodules do."""
+    fast, x = torch.load(io.BytesIO(stored[name]), weights_only=False), torch.ones(2, 8)
+    monkeypatch.setattr(trtsafe.Engine, "__call__", lambda _, x: 2 * x)
+    plain = copy.deepcopy(fast)
+    torch.testing.assert_close(fast(x), plain(x))
+    assert (list(trtsafe.engines(fast)), trtsafe.report(fast).engine_calls, compiles) == (engines, 1, [])
+    for module in (fast, plain):
+        next(module.parameters()).data.add_(1)
+    torch.testing.assert_close(fast(x), plain(x))

@@ -108,3 +108,12 @@ def test_torchscript_and_weight_norm():
     for model in (torch.jit.script(mlp().to(DEVICE)), nn.utils.weight_norm(nn.Linear(64, 64)).to(DEVICE)):
         fast = reloaded(trtsafe.compile(model, [x], fallback=False, optimization_level=0))
         assert_agree(fast(x), model(x).detach())
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_a_recurrent_layer_drops_its_own_list_of_weights_and_survives_saving(kind):
+    model, x = kind(64, 8), rows(3, 2, 64)
+    fast = sealed(model, [x])
+    assert not any(map(torch.is_tensor, fast._flat_weights))
+    for module in (reloaded(fast), fast, reloaded(fast).to(DEVICE)):
+        settle(module, model, x, calls=0)

@@ -149,6 +149,9 @@ def hollow_out(part: Module, prefix: str, needed: Collection[int]) -> None:
         if first is not None and next(inner.parameters(recurse=False), None) is None:
             # Libraries ask a module's first parameter for its device and type.
             inner._parameters["trtsafe_marker"] = torch.nn.Parameter(first.new_empty(0), requires_grad=False)
+        # A module may renew its own list of its weights when it is saved, as an LSTM does. That is to be no change.
+        with suppress(Exception):
+            inner.__reduce_ex__(2)
 
 
 class Hollow:

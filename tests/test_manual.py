@@ -1,0 +1,143 @@
+"""Runs each example of the README and the manual as it is printed, after making what it takes for granted."""
+
+import re
+import shlex
+import sys
+import textwrap
+
+import trtsafe
+from trtsafe.runtime import tensorrt
+
+import numpy as np
+import pipelines
+import pytest
+import torch
+from support import ROOT, output_of, python
+from torch import nn
+
+DEVICE = pipelines.DEVICE
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+EXAMPLES = {
+    f"{page.name} {number}": code
+    for page in PAGES
+    for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL), 1)
+}
+SAVED = """
+    torch.onnx.export(model, (x,), "m.onnx", input_names=["x"], dynamic_axes={"x": {0: "n"}}, dynamo=False)
+    engine = trtsafe.build("m.onnx", shapes={"x": ((1, 3, 224, 224), (1, 3, 224, 224), (32, 3, 224, 224))})
+    engine.save("m.engine")
+    batches = [x, 2 * x]
+"""
+# For each example: what comes before it, and what must hold after it.
+WITHOUT_A_GPU = {
+    "README.md 1": ("", "scores.shape == (1, 1000) and trtsafe.report(model).torch_calls"),
+    "README.zh.md 1": ("", "tensorrt.Logger"),
+    "README.zh.md 2": ("", "torch.equal(y, model(x))"),
+    "building.md 1": (SAVED, "trtsafe.load('m.engine').profiles[0]['x'][1][0] == 8"),
+    "building.md 3": (
+        """
+        lowest, usual, highest = (1, 4), (2, 4), (8, 4)
+        small, large = (lowest, usual, usual), (usual, highest, highest)
+        """,
+        "len(trtsafe.build(Net(nn.Linear(4, 2)), [torch.randn(usual)], shapes=shapes).profiles) == 2",
+    ),
+    "compiling.md 1": ("mask = 2 * x", "torch.equal(result, model(x, mask))"),
+    "compiling.md 2": ("", "trtsafe.engines(fast)[''].profiles[0]['x'][2][0] == 32"),
+    "compiling.md 3": (
+        "model = nn.Conv2d(3, 4, 3).to(x.device); fast = trtsafe.compile(model, [x])",
+        "trtsafe.engines(fast)",
+    ),
+    "recipes.md 1": ("sentences = ['One.', 'And another.']", "embeddings.shape == (2, 384)"),
+    "recipes.md 2": (
+        """
+        import diffusers, peft
+        pipelines.save_lora(diffusers, peft, ".", 1, ["to_q"])
+        pipe, path = pipelines.tiny_diffusion(diffusers), "1.safetensors"
+        """,
+        "pipe.get_active_adapters() == ['ink']",
+    ),
+    "recipes.md 4": (
+        """
+        import ultralytics
+        from ultralytics import YOLO
+        pipelines.untrained_yolo(ultralytics).save("yolo11n.pt")
+        image = np.zeros((64, 96, 3), np.uint8)
+        """,
+        "trtsafe.report(yolo.predictor.model.model).torch_calls",
+    ),
+    "torch2trt.md 1": ("", "torch2trt(model, ListDataset([[x]])).__class__ is TRTModule"),
+}
+WITH_A_GPU = {
+    "building.md 2": (SAVED, "trtsafe.verify('m.engine', model, batches).worst < 1e-3"),
+    "recipes.md 3": ("import transformers; sound = np.zeros(16000, np.float32)", "isinstance(text, str)"),
+    "recipes.md 5": (
+        """
+        camera = list(np.random.default_rng(0).integers(0, 256, (5, 32, 32, 3), np.uint8))
+        net, first_frame, shown = model.cpu(), camera[0], []
+        show = shown.append
+        """,
+        "len(shown) == 5",
+    ),
+    "recipes.md 6": (
+        "trtsafe.build(model, [x]).save('classifier.engine'); bad_request = str",
+        "handle(x[0].cpu().numpy()) == model(x).argmax().item() and 'shape' in handle(np.zeros(3, np.float32))",
+    ),
+    "running.md 1": (SAVED, "torch.allclose(y, model(2 * x), atol=1e-3)"),
+    "running.md 2": (SAVED, "len(report.results) == 2"),
+    "torch2trt.md 2": ("pytest.importorskip('torch2trt')", "torch.allclose(fast(x), model(x), atol=1e-3)"),
+}
+
+
+class Net(nn.Module):
+    def __init__(self, layers):
+        super().__init__()
+        self.layers = layers
+
+    def forward(self, x, mask=None):
+        return self.layers(x if mask is None else x * mask)
+
+
+@pytest.fixture
+def names(tmp_path, monkeypatch):
+    """What the manual takes for granted, in an empty working folder."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("YOLO_OFFLINE", "true")
+    monkeypatch.setitem(sys.modules, "tensorrt", tensorrt.bindings())  # the manual's name for any flavour
+    torch.manual_seed(0)
+    model = Net(nn.Sequential(nn.Conv2d(3, 4, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten())).eval().to(DEVICE)
+    modules = {"trtsafe": trtsafe, "torch": torch, "nn": nn, "np": np, "pipelines": pipelines, "pytest": pytest}
+    return {**modules, "Net": Net, "model": model, "x": torch.randn(1, 3, 224, 224, device=DEVICE)}
+
+
+def test_no_example_is_left_out():
+    assert sorted(EXAMPLES) == sorted({**WITHOUT_A_GPU, **WITH_A_GPU})
+
+
+@pytest.mark.parametrize(
+    "example", [*WITHOUT_A_GPU, *(pytest.param(name, marks=pytest.mark.gpu) for name in WITH_A_GPU)]
+)
+def test_an_example(example, names):
+    before, after = {**WITHOUT_A_GPU, **WITH_A_GPU}[example]
+    exec(textwrap.dedent(before), names)
+    exec(EXAMPLES[example], names)
+    assert eval(after, names)
+
+
+@pytest.mark.parametrize(
+    ("command", "sign"),
+    [
+        ("build", "Wrote m.engine"),
+        ("inspect", "x: float32"),
+        ("run", "TRTModule"),
+        pytest.param("bench", "times the throughput", marks=pytest.mark.gpu),
+    ],
+)
+def test_a_command(command, sign, names, tmp_path):
+    exec(textwrap.dedent(SAVED), names)
+    np.save("x.npy", names["x"].cpu().numpy())
+    for name in ("a.engine", "b.engine"):
+        names["engine"].save(name)
+    (tmp_path / "app.py").write_text("from torch2trt import TRTModule; print(TRTModule())")
+    text = "".join(page.read_text("utf-8") for page in PAGES)
+    (line,) = re.findall(f"^trtsafe {command} .*", text, re.MULTILINE)
+    assert sign in output_of(python("-m", *shlex.split(line, comments=True), cwd=tmp_path))
