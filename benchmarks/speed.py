@@ -161,7 +161,9 @@ def work(entry, is_timed):
 def main():
     entries = [f"{kind}:{call}" for call in CALLS for kind in ("trtsafe", "torch.compile")]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("entries", nargs="*", default=[*entries, "shapes:minilm:0", "weights:minilm:1"])
+    parser.add_argument(
+        "entries", nargs="*", default=[*entries, "shapes:minilm:0", "weights:minilm:1", "weights:resnet50:1"]
+    )
     parser.add_argument("--peer-python", default=sys.executable, help="the Python for torch.compile")
     parser.add_argument("--jobs", type=int, default=1, help="how many fill the caches at once; 0 if they are full")
     parser.add_argument("--worker", choices=("cold", "timed"), help=argparse.SUPPRESS)

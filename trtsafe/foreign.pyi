@@ -2,7 +2,7 @@ from typing import Any, Sequence
 
 import numpy.typing
 import onnx
-import tensorrt
+import tensorrt  # type: ignore[import-not-found, import-untyped, unused-ignore]
 import torch
 from typing_extensions import TypeAlias
 

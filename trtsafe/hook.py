@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import sys
 from _thread import get_ident
-from typing import Sequence
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
     from types import ModuleType
-    from typing import Any, Callable, Collection
+    from typing import Any, Callable, Collection, Sequence
 
     # The callback answers with a runner, which is handed the module and the function that executes its body.
     Runner = Callable[[ModuleType, Callable[[], None]], None]
