@@ -121,3 +121,10 @@ def test_a_text_encoder_keeps_one_mask_and_nothing_between_its_attention_and_pro
         chain = [node := readers[node.output[0]] for _ in range(4)]
         assert [step.op_type for step in chain] == ["MatMul", "Transpose", "Reshape", "MatMul"]
     assert count(compiles[-1], "ReduceMax") == 1
+
+
+def test_with_a_range_the_open_rows_are_not_expanded_as_that_crashes_tensorrt_8_6(compiles):
+    model = Function(attend, nn.Linear(64, 192), nn.Linear(64, 64))
+    x, mask = torch.randn(2, 9, 64), torch.rand(2, 1, 9, 9) < 0.7
+    assert build(model, x, mask, shapes={"*": ((1,), (2,), (4,))}).check
+    assert (count(compiles[-1], "ReduceMax"), count(compiles[-1], "Expand")) == (1, 0)

@@ -36,7 +36,8 @@ def test_calls_on_several_streams_do_not_share_buffers_at_once():
 
 
 @pytest.mark.parametrize("name", ["dynamic", "unshared"])
-def test_threads_as_in_a_web_server(name):
+def test_threads_as_in_a_web_server(name, monkeypatch):
+    monkeypatch.setattr("trtsafe.runtime.cuda_graphs.now", float)  # captures then seem free, so each shape has one
     engine = zoo.load(name)
 
     def serve(worker):

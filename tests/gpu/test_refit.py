@@ -1,7 +1,7 @@
 """A graph that comes again with other weights gets its plan by a refit."""
 
 import trtsafe
-from trtsafe.builder import planner, refit
+from trtsafe.builder import apart, planner, refit
 
 import pytest
 from support import relative_error
@@ -17,6 +17,7 @@ def builds(monkeypatch, tmp_path):
     monkeypatch.setenv("TRTSAFE_CACHE", str(tmp_path))
     flags, real = [], planner.make_plan
     monkeypatch.setattr(planner, "make_plan", lambda *each: flags.append(each[1].refittable) or real(*each))
+    monkeypatch.setattr(apart, "make_plan", planner.make_plan)
     return flags
 
 
@@ -105,3 +106,16 @@ def test_a_cached_plan_that_no_longer_loads_is_built_again(builds, tmp_path):
     trtsafe.builder.cache.write(name, plan[:32] + bytes(len(plan) - 32))
     assert_builds_right(model)
     assert len(builds) == 2
+
+
+@pytest.mark.parametrize("crashes", [False, True])
+def test_a_plan_for_refitting_is_built_in_a_child_whose_crash_costs_only_time(crashes, monkeypatch, tmp_path):
+    monkeypatch.setenv("TRTSAFE_CACHE", str(tmp_path))
+    children, here, in_a_child, real = [], [], apart.make_plan, planner.make_plan
+    monkeypatch.setattr(apart, "make_plan", lambda *given: children.append(1) or in_a_child(*given))
+    monkeypatch.setattr(planner, "make_plan", lambda *given: here.append(1) or real(*given))
+    if crashes:
+        monkeypatch.setattr(apart, "_CHILD", "import ctypes; ctypes.string_at(0)")
+    for _ in range(3):
+        assert_builds_right(scrambled(convolutions()))
+    assert (len(children), len(here)) == (1, 3 if crashes else 1)

@@ -9,7 +9,7 @@ from typing import AbstractSet, Sequence
 from ..errors import BuildError, EngineError
 from ..runtime import tensorrt
 from ..runtime.engine import Engine, device_index
-from . import cache, networks, planner, precision, refit
+from . import apart, cache, networks, planner, precision, refit
 from .blueprint import Blueprint
 from .check.comparison import Run, Verdict, check
 from .check.inputs import Case
@@ -126,10 +126,10 @@ class Attempt:
             refit.Precedent.write(key, name, None)
         elif precedent.digests and (earlier := cache.read(precedent.plan)):
             plan = refit.refitted(earlier, precedent.digests, self.graph(), blueprint.gpu)
-        else:
+        elif precedent.plan:
             with suppress(BuildError):
                 plan = self.compiled(refittable=True)
-                refit.Precedent.write(key, name, self.graph())
+            refit.Precedent.write(key, name if plan else "", self.graph() if plan else None)
         self._is_for_refitting = plan is not None
         return plan
 
@@ -145,8 +145,10 @@ class Attempt:
             blueprint.rule.precision,
             refittable,
         )
+        # No one has asked for a refittable plan, and TensorRT 8.6.0 crashes on some, such as a UNet's.
+        make_plan = apart.make_plan if refittable else planner.make_plan
         try:
-            return planner.make_plan(graph, request, blueprint.gpu, job.cache, job.progress)
+            return make_plan(graph, request, blueprint.gpu, job.cache, job.progress)
         except BuildError as error:
             if graph is blueprint.source or self._settings.precision == "int8":
                 raise

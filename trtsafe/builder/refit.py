@@ -21,7 +21,7 @@ from .onnx.source import Source
 class Precedent(NamedTuple):
     """The cache's note of an earlier plan for a graph."""
 
-    plan: str  # its name in the cache
+    plan: str  # its name in the cache. Empty if TensorRT has failed to build this graph for refitting
     digests: dict[str, str] | None  # of its weights, by name. None if it cannot be refitted
 
     @classmethod
