@@ -1,6 +1,7 @@
 import os
 
 import trtsafe
+from trtsafe.builder import apart, planner
 
 import pytest
 from hypothesis import settings
@@ -50,3 +51,10 @@ def pytest_make_collect_report(collector):
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["TRTSAFE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def no_child_builds(request, monkeypatch):
+    """Starting TensorRT anew for each small model that comes with other weights would take minutes."""
+    if not request.node.get_closest_marker("child"):
+        monkeypatch.setattr(apart, "make_plan", lambda *given: planner.make_plan(*given))

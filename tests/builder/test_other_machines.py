@@ -217,6 +217,7 @@ def test_converting_in_a_loop_leaves_no_weights_behind(tmp_path):
     assert mib[-1] - mib[2] < 32, f"each conversion has 32 MiB of weights: {mib}"
 
 
+@pytest.mark.child
 def test_a_child_process_builds_a_plan_and_its_crash_is_an_error(monkeypatch):
     def build():
         model = onnx_model("g (float[2,64] x) => (float[2,64] y) { y = MatMul(x, w) }", w=WEIGHT)

@@ -17,7 +17,6 @@ def builds(monkeypatch, tmp_path):
     monkeypatch.setenv("TRTSAFE_CACHE", str(tmp_path))
     flags, real = [], planner.make_plan
     monkeypatch.setattr(planner, "make_plan", lambda *each: flags.append(each[1].refittable) or real(*each))
-    monkeypatch.setattr(apart, "make_plan", planner.make_plan)
     return flags
 
 
@@ -108,6 +107,7 @@ def test_a_cached_plan_that_no_longer_loads_is_built_again(builds, tmp_path):
     assert len(builds) == 2
 
 
+@pytest.mark.child
 @pytest.mark.parametrize("crashes", [False, True])
 def test_a_plan_for_refitting_is_built_in_a_child_whose_crash_costs_only_time(crashes, monkeypatch, tmp_path):
     monkeypatch.setenv("TRTSAFE_CACHE", str(tmp_path))

@@ -1,5 +1,5 @@
 import trtsafe
-from trtsafe.builder import apart, planner
+from trtsafe.builder import planner
 from trtsafe.builder.onnx.evaluate import Evaluator
 from trtsafe.pytorch.compiled import calls, substitutes
 from trtsafe.runtime.results import pack
@@ -11,7 +11,7 @@ _graphs = {}  # by plan
 
 
 @pytest.fixture(autouse=True)
-def builds(monkeypatch, tmp_path, request):
+def builds(monkeypatch, tmp_path):
     """The graphs that go to TensorRT. Without a GPU, each then runs on the CPU in its engine's place."""
     monkeypatch.setenv("TRTSAFE_CACHE", str(tmp_path / "cache"))
     sources, real = [], planner.make_plan
@@ -31,8 +31,6 @@ def builds(monkeypatch, tmp_path, request):
         return pack([spec.name for spec in engine.outputs], [torch.tensor(result) for result in results])
 
     monkeypatch.setattr(planner, "make_plan", remembering)
-    if request.path.name != "test_pipelines.py":  # a child process for each small model would take minutes
-        monkeypatch.setattr(apart, "make_plan", remembering)
     if not trtsafe.has_gpu():
         monkeypatch.setattr(trtsafe.Engine, "__call__", call)
         monkeypatch.setattr(calls, "is_on_gpu", lambda *_: True)

@@ -46,6 +46,7 @@ def test_sentence_transformers_on_mixed_lengths(what):
     show(fast)
 
 
+@pytest.mark.child
 def test_diffusers_with_two_schedulers_and_two_loras(tmp_path, builds):
     diffusers, peft = pytest.importorskip("diffusers"), pytest.importorskip("peft")
     save_lora(diffusers, peft, tmp_path, 1, ["to_q", "to_v", "to_out.0"])
