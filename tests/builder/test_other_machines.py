@@ -24,6 +24,10 @@ X = np.random.default_rng(1).standard_normal((2, 64), np.float32)
 HALF = onnx.TensorProto.FLOAT16
 
 
+def product():
+    return onnx_model("g (float[2,64] x) => (float[2,64] y) { y = MatMul(x, w) }", w=WEIGHT)
+
+
 @pytest.fixture
 def rtx():
     if not tensorrt.is_rtx():
@@ -129,10 +133,7 @@ def test_a_frame_whose_channels_are_swapped_as_bytes(precision):
 @pytest.mark.parametrize("precision", [None, "fp16"])
 def test_external_data_behind_a_link_as_in_hugging_faces_cache(tmp_path, precision):
     (tmp_path / "blobs").mkdir(), (tmp_path / "snapshot").mkdir()
-    model, path = (
-        onnx_model("g (float[2,64] x) => (float[2,64] y) { y = MatMul(x, w) }", w=WEIGHT),
-        tmp_path / "snapshot",
-    )
+    model, path = product(), tmp_path / "snapshot"
     onnx.save(model, str(path / "m.onnx"), save_as_external_data=True, location="m.data")
     for file in list(path.iterdir()):
         file.rename(tmp_path / "blobs" / file.suffix[1:])
@@ -182,7 +183,7 @@ def test_an_rtx_plan_that_is_built_on_turing_is_for_turing(rtx, monkeypatch):
 
 
 def test_a_portable_plan_is_cached_apart_and_comes_from_the_command_too(compiles, tmp_path):
-    onnx.save(onnx_model("g (float[2,64] x) => (float[2,64] y) { y = MatMul(x, w) }", w=WEIGHT), tmp_path / "m.onnx")
+    onnx.save(product(), tmp_path / "m.onnx")
     plans = [
         trtsafe.build(tmp_path / "m.onnx", precision="fp16", portable=portable).plan for portable in (True, False, True)
     ]
@@ -220,8 +221,7 @@ def test_converting_in_a_loop_leaves_no_weights_behind(tmp_path):
 @pytest.mark.child
 def test_a_child_process_builds_a_plan_and_its_crash_is_an_error(monkeypatch):
     def build():
-        model = onnx_model("g (float[2,64] x) => (float[2,64] y) { y = MatMul(x, w) }", w=WEIGHT)
-        return trtsafe.build(model, precision="fp16", cache=False, optimization_level=0)
+        return trtsafe.build(product(), precision="fp16", cache=False, optimization_level=0)
 
     monkeypatch.setattr(attempt, "planner", SimpleNamespace(Request=planner.Request, make_plan=apart.make_plan))
     assert str(build().outputs[0]) == "y: float32 (2, 64)"

@@ -118,7 +118,7 @@ def test_a_cached_engine_is_checked_again():
 
 def test_bf16_is_honoured_or_refused():
     model, x = models.mlp().cuda(), torch.randn(64, 256, device="cuda")
-    if tensorrt.version() < (9,) and not tensorrt.is_rtx():
+    if tensorrt.is_before(9):
         with pytest.raises(trtsafe.BuildError, match="has no bf16"):
             build(model, [x], precision="bf16")
     else:

@@ -42,16 +42,19 @@ class Attempt:
 
     def graph(self) -> Source:
         """Returns the graph that TensorRT gets. For a strongly typed network, the precision is in it."""
-        blueprint, wanted = self.blueprint, str(self._settings.precision)
-        if self._graph is None and not precision.needs_conversion(blueprint.source, self._settings):
-            self._graph = blueprint.source
-        elif self._graph is None and wanted == "int8":
-            entropy = self._settings.calibration_method in ("entropy", "entropy2")
-            self._graph = int8.quantized(blueprint.source, self.kept, blueprint.batches, entropy, blueprint.folder)
-        elif self._graph is None:
-            networks.learn_missing_types(blueprint.source)
-            self._graph = half.narrowed(blueprint.source, wanted, self.kept, blueprint.folder)
+        if self._graph is None:
+            self._graph = self._converted()
         return self._graph
+
+    def _converted(self) -> Source:
+        blueprint, wanted = self.blueprint, str(self._settings.precision)
+        if not precision.needs_conversion(blueprint.source, self._settings):
+            return blueprint.source
+        if wanted == "int8":
+            entropy = self._settings.calibration_method in ("entropy", "entropy2")
+            return int8.quantized(blueprint.source, self.kept, blueprint.batches, entropy, blueprint.folder)
+        networks.learn_missing_types(blueprint.source)
+        return half.narrowed(blueprint.source, wanted, self.kept, blueprint.folder)
 
     def plan(self) -> bytes:
         if self._plan is None:

@@ -35,8 +35,9 @@ def _first_wrong_node(attempt: Attempt, arrays: Arrays) -> NodeProto | None:
     """Builds once more, with the values inside as further outputs."""
     blueprint, source = attempt.blueprint, attempt.blueprint.source
     graph, types = source.model.graph, graphs.types(source.model)
-    own, derived = {value.name for value in graph.output}, source.derived()
-    inner = [name for node in graph.node for name in node.output if name in derived - own and types.get(name)]
+    own = {value.name for value in graph.output}
+    hidden = source.derived() - own
+    inner = [name for node in graph.node for name in node.output if name in hidden and types.get(name)]
     inner = inner[:: len(inner) // _MOST_WATCHED + 1]
     helper = graphs.import_onnx().helper
     graph.output.extend(helper.make_tensor_value_info(name, types[name], None) for name in inner)

@@ -52,8 +52,8 @@ class Status:
     def tensorrt_build(self) -> tuple[str | None, int | None]:
         """Returns the version of TensorRT's library, and the CUDA major version that it was built for."""
         copy = self.selection.in_use(self.flavour) if self.flavour else None
-        cuda = copy and (self.survey.read(copy.main_file).cuda or self.survey.packages[str(self.flavour)].cuda)
-        return self.versions().get("tensorrt"), cuda or None
+        cuda = self.selection.cuda_of(copy, self.survey.packages[str(self.flavour)]) if copy else None
+        return self.versions().get("tensorrt"), cuda
 
     def as_dict(self) -> dict[str, Any]:
         """Returns all of it, in plain values that JSON can hold."""

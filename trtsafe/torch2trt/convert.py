@@ -129,15 +129,14 @@ def torch2trt(
     _refuse_what_cannot_be_honoured(kwargs, device_types, int8_mode and fp16_mode)
     if int8_mode and not method:
         raise BuildError(f"int8_calib_algorithm={int8_calib_algorithm} is not one of {', '.join(_METHODS)}.")
-    dataset = _as_dataset(inputs)
-    arguments = dataset[0]
+    dataset, arguments = _dataset_and_first_example(inputs)
     flat = _InCheckpointOrder(module if isinstance(module, torch.nn.Module) else _Function(module), arguments)
     flat.input_names = list(input_names or (f"input_{index}" for index in range(len(flat.examples))))
     ranges = _ranges(dataset, flat.input_flattener, min_shapes, opt_shapes, max_shapes, max_batch_size)
 
     tuning = (fp16_mode, strict_type_constraints, default_device_type, dla_core, gpu_fallback, avg_timing_iterations)
     # torch2trt applies its 32 MiB only before TensorRT 10, and later versions often need more.
-    unlimited = max_workspace_size == _DEFAULT_WORKSPACE and (tensorrt.is_rtx() or tensorrt.version() >= (10,))
+    unlimited = max_workspace_size == _DEFAULT_WORKSPACE and not tensorrt.is_before(10)
     settings = Settings(
         "int8" if int8_mode else "fp16" if fp16_mode else None,
         patterns(kwargs.pop("keep_fp32", ())),
@@ -176,14 +175,15 @@ def _refuse_what_cannot_be_honoured(keywords: Iterable[str], device_types: objec
         raise BuildError(f"int8_mode with fp16_mode cannot be honoured with {tensorrt.title()}. Choose one.")
 
 
-def _as_dataset(inputs: Any) -> Dataset:
+def _dataset_and_first_example(inputs: Any) -> tuple[Dataset, Sequence[Any]]:
     """Takes one call's arguments, or a dataset of ours or of torch2trt's own."""
     dataset: Dataset = inputs if hasattr(inputs, "median_numel_shapes") else ListDataset([inputs])
     if not len(dataset):
         raise InputError("The dataset is empty: it needs at least one example.")
-    if not isinstance(dataset[0], (list, tuple)):
+    first = dataset[0]
+    if not isinstance(first, (list, tuple)):
         raise BuildError("inputs= must be a list of the module's arguments, such as [x].")
-    return dataset
+    return dataset, first
 
 
 def _constants(arguments: Sequence[object]) -> dict[trees.Keys, str]:

@@ -92,7 +92,7 @@ def _merge(flow: _Flow, base: str, addition: str, folder: str) -> bool:
         return False
     weight = source.array(tensor)
     merged = _as_matrix(flow, layer) + scale * (_as_matrix(flow, down) @ _as_matrix(flow, up))
-    source.overwrite(tensor, (merged.T if _has_outputs_first(layer) else merged).astype(weight.dtype))
+    source.overwrite(tensor, (merged.T if graphs.has_outputs_first(layer) else merged).astype(weight.dtype))
     return True
 
 
@@ -125,19 +125,15 @@ def _are_a_layer_and_its_adapter(flow: _Flow, layer: NodeProto, down: NodeProto,
     )
 
 
-def _has_outputs_first(layer: NodeProto) -> bool:
-    return layer.op_type == "Conv" or bool(attribute(layer, "transB"))
-
-
 def _as_matrix_shape(flow: _Flow, layer: NodeProto) -> tuple[int, int]:
     """Returns the counts of a layer's inputs and outputs."""
     first, *rest = flow.known[layer.input[1]].dims
-    return (int(np.prod(rest)), first) if _has_outputs_first(layer) else (first, int(np.prod(rest)))
+    return (int(np.prod(rest)), first) if graphs.has_outputs_first(layer) else (first, int(np.prod(rest)))
 
 
 def _as_matrix(flow: _Flow, layer: NodeProto) -> Array:
     weight = flow.source.array(flow.known[layer.input[1]]).astype(np.float32)
-    return weight.reshape(len(weight), -1).T if _has_outputs_first(layer) else weight
+    return weight.reshape(len(weight), -1).T if graphs.has_outputs_first(layer) else weight
 
 
 def _zero_rows_after_the_projection(source: Source) -> None:

@@ -43,6 +43,11 @@ def attribute(node: NodeProto, name: str, default: object = None) -> Any:
     )
 
 
+def has_outputs_first(layer: NodeProto) -> bool:
+    """Whether the first axis of a layer's weight runs over its output channels."""
+    return layer.op_type == "Conv" or bool(attribute(layer, "transB"))
+
+
 def subgraphs(node: NodeProto) -> list[GraphProto]:
     return [item.g for item in node.attribute if item.HasField("g")]
 

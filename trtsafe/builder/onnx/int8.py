@@ -49,8 +49,7 @@ def _quantize_weight(editor: Editor, node: NodeProto, name: str, values: Array, 
     sizes = np.abs(values)
     if not by_channel or sizes.ndim < 2:
         return _quantize(editor, name, sizes.max())
-    has_outputs_first = node.op_type == "Conv" or graphs.attribute(node, "transB")
-    channel = 0 if has_outputs_first else sizes.ndim - 1 if node.op_type == "MatMul" else 1
+    channel = 0 if graphs.has_outputs_first(node) else sizes.ndim - 1 if node.op_type == "MatMul" else 1
     other_axes = tuple(axis for axis in range(sizes.ndim) if axis != channel)
     return _quantize(editor, name, sizes.max(other_axes), axis=channel)
 

@@ -80,9 +80,7 @@ class Learner:
         """Has `run` serve the call in torch, and learns what there is to learn from it."""
         is_possible = not self.refusal(state, call)
         substitute = state.untried(call) if is_possible else None
-        demand = state.family.demand_for(call)
-        is_due = demand.dominant.get(call.key) is False if substitute else self._is_due(state, demand, call)
-        wants_build = is_possible and is_due
+        wants_build = is_possible and self._is_due(state, call, substitute)
         if wants_build and self._building.acquire(blocking=False):  # other threads go on in torch meanwhile
             try:
                 return self._build_after(module, state, call, run, substitute)
@@ -107,7 +105,11 @@ class Learner:
             return False
         return demand.note_dominant(key, substitute.signature.profiles) and bool(state.routes.pop(key, None))
 
-    def _is_due(self, state: State, demand: Demand, call: Call) -> bool:
+    def _is_due(self, state: State, call: Call, serving: Substitute | None) -> bool:
+        """Whether to build at this call. Where an engine is `serving` it already, that is only for a fixed profile."""
+        demand = state.family.demand_for(call)
+        if serving:
+            return demand.dominant.get(call.key) is False
         if self.recipe.obstacle(call, state.family.substitutes) or len(state.family.substitutes) >= _MOST_ENGINES:
             return False
         if self.recipe.is_rehearsing:
@@ -146,17 +148,17 @@ class Learner:
     def _count(self, module: Module, state: State, call: Call, outcome: _Outcome) -> Lesson:
         """Adds a call that no engine could take to the demand for one."""
         refusal, demand = self.refusal(state, call), state.family.demand_for(call)
-        substitutes = state.family.substitutes
+        present = state.family.substitutes
         if refusal:
             return Lesson(outcome.result, refusal.reason)
-        unwanted = self.recipe.obstacle(call, substitutes)
+        unwanted = self.recipe.obstacle(call, present)
         if not unwanted:
             if call.key not in demand.shapes and demand.has_room():
                 demand.shapes[call.key] = _named_shapes(module, call)
             if self.recipe.templates is None and len(demand.samples) < 2 and call.key not in demand.samples:
                 demand.samples[call.key] = copies.copy_of(Arguments(call.args, call.kwargs))
-            demand.add(call.key, outcome.seconds, sum(substitute.calls for substitute in substitutes))
-        failures = (state.failures.get((call.key, substitute.token)) for substitute in reversed(substitutes))
+            demand.add(call.key, outcome.seconds, sum(substitute.calls for substitute in present))
+        failures = (state.failures.get((call.key, substitute.token)) for substitute in reversed(present))
         failure = next(filter(None, failures), None)
         if failure:
             return Lesson(outcome.result, FAILED, failure)
