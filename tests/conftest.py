@@ -55,6 +55,6 @@ def private_cache(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def no_child_builds(request, monkeypatch):
-    """Starting TensorRT anew for each small model that comes with other weights would take minutes."""
+    """Starting TensorRT anew for each of hundreds of small models would take minutes."""
     if not request.node.get_closest_marker("child"):
         monkeypatch.setattr(apart, "make_plan", lambda *given: planner.make_plan(*given))

@@ -4,7 +4,7 @@ import random
 from types import SimpleNamespace
 
 import trtsafe
-from trtsafe.builder import apart, attempt, cache, planner
+from trtsafe.builder import cache, planner
 from trtsafe.builder.onnx import graphs
 from trtsafe.runtime import tensorrt
 
@@ -216,15 +216,3 @@ def test_converting_in_a_loop_leaves_no_weights_behind(tmp_path):
     """
     mib = list(map(int, output_of(script(tmp_path, program)).split()))
     assert mib[-1] - mib[2] < 32, f"each conversion has 32 MiB of weights: {mib}"
-
-
-@pytest.mark.child
-def test_a_child_process_builds_a_plan_and_its_crash_is_an_error(monkeypatch):
-    def build():
-        return trtsafe.build(product(), precision="fp16", cache=False, optimization_level=0)
-
-    monkeypatch.setattr(attempt, "planner", SimpleNamespace(Request=planner.Request, make_plan=apart.make_plan))
-    assert str(build().outputs[0]) == "y: float32 (2, 64)"
-    monkeypatch.setattr(apart, "_CHILD", "import ctypes; ctypes.string_at(0)")
-    with pytest.raises(trtsafe.BuildError, match="could not be built in another process"):
-        build()

@@ -1,5 +1,5 @@
 import trtsafe
-from trtsafe.builder import planner
+from trtsafe.builder.attempt import Attempt
 from trtsafe.builder.onnx.evaluate import Evaluator
 from trtsafe.pytorch.compiled import calls, substitutes
 from trtsafe.runtime.results import pack
@@ -14,10 +14,10 @@ _graphs = {}  # by plan
 def builds(monkeypatch, tmp_path):
     """The graphs that go to TensorRT. Without a GPU, each then runs on the CPU in its engine's place."""
     monkeypatch.setenv("TRTSAFE_CACHE", str(tmp_path / "cache"))
-    sources, real = [], planner.make_plan
+    sources, real = [], Attempt.compiled
 
-    def remembering(source, *rest):
-        plan = real(source, *rest)
+    def remembering(attempt, **options):
+        plan, source = real(attempt, **options), attempt.graph()
         sources.append(source)
         _graphs[plan] = None if trtsafe.has_gpu() else Evaluator(source)
         return plan
@@ -30,7 +30,7 @@ def builds(monkeypatch, tmp_path):
             raise trtsafe.InputError(f"The inputs' shapes do not fit each other or the model. {error}") from error
         return pack([spec.name for spec in engine.outputs], [torch.tensor(result) for result in results])
 
-    monkeypatch.setattr(planner, "make_plan", remembering)
+    monkeypatch.setattr(Attempt, "compiled", remembering)
     if not trtsafe.has_gpu():
         monkeypatch.setattr(trtsafe.Engine, "__call__", call)
         monkeypatch.setattr(calls, "is_on_gpu", lambda *_: True)

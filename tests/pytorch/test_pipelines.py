@@ -12,6 +12,7 @@ from pipelines import save_lora, tiny_diffusion, untrained_yolo
 from support import relative_error
 from twins import DEVICE, assert_agree, served
 
+pytestmark = pytest.mark.child
 os.environ["YOLO_OFFLINE"] = "true"
 WORDS = "the quick brown fox jumps over a lazy dog while engines run on any graphics card that is near".split()  # noqa: SIM905
 OPTIONS = {"precision": "fp16", "optimization_level": int(os.environ.get("TRTSAFE_TEST_LEVEL", "0"))}
@@ -46,7 +47,6 @@ def test_sentence_transformers_on_mixed_lengths(what):
     show(fast)
 
 
-@pytest.mark.child
 def test_diffusers_with_two_schedulers_and_two_loras(tmp_path, builds):
     diffusers, peft = pytest.importorskip("diffusers"), pytest.importorskip("peft")
     save_lora(diffusers, peft, tmp_path, 1, ["to_q", "to_v", "to_out.0"])

@@ -148,10 +148,14 @@ class Attempt:
             blueprint.rule.precision,
             refittable,
         )
-        # No one has asked for a refittable plan, and TensorRT 8.6.0 crashes on some, such as a UNet's.
-        make_plan = apart.make_plan if refittable else planner.make_plan
+        order = graph, request, blueprint.gpu, job.cache, job.progress
         try:
-            return make_plan(graph, request, blueprint.gpu, job.cache, job.progress)
+            if refittable:  # TensorRT 8.6.0 crashes on some of these, such as a UNet's
+                return apart.make_plan(*order)
+            if job.is_within_a_call:
+                with suppress(apart.Unavailable):
+                    return apart.make_plan(*order)
+            return planner.make_plan(*order)
         except BuildError as error:
             if graph is blueprint.source or self._settings.precision == "int8":
                 raise

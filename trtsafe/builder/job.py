@@ -38,7 +38,9 @@ class Original(NamedTuple):
 class Job:
     """How to build, whatever the model. Making one raises `BuildError` if this machine cannot build.
 
-    `part` names the submodule that is built. Like blocks of one model are then not taken for one with new weights.
+    Attributes:
+        part: The submodule that is built. Like blocks of one model are then not taken for one with new weights.
+        is_within_a_call: Whether a compiled module has started it, whose call has to outlive a crash of the builder.
     """
 
     settings: Settings
@@ -49,6 +51,7 @@ class Job:
     progress: bool | None = None
     device: object = None
     part: str = ""
+    is_within_a_call: bool = False
 
     @classmethod
     def of(cls, **options: Any) -> Job:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import signal
 import sys
 import threading
-from contextlib import ExitStack, contextmanager
-from typing import Any, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any, ContextManager, Iterator
 
 from ..foreign import IBuilderConfig, IProgressMonitor
 from ..runtime import tensorrt
@@ -30,14 +30,19 @@ def monitored(config: IBuilderConfig, label: str, show: bool | None) -> Iterator
         on_main_thread = threading.current_thread() is threading.main_thread()
         if on_main_thread and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
             stack.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, on_interrupt))
-        is_terminal = bool(sys.stderr and sys.stderr.isatty())
-        shows = is_terminal if show is None else show and sys.stderr
-        bar = stack.enter_context(_ticking_bar(label, 0.2 if is_terminal else 15)) if shows else None
+        shown = stack.enter_context(bar(label, show))
         if can_stop and config.progress_monitor is None:
-            config.progress_monitor = _monitor(trt, bar, interrupted)
+            config.progress_monitor = _monitor(trt, shown, interrupted)
         yield
     if interrupted.is_set():
         raise KeyboardInterrupt
+
+
+def bar(label: str, show: bool | None) -> ContextManager[Any]:
+    """Opens a progress bar if `show` asks for one, and by default on a terminal. Else it gives None."""
+    is_terminal = bool(sys.stderr and sys.stderr.isatty())
+    shows = is_terminal if show is None else show and sys.stderr
+    return _ticking_bar(label, 0.2 if is_terminal else 15) if shows else nullcontext()
 
 
 @contextmanager

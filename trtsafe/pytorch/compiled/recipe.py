@@ -69,8 +69,8 @@ class Recipe:
         """
         wanted = patterns(self.options.get("keep_fp32", ()))
         options = {**self.options, "keep_fp32": list(patterns_within(module, self.name, wanted)), "part": self.name}
-        if not self.is_rehearsing and options.get("progress") is None:  # the user is waiting for a call, not a build
-            options["progress"] = True
+        if not self.is_rehearsing:  # the user is waiting for a call, not a build
+            options.update(is_within_a_call=True, progress=options.get("progress") in (None, True))
         template = None if self.is_rehearsing else self._template_for(call)
         profiles: list[Any]
         if serving:
