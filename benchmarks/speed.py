@@ -100,8 +100,10 @@ def ours(name, batch, wait):
 def peer(name, batch, wait):
     model = pretrained(name).half()
     arguments = {key: each.half() if each.is_floating_point() else each for key, each in inputs(name, batch, 1).items()}
-    is_timed, compiled = wait(), torch.compile(model, mode="reduce-overhead", dynamic=False)
-    figures = {"first result, s": round(seconds_of(lambda: compiled(**arguments)), 2), "torch": torch.__version__}
+    is_timed, start = wait(), time.perf_counter()
+    compiled = torch.compile(model, mode="reduce-overhead", dynamic=False)
+    seconds_of(lambda: compiled(**arguments))
+    figures = {"first result, s": round(time.perf_counter() - start, 2), "torch": torch.__version__}
     if is_timed:
         figures["us"] = median_microseconds(lambda: compiled(**arguments))
         figures["us, eager"] = median_microseconds(lambda: model(**arguments), 0.2)
@@ -109,7 +111,7 @@ def peer(name, batch, wait):
 
 
 def shapes(name, _, wait):
-    """1,500 batches of some 500 shapes through a freshly loaded engine, and the same again after ten more rounds."""
+    """1,500 batches of some 500 shapes through a freshly loaded engine, and the same again after three more rounds."""
     model, dice = pretrained(name), np.random.default_rng(0)
     sizes = zip(dice.choice([1, 2, 4, 8, 16, 32], 1500), dice.triangular(8, 32, 128, 1500).astype(int))
     batches = [tokens(dice, *size) for size in sizes]
@@ -124,6 +126,8 @@ def shapes(name, _, wait):
     for graphs in (False, False, True) if wait() else ():  # the very first round loads the kernels
         with trtsafe.load(plan, graphs=graphs) as engine:
             figures[f"graphs={graphs}: mean, 99th percentile and worst, ms"] = milliseconds(engine)
+            if graphs:
+                figures["once warm"] = [milliseconds(engine) for _ in range(4)][-1]
     return figures
 
 
