@@ -18,7 +18,7 @@ Run = Callable[[Arrays], Sequence[Any]]  # None stands for an output that a hook
 
 
 class Reference(Protocol):
-    """Runs the source: as it is, or with `disturb` applied to each value on the way."""
+    """Runs the source: as it is, or with `noise`, the bits and gain for `disturb`, on each value along the way."""
 
     def __call__(self, arrays: Arrays, noise: tuple[int, float] | None = None) -> Arrays: ...
 

@@ -42,6 +42,11 @@ class Rule(NamedTuple):
     def tolerance(self) -> float:
         return TOLERANCES[self.precision] if self.own_tolerance is None else self.own_tolerance
 
+    @property
+    def _share(self) -> float:
+        """Of the decisions, the most that may tip."""
+        return max(_MOST_JUMPS, self.tolerance)
+
     def judge(self, got: Array, exact: Array, disturbed: Disturbed = lambda _: None) -> Finding:
         """Asks for no more disturbed runs than it needs, which for a right engine is seldom more than one."""
         got, exact = np.asarray(got), np.asarray(exact)
@@ -50,32 +55,36 @@ class Rule(NamedTuple):
         if noisy is None:
             return finding
         measured = self._measure(got, exact, noisy)
-        if _is_float(exact):
-            finding = measured
+        finding = measured if _is_float(exact) else finding
         if not finding.fault:
             return finding
+        if got.shape != exact.shape:
+            return self._as_a_selection(got, exact, noisy, disturbed) or finding
         # What is left are decisions, such as a threshold or a ranking. They may tip as often as the source's do.
-        share = max(_MOST_JUMPS, self.tolerance)
-        jumps, most = _jumps(got, exact), max(share * _telling(exact), 1)
-        is_as_often = got.shape != exact.shape or _tips_as_often(jumps, partial(_jumps, exact=exact), disturbed)
+        jumps, most = _jumps(got, exact), max(self._share * _telling(exact), 1)
+        is_as_often = _tips_as_often(jumps, partial(_jumps, exact=exact), disturbed)
         if is_as_often and not measured.fault:  # an image of bytes, say
             return measured
         ties = 0 if is_as_often and jumps <= most else _jumps(disturbed(0), exact)
-        if got.shape == exact.shape and jumps <= most * is_as_often + 2 * ties:
+        if jumps <= most * is_as_often + 2 * ties:
             rest = self._measure(np.where(_has_jumped(got, exact), exact, got), exact, noisy)
             if not rest.fault:
                 return Finding(rest.error if _is_float(exact) else finding.error, None, ties)
-        resizes = any(
-            getattr(result, "shape", ()) not in ((), exact.shape) for result in (got, noisy, disturbed(-GAIN))
-        )
-        reorders = not _is_float(exact) or (exact.ndim > 1 and _jumps(noisy, exact) > share * exact.size / GAIN)
-        if not (is_as_often and (resizes or (jumps and reorders))):
-            return finding
+        return (is_as_often and self._as_a_selection(got, exact, noisy, disturbed)) or finding
+
+    def _as_a_selection(self, got: Array, exact: Array, noisy: Array, disturbed: Disturbed) -> Finding | None:
+        """Compares rows that are picked by value, whatever their order. None if they are no such rows, or differ."""
+        results = (got, noisy, disturbed(-GAIN))
+        resizes = any(getattr(result, "shape", ()) not in ((), exact.shape) for result in results)
+        reorders = not _is_float(exact) or (exact.ndim > 1 and _jumps(noisy, exact) > self._share * exact.size / GAIN)
+        if not (resizes or (reorders and _jumps(got, exact))):
+            return None
         paired, lost, rows = _paired(got, exact)
-        if lost <= max(2 * share * rows, 2) and _tips_as_often(lost, lambda run: _paired(run, exact)[1], disturbed):
-            rest = self._measure(paired, exact, _paired(noisy, exact)[0])
-            return finding if rest.fault else rest
-        return finding
+        is_few = lost <= max(2 * self._share * rows, 2)
+        if not (is_few and _tips_as_often(lost, lambda run: _paired(run, exact)[1], disturbed)):
+            return None
+        rest = self._measure(paired, exact, _paired(noisy, exact)[0])
+        return None if rest.fault else rest
 
     def _measure(self, got: Array, exact: Array, noisy: Array) -> Finding:
         """Compares the norms of the error, the noise and the values: overall, and in each slice along each axis."""
