@@ -1,8 +1,8 @@
 """`trtsafe.compile` without examples, beside `torch.compile` with `reduce-overhead` and fixed shapes, in fp16.
 
 Each entry runs in a process of its own, twice. The first processes fill the caches. The second ones start together, and
-then have the GPU one after another: for the seconds until the first compiled result, and the median microseconds of a
-call with its wait.
+then have the GPU one after another: for the seconds until the first compiled result, and then in short turns, so that
+drift hits all alike, for the median microseconds of a call with its wait.
 """
 
 import argparse
@@ -15,6 +15,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import trtsafe
 
@@ -28,6 +29,7 @@ NAMES = {
     "resnet50": "resnet50.a1_in1k",
 }
 CALLS = [f"{name}:{batch}" for name in NAMES for batch in (1, 32)]
+TURNS, SECONDS_PER_TURN = 10, 0.12
 
 
 def pretrained(name):
@@ -61,13 +63,17 @@ def seconds_of(call):
     return time.perf_counter() - start
 
 
-def median_microseconds(call, seconds=1.0):
-    """After a warm-up of half as long."""
-    for duration in (seconds / 2, seconds):
-        times, end = [], time.perf_counter() + duration
-        while time.perf_counter() < end or len(times) < 20:
-            times.append(seconds_of(call))
-    return round(statistics.median(times) * 1e6, 1)
+def microseconds(calls, wait):
+    """The medians, without the first quarter of each turn, in which caches and clocks recover."""
+    times = {name: [] for name in calls}
+    for _ in range(TURNS):
+        wait()
+        for name, call in calls.items():
+            turn, end = [], time.perf_counter() + SECONDS_PER_TURN
+            while time.perf_counter() < end:
+                turn.append(seconds_of(call))
+            times[name] += turn[len(turn) // 4 :]
+    return {name: round(statistics.median(values) * 1e6, 1) for name, values in times.items()}
 
 
 def error(got, expected):
@@ -92,8 +98,7 @@ def ours(name, batch, wait):
     engine, figures = trtsafe.engines(fast)[""], {"first result, s": round(time.perf_counter() - start, 2)}
     figures.update(error=error(fast(**unseen), model(**unseen)), kept_fp32=len(engine.check.kept_fp32))
     if is_timed:
-        figures["us"] = median_microseconds(lambda: fast(**unseen))
-        figures["us, its engine alone"] = median_microseconds(lambda: engine(unseen), 0.3)
+        figures.update(microseconds({"us": lambda: fast(**unseen), "us, its engine": lambda: engine(unseen)}, wait))
     return {**figures, "precision": engine.signature.precision, "calls in torch": trtsafe.report(fast).torch_calls}
 
 
@@ -105,13 +110,13 @@ def peer(name, batch, wait):
     seconds_of(lambda: compiled(**arguments))
     figures = {"first result, s": round(time.perf_counter() - start, 2), "torch": torch.__version__}
     if is_timed:
-        figures["us"] = median_microseconds(lambda: compiled(**arguments))
-        figures["us, eager"] = median_microseconds(lambda: model(**arguments), 0.2)
+        calls = {"us": lambda: compiled(**arguments), "us, eager": lambda: model(**arguments)}
+        figures.update(microseconds(calls, wait))
     return figures
 
 
 def shapes(name, _, wait):
-    """1,500 batches of some 500 shapes through a freshly loaded engine, and the same again after three more rounds."""
+    """1,500 batches of some 500 shapes through a freshly loaded engine, and then the same again."""
     model, dice = pretrained(name), np.random.default_rng(0)
     sizes = zip(dice.choice([1, 2, 4, 8, 16, 32], 1500), dice.triangular(8, 32, 128, 1500).astype(int))
     batches = [tokens(dice, *size) for size in sizes]
@@ -119,15 +124,19 @@ def shapes(name, _, wait):
     plan = trtsafe.build(model, batches[0], precision="fp16", shapes=ranges, progress=False).plan
     figures = {"shapes": len({batch["input_ids"].shape for batch in batches})}
 
-    def milliseconds(engine):
-        times = [seconds_of(lambda batch=batch: engine(batch)) * 1e3 for batch in batches]
-        return [round(float(each), 2) for each in (np.mean(times), np.percentile(times, 99), max(times))]
+    def milliseconds(engines):
+        """The mean, the 99th percentile and the worst. The engines take turns to go first."""
+        times = {name: [] for name in engines}
+        for number, batch in enumerate(batches):
+            for name in sorted(engines, reverse=number % 2):
+                times[name].append(seconds_of(partial(engines[name], batch)) * 1e3)
+        return {name: np.round([np.mean(ms), np.percentile(ms, 99), max(ms)], 2).tolist() for name, ms in times.items()}
 
-    for graphs in (False, False, True) if wait() else ():  # the very first round loads the kernels
-        with trtsafe.load(plan, graphs=graphs) as engine:
-            figures[f"graphs={graphs}: mean, 99th percentile and worst, ms"] = milliseconds(engine)
-            if graphs:
-                figures["once warm"] = [milliseconds(engine) for _ in range(4)][-1]
+    if wait():
+        with trtsafe.load(plan, graphs=False) as engine:
+            milliseconds({"to load the kernels": engine})
+        engines = {f"graphs={graphs}": trtsafe.load(plan, graphs=graphs) for graphs in (False, True)}
+        figures.update({"fresh, ms": milliseconds(engines), "warm, ms": milliseconds(engines)})
     return figures
 
 
@@ -140,7 +149,7 @@ def weights(name, batch, wait):
             for _ in range(4):
                 figures["s"].append(round(seconds_of(lambda: until_an_engine_serves(fast, arguments)), 1))
                 figures["error"].append(error(fast(**arguments), tuned(**arguments)))
-                figures["us"].append(median_microseconds(lambda: fast(**arguments), 0.3))
+                figures["us"].append(microseconds({"us": lambda: fast(**arguments)}, wait=int)["us"])
                 for weight in tuned.parameters():
                     weight.mul_(1 + 0.05 * torch.randn_like(weight))
                 fast.load_state_dict(tuned.state_dict())
@@ -160,6 +169,20 @@ def work(entry, is_timed):
             name, int(batch), wait
         )
     print(entry, json.dumps(figures), flush=True)
+
+
+def is_ready(worker):
+    """Passes on a worker's output, until it waits for a turn or ends."""
+    for line in worker.stdout:
+        if line == "ready\n":
+            return True
+        print(line, end="", flush=True)
+    return False
+
+
+def take_turn(worker):
+    print(file=worker.stdin, flush=True)
+    return is_ready(worker)
 
 
 def main():
@@ -184,10 +207,10 @@ def main():
         list(pool.map(subprocess.run, (command(entry, "cold") for entry in options.entries if options.jobs)))
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     workers = [subprocess.Popen(command(entry, "timed"), **pipes) for entry in options.entries]
-    ready = [worker for worker in workers if "ready\n" in iter(worker.stdout.readline, "")]
+    waiting = list(filter(is_ready, workers))
     print("From the caches:", flush=True)
-    for worker in ready:
-        print(worker.communicate("\n")[0], end="", flush=True)
+    while waiting:
+        waiting = list(filter(take_turn, waiting))
     return any(worker.wait() for worker in workers)
 
 

@@ -73,3 +73,16 @@ def test_a_shape_among_many_earns_its_graph_in_time(gpu):
         for step in range(4000):
             call(gpu, engine, dice.choice(ROWS) if step % 10 else 7)
         assert captured(engine) == {7}
+
+
+@pytest.mark.parametrize("has_stray_shape", [False, True])
+def test_addresses_get_graphs_at_once_where_every_shape_has_earned_one(gpu, has_stray_shape):
+    with trtsafe.load(plan()) as engine:
+        pairs = [(gpu.empty((rows, WIDTH)), gpu.empty((rows, WIDTH))) for rows in (7, 30)]
+        if has_stray_shape:
+            call(gpu, engine, 1)
+        for x, out in pairs * 400:
+            engine(x, out=out)
+            gpu.drain()
+        assert captured(engine) == {7, 30}
+        assert any(graph.in_place for graph in engine.open().graphs()) != has_stray_shape

@@ -59,12 +59,13 @@ class Context:
                 raise driver.out_of_memory("creating an execution context")
             raise EngineError(f"An execution context could not be created. {heard}")
         self._outlives_it = (config, engine)  # attributes die in the order of their making
+        self._has_one_profile = len(loaded.signature.profiles) == 1
         self.call: InputShapes | None = None
         self.host: dict[str, Array] = {}  # shape tensors, for as long as the context points at them
         self.allocators: set[object] = set()  # those that are attached
 
     def has_profile(self, call: InputShapes) -> bool:
-        return bool(self.trt.active_optimization_profile == call.profile)
+        return self._has_one_profile or bool(self.trt.active_optimization_profile == call.profile)
 
     def set_to(self, call: InputShapes, stream: int) -> None:
         """Sets the profile, the shapes and the shape tensors. For another profile, the context must be idle."""

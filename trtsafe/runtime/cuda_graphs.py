@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import time
+from operator import attrgetter
 from typing import Collection, Tuple
 
 from .layout import Layout
@@ -15,6 +16,8 @@ _SIGHTINGS_STAGED, _SIGHTINGS_IN_PLACE = 2, 4
 _MISSES_PER_SWEEP = 1024
 _MISSES_PER_RETRY = 256
 _HOT_CALLS, _HOT_SECONDS = 16, 0.5  # in a row, at one shape
+_COPY_SECONDS = 5e-6  # what a graph on the caller's addresses saves
+_is_in_place = attrgetter("in_place")
 # What runs, and where: the pinned block that it copies from and to, or 0; and the caller's own addresses for the last
 # of its tensors. The others lie in the lane's staging memory.
 Key = Tuple[Layout, int, Tuple[int, ...]]
@@ -23,14 +26,11 @@ Key = Tuple[Layout, int, Tuple[int, ...]]
 class Graph:
     """A captured call. TensorRT leaves a graph undefined once its context changes, so each one holds its context."""
 
-    __slots__ = ("context", "handle", "key", "used")
+    __slots__ = ("context", "handle", "in_place", "key", "used")
 
     def __init__(self, handle: int, context: object, key: Key) -> None:
         self.handle, self.context, self.key, self.used = handle, context, key, True
-
-    @property
-    def in_place(self) -> bool:
-        return bool(self.key[2])
+        self.in_place = bool(key[2])
 
 
 class Policy:
@@ -43,19 +43,26 @@ class Policy:
     def __init__(self) -> None:
         self.capture_seconds = 0.0
         self._sightings: dict[Key, int] = {}
-        self._savings: dict[Key, float] = {}  # the least time that the host has spent on each without a graph
+        self._savings: dict[Key, float] = {}  # the least time that the host has spent on a shape without a graph
         self._streak: tuple[Layout | None, int, float] = None, 0, 0.0  # a shape, and from which miss and time on
         self._misses = self._not_before = self._failures = self._swept_at = 0
 
-    def wants(self, key: Key, graphs: Collection[Graph], is_only_shape: bool) -> bool:
-        """Counts a call that found no graph, and tells whether to capture it."""
+    def wants(self, key: Key, graphs: Collection[Graph], shape_count: int) -> bool:
+        """Counts a call that found no graph, and tells whether to capture it. The engine has seen `shape_count`."""
         self._misses += 1
-        in_place = bool(key[2])
         seen = self._sightings[key] = self._sightings.get(key, 0) + 1
-        is_hot = is_only_shape or (not in_place and self._is_on_a_streak(key[0]))
-        pays = is_hot or seen * self._savings.get(key, 0) >= self.capture_seconds
-        recurs = seen >= (_SIGHTINGS_IN_PLACE if in_place else _SIGHTINGS_STAGED)
-        return pays and recurs and self._misses >= self._not_before and _has_room(graphs, in_place)
+        if key[2]:
+            pays = seen >= _SIGHTINGS_IN_PLACE and self._addresses_pay(seen, graphs, shape_count)
+        else:
+            is_hot = shape_count == 1 or self._is_on_a_streak(key[0])
+            pays = seen >= _SIGHTINGS_STAGED and (is_hot or seen * self._savings.get(key, 0) >= self.capture_seconds)
+        return pays and self._misses >= self._not_before and len(graphs) < MOST_GRAPHS
+
+    def _addresses_pay(self, seen: int, graphs: Collection[Graph], shape_count: int) -> bool:
+        """Whether addresses get a graph: soon if the program has settled, so that each shape has earned its own."""
+        in_place = sum(map(_is_in_place, graphs))
+        has_settled = len(graphs) - in_place >= shape_count
+        return in_place < MOST_IN_PLACE and (has_settled or seen * _COPY_SECONDS >= self.capture_seconds)
 
     def _is_on_a_streak(self, layout: Layout) -> bool:
         if layout is not self._streak[0]:
@@ -80,7 +87,8 @@ class Policy:
         self._sightings = {key: seen for key, seen in self._sightings.items() if not key[2] or seen > _HOT_CALLS}
         if len(self._savings) > 8 * _MISSES_PER_SWEEP:
             self._sightings, self._savings = {}, dict([self._savings.popitem()])
-        unused = [] if _has_room(graphs, in_place=True) else [graph for graph in graphs if not graph.used]
+        is_full = len(graphs) >= MOST_GRAPHS or sum(map(_is_in_place, graphs)) >= MOST_IN_PLACE
+        unused = [graph for graph in graphs if is_full and not graph.used]
         for graph in graphs:
             graph.used = False
         return unused
@@ -92,7 +100,3 @@ class Policy:
         """Pauses captures. Once may be bad luck, but loops and some plugins fail every time, so the pauses double."""
         self._not_before = self._misses + (_MISSES_PER_RETRY << self._failures if self._failures else 0)
         self._failures += 1
-
-
-def _has_room(graphs: Collection[Graph], in_place: bool) -> bool:
-    return len(graphs) < MOST_GRAPHS and not (in_place and sum(graph.in_place for graph in graphs) >= MOST_IN_PLACE)

@@ -183,16 +183,14 @@ class Lane:
 
         Inputs are often new each time, while torch hands out the same few addresses for results.
         """
-        start = cuda_graphs.now()
         self.copy_in(layout, addresses, stream)
-        copying, outputs = cuda_graphs.now() - start, addresses[layout.input_count :]
+        outputs = addresses[layout.input_count :]
         graph = self.graphs.get((layout, 0, outputs))
         self.launch(graph or self.graphs[layout, 0, ()], stream)
         if not graph:
             self.copy_out(layout, outputs, stream)
         for theirs in (addresses,) if graph else (addresses, outputs):  # only now, while the GPU works, is there time
             key = (layout, 0, theirs)
-            self._policy.spent(key, copying)
             if self._wants_graph(key) and layout.usable_in_place(self._addresses(key)):
                 return self._capture(key, stream)
 
@@ -249,7 +247,7 @@ class Lane:
         idle = self._policy.idle(self.graphs.values())
         if idle:
             self.drop_graphs(idle)
-        return self._policy.wants(key, self.graphs.values(), is_only_shape=len(self.loaded.layouts) == 1)
+        return self._policy.wants(key, self.graphs.values(), len(self.loaded.layouts))
 
     def _capture(self, key: Key, stream: int) -> None:
         """Captures a call's graph.
