@@ -8,6 +8,7 @@ drift hits all alike, for the median microseconds of a call with its wait.
 import argparse
 import copy
 import json
+import logging
 import os
 import statistics
 import subprocess
@@ -143,7 +144,11 @@ def shapes(name, _, wait):
 def weights(name, batch, wait):
     """Seconds until an engine serves each of four sets of weights, with an empty cache."""
     model, arguments, figures = pretrained(name), inputs(name, batch, 0), {"s": [], "us": [], "error": []}
+    log = logging.getLogger("trtsafe")  # which tells why a refit gives way to a build
+    log.addHandler(logging.StreamHandler())
+    log.setLevel(logging.INFO)
     if wait():
+        torch.manual_seed(0)
         with tempfile.TemporaryDirectory() as os.environ["TRTSAFE_CACHE"]:
             tuned, fast = copy.deepcopy(model), trtsafe.compile(model, precision="fp16", progress=False)
             for _ in range(4):

@@ -1,5 +1,6 @@
 """Building as TensorRT 11 and RTX do, for other GPUs, and from files as users have them."""
 
+import os
 import random
 from types import SimpleNamespace
 
@@ -148,15 +149,15 @@ def test_the_count_of_a_shortened_sort_is_a_constant_as_tensorrt_8_5_needs(compi
     assert compiles[-1].array(graphs.constants(compiles[-1].model.graph)[node.input[1]]).tolist() == [9]
 
 
-def test_the_cuda_that_tensorrt_was_built_for_is_in_the_caches_key(monkeypatch):
-    version, cuda = trtsafe.status().tensorrt_build()
-    keys = set()
-    for major in (cuda, cuda - 1):
-        monkeypatch.setattr(type(trtsafe.status()), "tensorrt_build", lambda _, major=major: (version, major))
-        monkeypatch.setattr(cache, "_software", cache._software.__wrapped__)
-        keys.add(cache.key(None, []))
-        monkeypatch.undo()
-    assert (cuda in (11, 12, 13), len(keys)) == (True, 2)
+def test_the_build_of_tensorrt_is_in_the_caches_key(monkeypatch):
+    """The builds of one version for two CUDAs differ in size. Not every one says which CUDA it is for."""
+    status = trtsafe.status()
+    library, size_of = status.selection.in_use(status.flavour).main_file, os.path.getsize
+    monkeypatch.setattr(cache, "_software", cache._software.__wrapped__)
+    ours = cache.key(None, [])
+    assert cache.key(None, []) == ours
+    monkeypatch.setattr(os.path, "getsize", lambda path: size_of(path) + (path == library))
+    assert cache.key(None, []) != ours
 
 
 def gpus_of(**options):

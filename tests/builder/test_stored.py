@@ -6,6 +6,7 @@ import pickle
 import tarfile
 
 import trtsafe
+from trtsafe.pytorch.state.objects import ForwardWrapper
 from trtsafe.torch2trt import TRTModule
 
 import pytest
@@ -95,3 +96,17 @@ def test_a_compiled_module_with_its_weights_and_what_it_has_learnt(stored, name,
     for module in (fast, plain):
         next(module.parameters()).data.add_(1)
     torch.testing.assert_close(fast(x), plain(x))
+
+
+def test_what_a_module_has_learnt_outlasts_a_change_to_our_code(monkeypatch):
+    """Another release or another Python has other bytecode for the functions that we put into a module."""
+
+    def apply_to_weights(self, function):
+        return type(self.module)._apply(self.module, function)
+
+    monkeypatch.setattr(trtsafe.Engine, "__call__", lambda _, x: 2 * x)
+    monkeypatch.setattr(ForwardWrapper, "apply_to_weights", apply_to_weights)
+    with tarfile.open(ROOT / "tests/stored/0.3.0.tar.xz") as archive:
+        fast = torch.load(io.BytesIO(archive.extractfile("learnt.pt").read()), weights_only=False)
+    fast(torch.ones(2, 8))
+    assert trtsafe.report(fast).engine_calls == 1

@@ -24,18 +24,19 @@ def used_mib():
     return np.array([total - free, resident]) / 2**20
 
 
-def test_100_000_calls_with_changing_shapes():
+def test_100_000_calls_with_changing_shapes(monkeypatch):
+    monkeypatch.setattr("trtsafe.runtime.cuda_graphs.now", float)  # captures seem free, so the lane is full at once
     engine, array = zoo.load("dynamic"), rows(2000)
     tensor = torch.tensor(array).cuda()
     counts = np.random.default_rng(0).integers(1, 2000, 120_000).tolist()
     for step, count in enumerate(counts):
         if step == 20_000:
-            before = used_mib()
+            before, graphs_before = used_mib(), len(engine.open().graphs())
         count = count if step % 3 else step // 3000 + 1  # one shape at a time is hot, and earns a graph
         engine(array[:count] if step % 2 else tensor[:count])
     growth = used_mib() - before
     print(f"growth over 100,000 calls, GPU and host MiB: {growth}")
-    assert (growth < [8, 24]).all()
+    assert (growth < [8, 24]).all(), f"{graphs_before} graphs at first, and {len(engine.open().graphs())} now"
     assert 0 < len(engine.open().graphs()) <= MOST_GRAPHS
 
 

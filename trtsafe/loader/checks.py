@@ -100,7 +100,7 @@ def driver_cuda_version() -> tuple[int, int] | None:
 def _old_driver(selection: Selection, package: Package) -> Iterator[Problem]:
     """Yields a problem if TensorRT's CUDA is too new for the driver."""
     core = selection.in_use(_family(package.name))
-    cuda = core and selection.cuda_of(core, package)
+    cuda = core and (selection.survey.read(core.main_file).cuda or package.cuda)  # its file counts before pip's records
     driver = driver_cuda_version() if cuda else None
     if core and cuda and driver and driver[0] < cuda:
         name = core.group.family.replace("_", "-")

@@ -62,10 +62,6 @@ class Selection:
         copies = (copy for name in (*self.survey.flavours[:1], *self.admitted) for copy in self.copies_for(name))
         return next((copy for copy in copies if copy.group.family == family), None)
 
-    def cuda_of(self, core: Copy, package: Package) -> int | None:
-        """Returns the CUDA major version that a copy of TensorRT is for. Its file counts before pip's records."""
-        return self.survey.read(core.main_file).cuda or package.cuda or None
-
     def found_unaided(self, name: str, copy: Copy) -> bool:
         """Whether the package would come upon this very copy without help."""
         present = {other.folder for other in self.survey.copies.get(copy.group, ())}

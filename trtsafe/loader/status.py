@@ -50,10 +50,9 @@ class Status:
         return versions
 
     def tensorrt_build(self) -> tuple[str | None, int | None]:
-        """Returns the version of TensorRT's library, and the CUDA major version that it was built for."""
+        """Returns the version of TensorRT's library, and its size, which tells the builds for each CUDA apart."""
         copy = self.selection.in_use(self.flavour) if self.flavour else None
-        cuda = self.selection.cuda_of(copy, self.survey.packages[str(self.flavour)]) if copy else None
-        return self.versions().get("tensorrt"), cuda
+        return self.versions().get("tensorrt"), os.path.getsize(copy.main_file) if copy else None
 
     def as_dict(self) -> dict[str, Any]:
         """Returns all of it, in plain values that JSON can hold."""

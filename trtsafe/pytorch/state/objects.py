@@ -119,7 +119,8 @@ def members(value: object) -> list[tuple[Any, Any]]:
     if isinstance(value, FunctionType):
         return [("", held) for held in (*(value.__closure__ or ()), value.__defaults__, value.__kwdefaults__)]
     if isinstance(value, MethodType):
-        return [("", value.__func__), ("", value.__self__)]
+        is_ours = isinstance(value.__self__, ForwardWrapper)  # our code is no part of a state that is saved
+        return [("", value.__self__)] if is_ours else [("", value.__func__), ("", value.__self__)]
     if isinstance(value, CellType):
         with suppress(ValueError):  # it is empty
             return [("", value.cell_contents)]
