@@ -91,7 +91,8 @@ def test_a_compiled_module_with_its_weights_and_what_it_has_learnt(stored, name,
     fast, x = torch.load(io.BytesIO(stored[name]), weights_only=False), torch.ones(2, 8)
     monkeypatch.setattr(trtsafe.Engine, "__call__", lambda _, x: 2 * x)
     plain = copy.deepcopy(fast)
-    torch.testing.assert_close(fast(x), plain(x))
+    for _ in range(1 + len(engines)):  # each engine is compared once more, and then the whole
+        torch.testing.assert_close(fast(x), plain(x))
     assert (list(trtsafe.engines(fast)), trtsafe.report(fast).engine_calls, compiles) == (engines, 1, [])
     for module in (fast, plain):
         next(module.parameters()).data.add_(1)
@@ -108,5 +109,6 @@ def test_what_a_module_has_learnt_outlasts_a_change_to_our_code(monkeypatch):
     monkeypatch.setattr(ForwardWrapper, "apply_to_weights", apply_to_weights)
     with tarfile.open(ROOT / "tests/stored/0.3.0.tar.xz") as archive:
         fast = torch.load(io.BytesIO(archive.extractfile("learnt.pt").read()), weights_only=False)
-    fast(torch.ones(2, 8))
+    for _ in range(2):
+        fast(torch.ones(2, 8))
     assert trtsafe.report(fast).engine_calls == 1

@@ -213,9 +213,18 @@ def test_saving_and_copying_keep_what_was_learnt(monkeypatch):
     for twin in (reloaded(fast), copy.deepcopy(fast)):
         for scale in (2.0, 1.0):
             twin.scale = model.scale = scale
-            settle(twin, model, x, calls=0)
+            settle(twin, model, x, calls=1)
         twin.net[0].weight.data.zero_()
         assert not torch.allclose(twin(x), fast(x) / 2)
+
+
+def test_a_class_that_is_edited_between_saving_and_loading_shows(monkeypatch):
+    model, x = Scaled(), rows()
+    fast = compiled(model, [x])
+    monkeypatch.setattr(Scaled, "forward", lambda self, x: self.net(x).softmax(-1))
+    loaded = reloaded(fast)
+    for _ in range(3):
+        assert_agree(loaded(x), model(x))
 
 
 def test_another_process_knows_the_saved_state(tmp_path):
@@ -225,7 +234,8 @@ def test_another_process_knows_the_saved_state(tmp_path):
     program = f"""
         import trtsafe, torch
         fast = torch.load("fast.pt", weights_only=False)
-        fast(torch.ones(2, 8, device={DEVICE!r}).long())
+        for _ in range(2):
+            fast(torch.ones(2, 8, device={DEVICE!r}).long())
         print(trtsafe.report(fast))
     """
     expected = "Engines served 1 calls" if trtsafe.has_gpu() else "Its engine has failed"  # for want of a GPU

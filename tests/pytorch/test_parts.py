@@ -34,7 +34,7 @@ def test_the_largest_parts_get_the_ranges_of_the_whole(caplog):
     assert "int(scores.abs()" in said
     settle(fast, model, rows(), calls=0)
     settle(fast, model, rows(7, 64), calls=1)
-    settle(reloaded(fast), model, rows(7, 64), calls=0)
+    settle(reloaded(fast), model, rows(7, 64), calls=2)
     assert len(caplog.messages) == 1
 
 

@@ -64,7 +64,8 @@ class State:
         return {key: route for key, route in list(self.routes.items()) if not route.writes}
 
     def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "snapshot": None, "routes": self.lasting_routes()}
+        """Leaves out the routes. Wherever it is loaded, the model's classes may have other code."""
+        return {**vars(self), "snapshot": None, "routes": {}}
 
 
 class History:

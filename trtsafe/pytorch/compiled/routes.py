@@ -17,7 +17,7 @@ from ...runtime.engine import Engine
 from ...runtime.results import pack, unpack
 from ..state.snapshot import Change
 from .calls import Call
-from .interface import Bound, Interface, bind, callers_own, input_reader
+from .interface import Interface, bind, callers_own, input_reader
 
 
 class Substitute:
@@ -73,17 +73,14 @@ class Route:
         self.writes: list[Change] = []
         self.after: Any = None
         self.calls = 0
-        self._result = trees.flatten(trees.filler(tree, callers_own)(tensors))[0]  # the caller may change theirs
         devices = [device for _, device in substitute.kinds]
         self._device = next((device for device in devices if device.type != "cpu"), devices[0])
         self._is_on_gpu = self._device.type == "cuda"
         self._layouts = [_layout_of(tensor, self._device) for tensor in tensors]
-        self._is_plain = not any(self._layouts) and len(set(devices)) == 1
-        self.run = self._bind()
-
-    def _bind(self) -> Bound:
-        interface = self.substitute.interface._replace(result=self._result)
-        return bind(interface, len(self.substitute.kinds), self.substitute.engine if self._is_plain else self._arranged)
+        is_plain = not any(self._layouts) and len(set(devices)) == 1
+        own_result = trees.flatten(trees.filler(tree, callers_own)(tensors))[0]  # the caller may change theirs
+        run = substitute.engine if is_plain else self._arranged
+        self.run = bind(substitute.interface._replace(result=own_result), len(substitute.kinds), run)
 
     def is_being_captured(self) -> bool:
         return self._is_on_gpu and torch_gpu.is_capturing()
@@ -118,13 +115,6 @@ class Route:
             faults = {name: finding.fault for name, finding in findings.items() if finding.fault}
         for name, fault in faults.items():
             raise InputError(f"The result {name!r} {fault}." if name else f"The result {fault}.")
-
-    def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "run": None}
-
-    def __setstate__(self, state: dict[str, object]) -> None:
-        vars(self).update(state)
-        self.run = self._bind()
 
 
 def _layout_of(tensor: Tensor, usual_device: TorchDevice) -> tuple[TorchDevice, list[int]] | None:
