@@ -117,7 +117,7 @@ def medians(runners, inputs, model, stream, calls, on_gpu=True):
 def per_batch(loops, count, stream):
     """Each loop goes through `count` batches. Its first round makes the lanes and graphs, and does not count."""
     times = {name: [] for name in loops}
-    for _, (name, loop) in itertools.product(range(ROUNDS + 1), loops.items()):
+    for (name, loop), _ in itertools.product(loops.items(), range(ROUNDS + 1)):
         start = time.perf_counter()
         for _ in loop():
             pass

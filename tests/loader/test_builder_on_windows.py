@@ -8,7 +8,7 @@ import rigs
 FOLDER = "用户 模型"
 START = """
 import trtsafe, ctypes, os, sys, tempfile
-ctypes.CDLL({driver!r})
+driver = ctypes.CDLL({driver!r})
 import numpy as np, onnx
 
 def save(name, nodes):
@@ -76,3 +76,15 @@ def test_a_torch_module(run):
         print("no indexing by a mask" in str(fails(Picking(64, 64), [x], precision="fp16")))
     """
     assert run(code).splitlines()[:2] == ["graph", "True"]
+
+
+def test_in_a_child_process(run):
+    code = """
+        from trtsafe.builder import apart, planner
+
+        apart._CHILD = f"import ctypes; ctypes.CDLL({driver._name!r}); {apart._CHILD}"  # it lies outside System32
+        planner.make_plan = apart.make_plan
+        good, bad = save("good.onnx", "{ y = MatMul(x, w) }"), save("bad.onnx", "{ t = MatMul(x, w) y = Det(t) }")
+        print(trtsafe.build(good, precision="fp16").outputs[0], "cannot read" in str(fails(bad, check=False)))
+    """
+    assert run(code).splitlines()[0] == "y: float32 (2, 64) True"
