@@ -89,6 +89,7 @@ answers = {
     "get_input": lambda _: tensor("x"),
     "get_output": lambda _: tensor("y"),
     "num_io_tensors": 2,
+    "num_optimization_profiles": 2,
     "get_tensor_name": "xy".__getitem__,
     "get_tensor_shape": lambda _: real.Dims([-1, 4]),
     "get_tensor_dtype": real.float32,
