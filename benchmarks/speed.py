@@ -64,7 +64,7 @@ def seconds_of(call):
     return time.perf_counter() - start
 
 
-def microseconds(calls, wait):
+def microseconds(calls, wait=lambda: None):
     """The medians, without the first quarter of each turn, in which caches and clocks recover."""
     times = {name: [] for name in calls}
     for _ in range(TURNS):
@@ -154,7 +154,7 @@ def weights(name, batch, wait):
             for _ in range(4):
                 figures["s"].append(round(seconds_of(lambda: until_an_engine_serves(fast, arguments)), 1))
                 figures["error"].append(error(fast(**arguments), tuned(**arguments)))
-                figures["us"].append(microseconds({"us": lambda: fast(**arguments)}, wait=int)["us"])
+                figures["us"].append(microseconds({"us": lambda: fast(**arguments)})["us"])
                 for weight in tuned.parameters():
                     weight.mul_(1 + 0.05 * torch.randn_like(weight))
                 fast.load_state_dict(tuned.state_dict())

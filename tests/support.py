@@ -53,3 +53,15 @@ def onnx_model(text, **weights):
     model = onnx.parser.parse_model('<ir_version: 8, opset_import: ["": 17]>\n' + text)
     model.graph.initializer.extend(onnx.numpy_helper.from_array(value, name) for name, value in weights.items())
     return model
+
+
+def record_builds(monkeypatch, builder, note=lambda source, request: source):
+    """Returns a list, which gets a `note` of each plan that `builder` is asked for."""
+    notes, real = [], builder.make_plan
+
+    def make_plan(source, request, *rest):
+        notes.append(note(source, request))
+        return real(source, request, *rest)
+
+    monkeypatch.setattr(builder, "make_plan", make_plan)
+    return notes

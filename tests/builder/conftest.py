@@ -2,6 +2,7 @@ from trtsafe.builder import planner
 from trtsafe.runtime import tensorrt
 
 import pytest
+from support import record_builds
 
 
 @pytest.fixture
@@ -15,11 +16,4 @@ def typed():
 def compiles(monkeypatch, tmp_path):
     """An empty cache, and a list of the graphs that really go to TensorRT."""
     monkeypatch.setenv("TRTSAFE_CACHE", str(tmp_path / "cache"))
-    sources, real = [], planner.make_plan
-
-    def watched(source, *rest):
-        sources.append(source)
-        return real(source, *rest)
-
-    monkeypatch.setattr(planner, "make_plan", watched)
-    return sources
+    return record_builds(monkeypatch, planner)

@@ -4,7 +4,7 @@ import trtsafe
 from trtsafe.builder import apart, planner, refit
 
 import pytest
-from support import relative_error
+from support import record_builds, relative_error
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
@@ -15,9 +15,7 @@ pytestmark = pytest.mark.gpu
 def builds(monkeypatch, tmp_path):
     """For each plan that TensorRT's builder makes, whether it can be refitted."""
     monkeypatch.setenv("TRTSAFE_CACHE", str(tmp_path))
-    flags, real = [], planner.make_plan
-    monkeypatch.setattr(planner, "make_plan", lambda *each: flags.append(each[1].refittable) or real(*each))
-    return flags
+    return record_builds(monkeypatch, planner, lambda _, request: request.refittable)
 
 
 def scrambled(model):
@@ -111,9 +109,7 @@ def test_a_cached_plan_that_no_longer_loads_is_built_again(builds, tmp_path):
 @pytest.mark.parametrize("crashes", [False, True])
 def test_a_plan_for_refitting_is_built_in_a_child_whose_crash_costs_only_time(crashes, monkeypatch, tmp_path):
     monkeypatch.setenv("TRTSAFE_CACHE", str(tmp_path))
-    children, here, in_a_child, real = [], [], apart.make_plan, planner.make_plan
-    monkeypatch.setattr(apart, "make_plan", lambda *given: children.append(1) or in_a_child(*given))
-    monkeypatch.setattr(planner, "make_plan", lambda *given: here.append(1) or real(*given))
+    children, here = record_builds(monkeypatch, apart), record_builds(monkeypatch, planner)
     if crashes:
         monkeypatch.setattr(apart, "_CHILD", "import ctypes; ctypes.string_at(0)")
     for _ in range(3):

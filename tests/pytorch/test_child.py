@@ -6,6 +6,7 @@ import trtsafe
 from trtsafe.builder import apart, planner
 
 import pytest
+from support import record_builds
 from twins import assert_agree, compiled, mlp, rows, served, settle
 
 pytestmark = [pytest.mark.child, pytest.mark.usefixtures("any_engine_pays")]
@@ -13,9 +14,7 @@ pytestmark = [pytest.mark.child, pytest.mark.usefixtures("any_engine_pays")]
 
 @pytest.fixture
 def built_here(monkeypatch):
-    calls, real = [], planner.make_plan
-    monkeypatch.setattr(planner, "make_plan", lambda *given: calls.append(None) or real(*given))
-    return calls
+    return record_builds(monkeypatch, planner)
 
 
 def in_the_child(monkeypatch, code):

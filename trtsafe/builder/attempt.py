@@ -80,7 +80,7 @@ class Attempt:
         """Checks it. Refitting is not always faithful, so where that fails, an ordinary plan is built and checked."""
         verdict = self._check(cases)
         if self._is_for_refitting and not (verdict.errors and all(fault.case.is_made_up for fault in verdict.faults)):
-            found = [f"{fault.case.where}, {fault.words}" for fault in verdict.faults] or verdict.notes
+            found = verdict.report(self.blueprint.rule, "engine").notes
             logging.getLogger("trtsafe").info("A plan for refitting is dropped: %s", " ".join(found))
             self._plan, self._is_for_refitting = self._stored(self.compiled()), False
             return self._check(cases)

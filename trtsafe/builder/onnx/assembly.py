@@ -21,8 +21,7 @@ def assemble(source: Source, editor: Editor, weights: list[TensorProto], folder:
     model.graph.input.extend(value for value in old.graph.input if value.name in names)
     model.graph.output.extend(old.graph.output)
     editor.finish(model.graph)
-    used = {name for node in model.graph.node for name in graphs.reads(node)}
-    used.update(value.name for value in old.graph.output)
+    used = graphs.used_names(model.graph)
     model.graph.initializer.extend(tensor for tensor in old.graph.initializer if tensor.name in used)
     while weights:
         model.graph.initializer.append(weights.pop())

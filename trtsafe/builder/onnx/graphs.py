@@ -152,9 +152,14 @@ def fixed_shapes(model: ModelProto) -> dict[str, tuple[int, ...]]:
     return {name: shape for name, shape in shapes.items() if all(shape)}
 
 
+def used_names(graph: GraphProto) -> set[str]:
+    """Returns the values that a graph's nodes read, with its inputs and outputs."""
+    read = {name for node in graph.node for name in reads(node)}
+    return read | {value.name for value in (*graph.input, *graph.output)}
+
+
 def drop_unused_weights(graph: GraphProto) -> None:
-    used = {name for node in graph.node for name in reads(node)}
-    used.update(value.name for value in (*graph.input, *graph.output))
+    used = used_names(graph)
     for place in reversed([place for place, tensor in enumerate(graph.initializer) if tensor.name not in used]):
         del graph.initializer[place]
 

@@ -107,8 +107,8 @@ class Source:
 
     def external_bytes(self, tensor: TensorProto) -> bytes:
         """Reads a tensor's external data. onnx's own reader refuses links, which Hugging Face's cache is made of."""
-        path, offset, length = self._place_of(tensor)
-        with open(path, "rb") as file:
+        location, offset, length = _place_of(tensor)
+        with open(self._beside(location), "rb") as file:
             file.seek(offset)
             return file.read(length or -1)
 
@@ -118,16 +118,13 @@ class Source:
             tensor.CopyFrom(type(tensor)(name=tensor.name, data_type=tensor.data_type, dims=list(tensor.dims)))
             tensor.raw_data = values.tobytes()
             return
-        path, offset, _ = self._place_of(tensor)
-        with open(path, "r+b") as file:
+        location, offset, _ = _place_of(tensor)
+        with open(self._beside(location), "r+b") as file:
             file.seek(offset)
             file.write(values.tobytes())
 
-    def _place_of(self, tensor: TensorProto) -> tuple[str, int, int]:
-        """Returns the file, offset and length of a tensor's external data. A length of 0 reaches to the end."""
-        entry = {item.key: item.value for item in tensor.external_data}
-        path = os.path.join(os.path.dirname(str(self.path)), entry["location"])
-        return path, int(entry.get("offset", 0)), int(entry.get("length", 0))
+    def _beside(self, location: str) -> str:
+        return os.path.join(os.path.dirname(str(self.path)), location)
 
     @classmethod
     def of(cls, model: object) -> Source:
@@ -162,15 +159,14 @@ class Source:
         """Lists the files of external data, and raises for one that is missing, short or out of place."""
         ends: dict[str, int] = {}
         for tensor in graphs.tensors(self.model.graph):
-            entry = {item.key: item.value for item in tensor.external_data}
-            if tensor.data_location and entry:
-                end = int(entry.get("offset", 0)) + int(entry.get("length", 1))
-                ends[entry["location"]] = max(end, ends.get(entry["location"], 0))
+            if tensor.data_location and tensor.external_data:
+                location, offset, length = _place_of(tensor)
+                ends[location] = max(offset + (1 if length is None else length), ends.get(location, 0))
         if ends and not self.path:
             raise BuildError(f"{self.label} keeps its weights in {next(iter(ends))}. Pass its path, not its bytes.")
         files = []
         for location, end in sorted(ends.items()):
-            file = os.path.join(os.path.dirname(str(self.path)), location)
+            file = self._beside(location)
             where = f"{self.label} keeps its weights in {file}"
             if os.path.isabs(location) or ".." in location.replace("\\", "/").split("/"):
                 raise BuildError(f"{where}, outside its own folder, which ONNX forbids.")
@@ -266,6 +262,12 @@ def _parse(data: bytes, label: str) -> ModelProto:
         reason = "it is cut off or damaged." if data[:1] == b"\x08" else plans.what_it_is(data[:64])
         raise BuildError(f"{label} is not an ONNX model: {reason}")
     return model
+
+
+def _place_of(tensor: TensorProto) -> tuple[str, int, int | None]:
+    """Returns the file name, offset and length of a tensor's external data. Without a length, it reaches to the end."""
+    entry = {item.key: item.value for item in tensor.external_data}
+    return entry["location"], int(entry.get("offset", 0)), int(entry["length"]) if "length" in entry else None
 
 
 def _spec(value: ValueInfoProto) -> TensorSpec:
