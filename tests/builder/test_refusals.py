@@ -300,3 +300,8 @@ def test_every_failure_is_a_build_error():
             assert len(build(model, examples).inputs) > 1
         except trtsafe.BuildError as error:
             assert tensorrt.title() in str(error)
+
+
+def test_an_operator_that_tensorrt_lacks_is_named_as_such():
+    with pytest.raises(trtsafe.BuildError, match="operator Det is not supported"):
+        build(Function(torch.det), [X[:2]])

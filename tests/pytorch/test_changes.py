@@ -255,6 +255,12 @@ def test_within_one_of_torchs_transforms(name):
     settle(fast, model, x)
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_torchscript_is_told_to_take_the_model():
+    with pytest.raises(AttributeError, match="TorchScript needs the model itself"):
+        torch.jit.script(compiled(mlp()))
+
+
 def test_the_state_dict_of_one_with_other_constants():
     class Model(nn.Linear):
         def forward(self, x, scale=1.0):

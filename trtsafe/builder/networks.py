@@ -122,6 +122,6 @@ def _describe(error: ParserError, source: Source) -> str:
     where = source.describe(node) if node else f"node {source.plain_name(name)!r} ({operator})"
     if operator in _ADVICE:
         return f"{where}: {_ADVICE[operator].format(error.desc())}"
-    if "plugin" in error.desc().lower():
+    if "plugin" in error.desc().lower() or error.desc() == "false":  # which is all that it says of one that it lacks
         return f"{where}: operator {operator} is not supported. Rewrite it, or name a library in plugins=."
     return f"{where}: {error.desc()}"

@@ -79,7 +79,7 @@ class ForwardWrapper:
             return self.torch_forward
         if name in ("__name__", "__qualname__", "__annotations__", "__code__", "__defaults__", "__self__"):
             return getattr(self.torch_forward, name)
-        raise AttributeError(name)
+        raise AttributeError(f"A compiled module's forward has no {name}. TorchScript needs the model itself.")
 
 
 def submodule(root: Module, name: str) -> Module:
