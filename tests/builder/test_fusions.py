@@ -1,7 +1,7 @@
 """Arithmetic is rearranged for TensorRT, and its result stays."""
 
 import trtsafe
-from trtsafe.builder.onnx import fusions, graphs
+from trtsafe.builder.onnx import fusions, graphs, half
 from trtsafe.builder.onnx.evaluate import Evaluator
 from trtsafe.builder.onnx.skeleton import skeleton
 from trtsafe.builder.onnx.source import Source
@@ -128,3 +128,13 @@ def test_with_a_range_the_open_rows_are_not_expanded_as_that_crashes_tensorrt_8_
     x, mask = torch.randn(2, 9, 64), torch.rand(2, 1, 9, 9) < 0.7
     assert build(model, x, mask, shapes={"*": ((1,), (2,), (4,))}).check
     assert (count(compiles[-1], "ReduceMax"), count(compiles[-1], "Expand")) == (1, 0)
+
+
+@pytest.mark.parametrize("is_kept", [False, True])
+def test_for_refitting_a_masks_constant_fits_fp16_unless_it_is_read_in_fp32(is_kept):
+    lowest, x = np.array([-3e38, -np.inf, -1, 1e9], np.float32), np.ones(4, np.float32)
+    text = "g (float[4] x) => (float[4] y) { shared = Identity(lowest) y = Mul(x, shared) }"
+    source = Source(onnx_model(text, lowest=lowest), "g")
+    finite = half.with_finite_masks(source, source.select(["Mul"] if is_kept else []))
+    assert Evaluator(finite)([x])[0].tolist() == [lowest[0] if is_kept else -65504, *lowest[1:]]
+    assert (Evaluator(source)([x])[0].tolist(), skeleton(finite)) == (lowest.tolist(), skeleton(source))

@@ -7,6 +7,7 @@ import pytest
 from support import record_builds, relative_error
 
 torch = pytest.importorskip("torch")
+models = pytest.importorskip("models")
 nn = torch.nn
 pytestmark = pytest.mark.gpu
 
@@ -33,6 +34,19 @@ def attention():
     return nn.Sequential(nn.Flatten(2), layer)
 
 
+def masked_attention():
+    """It is wide enough for TensorRT to choose fp16."""
+
+    def forward(x, inwards, outwards):
+        tokens = x.flatten(1, 2)
+        queries, keys, values = inwards(tokens).view(2, 64, 3, 12, 32).permute(2, 0, 3, 1, 4)
+        is_allowed = (tokens[:, None, None, :, 0] > 0).expand(2, 1, 64, 64)
+        heads = nn.functional.scaled_dot_product_attention(queries, keys, values, is_allowed)
+        return outwards(heads.transpose(1, 2).flatten(2))
+
+    return models.Function(forward, nn.Linear(16, 3 * 384), nn.Linear(384, 384))
+
+
 def assert_builds_right(model, **options):
     x = torch.randn(2, 8, 8, 16, device="cuda")
     engine = trtsafe.build(model, [x], **{"precision": "fp16", "optimization_level": 0, **options})
@@ -45,6 +59,12 @@ def assert_builds_right(model, **options):
 def test_from_the_third_set_of_weights_on_nothing_is_built(builds, make, options):
     for _ in range(5):
         assert_builds_right(scrambled(make()), **options)
+    assert builds == [False, True]
+
+
+def test_a_masks_lowest_value_stays_finite(builds):
+    for _ in range(3):
+        assert_builds_right(scrambled(masked_attention()), optimization_level=3)
     assert builds == [False, True]
 
 

@@ -301,6 +301,9 @@ def test_map_lags_a_camera_by_one_frame_and_runs_ahead_of_a_list(simulated):
 
         assert max(read[-1] - number for number, _ in enumerate(engine.map(source(gpu.drain), ahead=True))) <= 1
         assert max(read[-1] - number for number, _ in enumerate(engine.map(source(int), ahead=True))) == 6
+        for _ in range(3):
+            engine.open().abandon(engine.open().take(), KeyboardInterrupt())
+        assert max(read[-1] - number for number, _ in enumerate(engine.map(source(int), ahead=True))) == 6
 
 
 def test_large_results_are_lent_up_to_a_cap_and_outlive_the_engine(simulated, monkeypatch):

@@ -80,7 +80,7 @@ class Attempt:
         """Checks it. Refitting is not always faithful, so where that fails, an ordinary plan is built and checked."""
         verdict = self._check(cases)
         if self._is_for_refitting and not (verdict.errors and all(fault.case.is_made_up for fault in verdict.faults)):
-            found = verdict.report(self.blueprint.rule, "engine").notes
+            found = [fault.words for fault in verdict.faults] or verdict.notes
             logging.getLogger("trtsafe").info("A plan for refitting is dropped: %s", " ".join(found))
             self._plan, self._is_for_refitting = self._stored(self.compiled()), False
             return self._check(cases)
@@ -131,17 +131,23 @@ class Attempt:
         if precedent is None or (precedent.plan == name and not precedent.digests):
             refit.Precedent.write(key, name, None)
         elif precedent.digests and (earlier := cache.read(precedent.plan)):
-            plan = refit.refitted(earlier, precedent.digests, self.graph(), blueprint.gpu)
+            plan = refit.refitted(earlier, precedent.digests, self._graph_to_refit(), blueprint.gpu)
         elif precedent.plan:
+            graph = self._graph_to_refit()
             with suppress(BuildError):
-                plan = self.compiled(refittable=True)
-            refit.Precedent.write(key, name if plan else "", self.graph() if plan else None)
+                plan = self.compiled(to_refit=graph)
+            refit.Precedent.write(key, name if plan else "", graph if plan else None)
         self._is_for_refitting = plan is not None
         return plan
 
-    def compiled(self, refittable: bool = False) -> bytes:
-        """Has TensorRT's builder make a new plan, past the cache."""
-        blueprint, graph, job = self.blueprint, self.graph(), self.blueprint.job
+    def _graph_to_refit(self) -> Source:
+        graph = self.graph()
+        has_fp16_flag = self.blueprint.rule.precision == "fp16" and not precision.is_strongly_typed(graph)
+        return half.with_finite_masks(graph, self.kept) if has_fp16_flag else graph
+
+    def compiled(self, to_refit: Source | None = None) -> bytes:
+        """Has TensorRT's builder make a new plan, past the cache. With that graph, it is one for refitting."""
+        blueprint, graph, job = self.blueprint, to_refit or self.graph(), self.blueprint.job
         request = planner.Request(
             self._settings,
             blueprint.profiles,
@@ -149,11 +155,11 @@ class Attempt:
             blueprint.batches if graph is blueprint.source else (),
             self.kept,
             blueprint.rule.precision,
-            refittable,
+            refittable=bool(to_refit),
         )
         order = graph, request, blueprint.gpu, job.cache, job.progress
         try:
-            if refittable:  # TensorRT 8.6.0 crashes on some of these, such as a UNet's
+            if to_refit:  # TensorRT 8.6.0 crashes on some of these, such as a UNet's
                 return apart.make_plan(*order)
             if job.is_within_a_call:
                 with suppress(apart.Unavailable):

@@ -35,7 +35,7 @@ class Pool:
         self._most = most if loaded.signature.shares_profiles else 1
         self._made: list[weakref.ref[Lane]] = []
         self._idle: list[Lane] = []  # the one used last comes first, so that a lone caller stays on warm graphs
-        self._is_short_of_memory = self._has_sole_lane_in_use = False
+        self._has_grown = self._is_short_of_memory = self._has_sole_lane_in_use = False
         # CUDA deals out its few hardware queues in turn, to TensorRT's streams too. Those made in a row get one each.
         with self.device, driver.beside_capture():
             self._streams = [driver.create_stream() for _ in range(self._most)]
@@ -85,7 +85,7 @@ class Pool:
     def take_to_park(self) -> Lane | None:
         """Lends a lane for a batch of `map`'s. One always stays free, as the body of the caller's loop may call too."""
         with self._growing:
-            free = self._lanes_for_calls()
+            free = 2 if len(self._idle) >= 2 else self._lanes_for_calls()  # counting would slow each batch
             while free < 2 and self._most > 1 and (new := self._grow()):
                 self._idle.insert(0, new)
                 free += 1
@@ -96,8 +96,8 @@ class Pool:
         return None
 
     def can_park_another(self) -> bool:
-        lanes = self.lanes()
-        return sum(lane.is_promised for lane in lanes) + 2 <= (len(lanes) if self._is_short_of_memory else self._most)
+        room = 0 if self._is_short_of_memory else self._most - len(self._made)
+        return len(self._idle) + room >= 2
 
     def park(self, lane: Lane) -> None:
         """Marks a lane that `map` is not touching, so that `close` may take it."""
@@ -154,14 +154,14 @@ class Pool:
             return None
         with self.device, driver.beside_capture():
             free, total = driver.free_and_total_memory()
-            if self._made and not self.signature.shares_profiles:  # a traceback may keep the one context alive
+            if self._has_grown and not self.signature.shares_profiles:  # a traceback may keep the one context alive
                 loaded.engine = loaded.deserialize()
         buffers = max((layout.total for layout in list(loaded.layouts.values())), default=0)
         self._is_short_of_memory = free - loaded.workspace_size - buffers < _RESERVE * total
         if self._is_short_of_memory and not is_needed:
             return None
-        lane = Lane(loaded, self._streams)
-        self._made = list(map(weakref.ref, (*self.lanes(), lane)))
+        lane, self._has_grown = Lane(loaded, self._streams), True
+        self._made.append(weakref.ref(lane, self._made.remove))
         return lane
 
     def _attend(self) -> None:

@@ -1,7 +1,8 @@
-"""Converts an ONNX graph to fp16 or bf16, for a strongly typed network. Inputs and outputs keep their types."""
+"""Converts an ONNX graph to fp16 or bf16, or readies it for that. Inputs and outputs keep their types."""
 
 from __future__ import annotations
 
+import copy
 from typing import Collection
 
 import numpy as np
@@ -77,6 +78,22 @@ class _Narrowing:
             self._precision == "fp16" and any(map(is_beyond_fp16, constants))
         )
         return [] if stays else places
+
+
+def with_finite_masks(source: Source, kept: Collection[str]) -> Source:
+    """Returns a copy whose hugely negative constants fit fp16, unless a node in `kept` reads them.
+
+    With precision flags TensorRT does that itself, but not for refitting. There a mask's `0 * lowest` would be NaN.
+    """
+    model = copy.deepcopy(source.model)
+    known = graphs.constants(model.graph)
+    exact = {id(known.get(name)) for node in model.graph.node if node.name in kept for name in node.input}
+    for tensor in (tensor for tensor in known.values() if tensor.data_type == _FLOAT and id(tensor) not in exact):
+        values = source.array(tensor)
+        if values.min(initial=0) < -LARGEST_HALF:
+            clamped = np.where(np.isinf(values), values, np.maximum(values, np.float32(-LARGEST_HALF)))
+            tensor.CopyFrom(import_onnx().numpy_helper.from_array(clamped, tensor.name))
+    return source.with_model(model, source.path)
 
 
 def is_beyond_fp16(values: Array) -> bool:
