@@ -35,8 +35,6 @@ def attention():
 
 
 def masked_attention():
-    """It is wide enough for TensorRT to choose fp16."""
-
     def forward(x, inwards, outwards):
         tokens = x.flatten(1, 2)
         queries, keys, values = inwards(tokens).view(2, 64, 3, 12, 32).permute(2, 0, 3, 1, 4)
@@ -62,7 +60,7 @@ def test_from_the_third_set_of_weights_on_nothing_is_built(builds, make, options
     assert builds == [False, True]
 
 
-def test_a_masks_lowest_value_stays_finite(builds):
+def test_masked_attention_is_refitted_too(builds):
     for _ in range(3):
         assert_builds_right(scrambled(masked_attention()), optimization_level=3)
     assert builds == [False, True]
