@@ -86,3 +86,15 @@ def test_addresses_get_graphs_at_once_where_every_shape_has_earned_one(gpu, has_
             gpu.drain()
         assert captured(engine) == {7, 30}
         assert any(graph.in_place for graph in engine.open().graphs()) != has_stray_shape
+
+
+def test_recurring_inputs_leave_room_for_a_graph_on_new_results(gpu, monkeypatch):
+    monkeypatch.setattr("trtsafe.runtime.cuda_graphs.MOST_GRAPHS", 32)
+    with trtsafe.load(plan()) as engine:
+        first, second, *inputs = (gpu.empty((7, WIDTH)) for _ in range(40))
+        for x, out in [(x, first) for x in inputs[:1] * 8 + inputs[:8] * 8] + [(x, second) for x in inputs[8:]]:
+            engine(x, out=out)
+            gpu.drain()
+        addresses = [graph.key[2] for graph in engine.open().graphs()]
+        assert (inputs[0].data_ptr(), first.data_ptr()) in addresses
+        assert (second.data_ptr(),) in addresses

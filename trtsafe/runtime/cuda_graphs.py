@@ -12,6 +12,7 @@ from .layout import Layout
 now = time.perf_counter
 MOST_GRAPHS = 32  # in each lane
 MOST_IN_PLACE = 16  # of those, on the caller's own addresses
+_MORE_FOR_RESULTS = 4  # on the results' addresses alone, which serve every new input
 _SIGHTINGS_STAGED, _SIGHTINGS_IN_PLACE = 2, 4
 _MISSES_PER_SWEEP = 1024
 _MISSES_PER_RETRY = 256
@@ -53,17 +54,18 @@ class Policy:
         self._misses += 1
         seen = self._sightings[key] = self._sightings.get(key, 0) + 1
         if key[2]:
-            pays = seen >= _SIGHTINGS_IN_PLACE and self._addresses_pay(seen, graphs, shape_count)
+            pays = seen >= _SIGHTINGS_IN_PLACE and self._addresses_pay(key, graphs, shape_count)
         else:
             is_hot = shape_count == 1 or self._is_on_a_streak(key[0])
             pays = seen >= _SIGHTINGS_STAGED and (is_hot or seen * self._savings.get(key, 0) >= self.capture_seconds)
         return pays and self._misses >= self._not_before and len(graphs) < MOST_GRAPHS
 
-    def _addresses_pay(self, seen: int, graphs: Collection[Graph], shape_count: int) -> bool:
+    def _addresses_pay(self, key: Key, graphs: Collection[Graph], shape_count: int) -> bool:
         """Whether addresses get a graph: soon if the program has settled, so that each shape has earned its own."""
         in_place = sum(map(_is_in_place, graphs))
         has_settled = len(graphs) - in_place >= shape_count
-        return in_place < MOST_IN_PLACE and (has_settled or seen * _COPY_SECONDS >= self.capture_seconds)
+        room = MOST_IN_PLACE + _MORE_FOR_RESULTS * (len(key[2]) < len(key[0].specs))
+        return in_place < room and (has_settled or self._sightings[key] * _COPY_SECONDS >= self.capture_seconds)
 
     def _is_on_a_streak(self, layout: Layout) -> bool:
         if layout is not self._streak[0]:

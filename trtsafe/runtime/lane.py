@@ -51,6 +51,7 @@ class Lane:
         self._policy = Policy()
         self._workspace, self._staging = Memory(self.device), Memory(self.device)
         self._pinned = Memory(self.device, pinned=True)
+        self._pinned_bytes: Array | None = None
         self._unsized: dict[str, UnsizedOutput] = {}
         self._context: Context | None = None
         self._ran_unsized: Layout | None = None
@@ -97,9 +98,9 @@ class Lane:
 
     def read_at_mark(self, spans: Sequence[tuple[int, int]]) -> Array:
         """Reads device memory, by addresses and sizes, without waiting for what was queued after the mark."""
-        if not self._side_stream:
+        if self._pinned_bytes is None:
             self._pinned.reserve(MOST_READ)
-            self._side_stream = driver.create_stream()
+            self._side_stream, self._pinned_bytes = driver.create_stream(), as_bytes(self._pinned)
         side, length = self._side_stream, 0
         driver.call("cuStreamWaitEvent", side, self._mark, 0)
         for address, size in spans:
@@ -107,7 +108,7 @@ class Lane:
             length += size
         self.mark(side)
         driver.call("cuEventSynchronize", self._mark)
-        return as_bytes(self._pinned)[:length]
+        return self._pinned_bytes[:length]
 
     def launch(self, graph: Graph, stream: int, keep_gil: bool = False) -> None:
         graph.used = True
