@@ -87,14 +87,35 @@ def attend(x, mask, packed, out):
     return out(y.transpose(1, 2).reshape(x.shape))
 
 
-@pytest.mark.parametrize("precision", [None, "fp16"])
-def test_queries_from_a_packed_projection_at_batch_1(compiles, monkeypatch, precision):
+PACKINGS = {
+    "permuted": lambda x: x.reshape(-1, 101, 3, 2, 32).permute(2, 0, 3, 1, 4).unbind(0),
+    "transposed": lambda x: [part.transpose(1, 2) for part in x.reshape(-1, 101, 3, 2, 32).unbind(2)],
+    "by head": lambda x: x.reshape(-1, 101, 2, 3, 32).permute(3, 0, 2, 1, 4),
+}
+
+
+@pytest.mark.parametrize("batch, precision", [(1, None), (2, "fp16")])
+@pytest.mark.parametrize("packing", PACKINGS)
+def test_queries_from_a_packed_projection_are_scaled_first(compiles, monkeypatch, packing, batch, precision):
+    def masked(x, mask, packed, out):
+        parts = PACKINGS[packing](packed(x))
+        return out(F.scaled_dot_product_attention(parts[0], parts[1], parts[2], mask).transpose(1, 2).flatten(2))
+
     monkeypatch.setattr(fusions, "tensorrt", type("Tensorrt8", (), {"is_before": lambda _: True}))
-    model = Function(lambda x, *layers: attend(x, None, *layers), nn.Linear(64, 192), nn.Linear(64, 64))
-    check = build(model, torch.randn(1, 101, 64) * 3, precision=precision).check
-    makers = {node.output[0]: node for node in compiles[-1].nodes()}
+    model, mask = Function(masked, nn.Linear(64, 192), nn.Linear(64, 64)), torch.rand(batch, 1, 1, 101) < 0.8
+    check = build(model, torch.randn(batch, 101, 64) * 3, mask, precision=precision).check
+    makers = {node.output[0]: node for node in compiles[0].nodes()}
     softmax = next(node for node in makers.values() if node.op_type == "Softmax")
-    assert (check.kept_fp32, makers[softmax.input[0]].op_type) == ((), "MatMul")
+    product = makers[makers[softmax.input[0]].input[0]]
+    assert (len(compiles), check.kept_fp32, product.op_type) == (1, (), "MatMul")
+
+
+@pytest.mark.parametrize("batch, precision", [(1, None), (1, "fp16"), (2, "fp16")])
+def test_torchs_own_packed_attention_with_padding(compiles, batch, precision):
+    layer = nn.MultiheadAttention(64, 2, batch_first=True).eval()
+    model = Function(lambda x, padding, layer: layer(x, x, x, padding, need_weights=False)[0], layer)
+    check = build(model, torch.randn(batch, 101, 64) * 3, torch.rand(batch, 101) < 0.2, precision=precision).check
+    assert (len(compiles), check.kept_fp32) == (1, ())
 
 
 @pytest.mark.parametrize("is_kept", [False, True])

@@ -105,13 +105,13 @@ def _as_matrix(flow: Flow, layer: NodeProto) -> Array:
 def _scale_packed_queries(source: Source) -> None:
     """Turns `q @ k * scale` into `(q * scale) @ k`.
 
-    At batch 1, TensorRT 8.6.0 misreads queries that go straight from a packed projection into their product.
+    TensorRT 8.6.0 can misread queries that go from a packed projection into their product without any arithmetic.
     """
     flow = Flow(source)
     editor, scalings = Editor(flow.graph), {}
     for node in flow.graph.node:
         product = node.op_type in ("Mul", "Div") and flow.scalar(node.input[1]) and flow.sole(node.input[0], "MatMul")
-        if product and product.input[1] not in flow.known and flow.sole(product.input[0], "Squeeze", "Gather"):
+        if product and product.input[1] not in flow.known and _is_picked(flow, product.input[0]):
             scalings[node.name] = product
     for node in flow.graph.node if scalings else ():
         editor.beside = node.name
@@ -122,3 +122,9 @@ def _scale_packed_queries(source: Source) -> None:
             editor.keep(node)
     if scalings:
         editor.finish()
+
+
+def _is_picked(flow: Flow, name: str) -> bool:
+    """Whether a value is one entry of a stack, transposed or not."""
+    turn = flow.sole(name, "Transpose")
+    return _is_picked(flow, turn.input[0]) if turn else flow.sole(name, "Squeeze", "Gather") is not None
