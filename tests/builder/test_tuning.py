@@ -6,7 +6,7 @@ from trtsafe.builder.onnx import graphs
 from trtsafe.builder.onnx.evaluate import Evaluator
 from trtsafe.builder.onnx.skeleton import skeleton
 from trtsafe.builder.onnx.source import Source
-from trtsafe.builder.tuning import rows, steps
+from trtsafe.builder.tuning import attention, rows, steps
 
 import numpy as np
 import pytest
@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from models import Function
 from support import onnx_model, relative_error
-from test_fusions import attend, build, count
+from test_fusions import DEVICE, attend, build, count
 from torch import nn
 
 pytestmark = pytest.mark.filterwarnings("error:trtsafe")
@@ -97,6 +97,42 @@ def vit():
 def test_a_vit_has_no_convolution_and_ends_on_its_class_token_alone(compiles, batch, normed):
     assert build(vit(), torch.randn(batch, 3, 32, 48)).check.worst < 1e-4
     assert (len(compiles), count(compiles[0], "Conv"), norms(compiles[0])) == (1, 0, normed)
+
+
+@pytest.fixture
+def tensorrt_8(monkeypatch):
+    monkeypatch.setattr(attention, "tensorrt", type("Tensorrt8", (), {"is_before": lambda _: True}))
+
+
+@pytest.mark.parametrize("batch, precision, splits", [(1, None, 0), (1, "fp16", 0), (4, "fp16", 0), (9, "fp16", 2)])
+def test_the_packed_projection_of_a_few_images_is_sliced(compiles, tensorrt_8, batch, precision, splits):
+    model = vit()
+    for block in model.blocks:  # or attention would be so even that any queries gave the same
+        nn.init.normal_(block.attn.qkv.weight, std=0.2)
+        nn.init.normal_(block.attn.proj.weight, std=0.2)
+    assert build(model, torch.randn(batch, 3, 32, 48), precision=precision).check.kept_fp32 == ()
+    assert (len(compiles), count(compiles[0], "Split"), count(compiles[0], "Conv")) == (1, splits, 0)
+
+
+def packed_attention(x, layer, order=(0, 1, 2), axes=(2, 0, 3, 1, 4), scale=0.2):
+    parts = layer(x).reshape(4, 4, 3, 4, 4).permute(axes).unbind(0)
+    queries, keys, values = (parts[place] for place in order)
+    return ((queries * scale) @ keys.transpose(-1, -2)).softmax(-1) @ values
+
+
+@pytest.mark.parametrize(
+    "options, is_sliced",
+    [
+        ({}, True),
+        ({"order": (2, 0, 1)}, True),
+        ({"axes": (2, 0, 1, 3, 4)}, False),
+        ({"scale": torch.rand(4, device=DEVICE)}, False),
+    ],
+)
+def test_only_the_usual_packing_is_sliced_and_any_keeps_its_result(compiles, tensorrt_8, options, is_sliced):
+    model = Function(lambda x, layer: packed_attention(x, layer, **options), nn.Linear(16, 48))
+    assert build(model, torch.randn(4, 4, 16) * 3).check.worst < 1e-4
+    assert (len(compiles), count(compiles[0], "Slice")) == (1, 3 * is_sliced)
 
 
 def test_a_tuned_graph_is_recognised_with_other_weights(compiles):

@@ -5,12 +5,13 @@ from __future__ import annotations
 from typing import Collection
 
 from ..onnx.source import Source
-from . import folding, masks, rows
+from . import attention, folding, masks, rows
 from .draft import Draft
 
 _STEPS = (
     masks.leave_out_repeats,
     masks.zero_rows_after_the_projection,
+    attention.unpack,
     rows.embed_patches,
     rows.drop_unread,
     rows.flatten,
