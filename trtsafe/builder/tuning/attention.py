@@ -10,7 +10,7 @@ from ..onnx.graphs import attribute
 from ..onnx.source import ONNX_TYPES
 from .draft import Draft
 
-_MOST_IMAGES, _MOST_TOKENS = 8, 256  # as far as it was measured to pay. At 32 images it is slower
+_MOST_IMAGES, _MOST_TOKENS = 8, 256  # with some 200 tokens, it pays for 1 and 8 images, and not for 32
 
 
 def unpack(draft: Draft) -> None:
