@@ -5,6 +5,7 @@ from trtsafe.builder.onnx import fusions, half
 from trtsafe.builder.onnx.evaluate import Evaluator
 from trtsafe.builder.onnx.skeleton import skeleton
 from trtsafe.builder.onnx.source import Source
+from trtsafe.builder.tuning import attention
 
 import numpy as np
 import onnx
@@ -17,6 +18,7 @@ from torch import nn
 
 pytestmark = pytest.mark.filterwarnings("error:trtsafe")
 DEVICE = "cuda" if trtsafe.has_gpu() else "cpu"
+TENSORRT_8 = type("Tensorrt8", (), {"is_before": lambda _: True})
 
 
 def build(model, *examples, **options):
@@ -87,6 +89,17 @@ def attend(x, mask, packed, out):
     return out(y.transpose(1, 2).reshape(x.shape))
 
 
+@pytest.mark.parametrize("precision", [None, "fp16"])
+def test_queries_from_a_packed_projection_at_batch_1(compiles, monkeypatch, precision):
+    monkeypatch.setattr(fusions, "tensorrt", TENSORRT_8)
+    monkeypatch.setattr(attention, "_MOST_TOKENS", 0)  # as with more tokens, which tuning leaves packed
+    model = Function(lambda x, *layers: attend(x, None, *layers), nn.Linear(64, 192), nn.Linear(64, 64))
+    check = build(model, torch.randn(1, 101, 64) * 3, precision=precision).check
+    makers = {node.output[0]: node for node in compiles[-1].nodes()}
+    softmax = next(node for node in makers.values() if node.op_type == "Softmax")
+    assert (check.kept_fp32, makers[softmax.input[0]].op_type) == ((), "MatMul")
+
+
 PACKINGS = {
     "permuted": lambda x: x.reshape(-1, 101, 3, 2, 32).permute(2, 0, 3, 1, 4).unbind(0),
     "transposed": lambda x: [part.transpose(1, 2) for part in x.reshape(-1, 101, 3, 2, 32).unbind(2)],
@@ -101,7 +114,7 @@ def test_queries_from_a_packed_projection_are_scaled_first(compiles, monkeypatch
         parts = PACKINGS[packing](packed(x))
         return out(F.scaled_dot_product_attention(parts[0], parts[1], parts[2], mask).transpose(1, 2).flatten(2))
 
-    monkeypatch.setattr(fusions, "tensorrt", type("Tensorrt8", (), {"is_before": lambda _: True}))
+    monkeypatch.setattr(fusions, "tensorrt", TENSORRT_8)
     model, mask = Function(masked, nn.Linear(64, 192), nn.Linear(64, 64)), torch.rand(batch, 1, 1, 101) < 0.8
     check = build(model, torch.randn(batch, 101, 64) * 3, mask, precision=precision).check
     makers = {node.output[0]: node for node in compiles[0].nodes()}

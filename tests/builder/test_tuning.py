@@ -6,7 +6,7 @@ from trtsafe.builder.onnx import graphs
 from trtsafe.builder.onnx.evaluate import Evaluator
 from trtsafe.builder.onnx.skeleton import skeleton
 from trtsafe.builder.onnx.source import Source
-from trtsafe.builder.tuning import attention, rows, steps
+from trtsafe.builder.tuning import rows, steps
 
 import numpy as np
 import pytest
@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from models import Function
 from support import onnx_model, relative_error
-from test_fusions import DEVICE, attend, build, count
+from test_fusions import DEVICE, TENSORRT_8, attend, build, count
 from torch import nn
 
 pytestmark = pytest.mark.filterwarnings("error:trtsafe")
@@ -101,7 +101,7 @@ def test_a_vit_has_no_convolution_and_ends_on_its_class_token_alone(compiles, ba
 
 @pytest.fixture
 def tensorrt_8(monkeypatch):
-    monkeypatch.setattr(attention, "tensorrt", type("Tensorrt8", (), {"is_before": lambda _: True}))
+    monkeypatch.setattr(steps, "tensorrt", TENSORRT_8)
 
 
 @pytest.mark.parametrize("batch, precision, splits", [(1, None, 0), (1, "fp16", 0), (4, "fp16", 0), (9, "fp16", 2)])

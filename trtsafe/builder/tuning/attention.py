@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ...runtime import tensorrt
 from ..onnx import graphs
-from ..onnx.graphs import attribute
 from ..onnx.source import ONNX_TYPES
 from .draft import Draft
 
@@ -18,7 +16,7 @@ def unpack(draft: Draft) -> None:
 
     It also adds a mask of zeros, since the kernel for masked attention is the quicker one.
     """
-    types = graphs.types(draft.flow.source.model) if tensorrt.is_before(9) else {}
+    types = graphs.types(draft.flow.source.model)
     for node in draft.each_node():
         is_wide = types.get(node.output[0]) == ONNX_TYPES["float32"]  # in fp16, the product would overflow sooner
         weights = draft.maker(node.input[0], "Softmax") if is_wide and node.op_type == "MatMul" else None
@@ -27,8 +25,9 @@ def unpack(draft: Draft) -> None:
             draft.keep(node)
             continue
         (left, left_scale), (right, right_scale) = (_before_scaling(draft, name) for name in scores.input)
-        queries, turn = _cut_anew(draft, left), draft.maker(right, "Transpose")
-        keys = turn and attribute(turn, "perm") == [0, 1, 3, 2] and _cut_anew(draft, turn.input[0])
+        unturned = draft.before_transpose(right, [0, 1, 3, 2])
+        queries = _cut_anew(draft, left)
+        keys = unturned and _cut_anew(draft, unturned)
         values = _cut_anew(draft, node.input[1])
         if not (queries and keys and values):
             draft.keep(node)  # what was cut for it is dropped, as nothing reads that
@@ -53,8 +52,8 @@ def _cut_anew(draft: Draft, name: str) -> str | None:
     """Slices heads from `x`, if they are one of `x.reshape(b, n, 3, heads, -1).permute(2, 0, 3, 1, 4).unbind()`."""
     squeeze = draft.maker(name, "Squeeze")
     split = squeeze and draft.maker(squeeze.input[0], "Split")
-    turn = split and len(split.output) == 3 and draft.maker(split.input[0], "Transpose")
-    stacking = turn and attribute(turn, "perm") == [2, 0, 3, 1, 4] and draft.maker(turn.input[0], "Reshape")
+    by_token = split and len(split.output) == 3 and draft.before_transpose(split.input[0], [2, 0, 3, 1, 4])
+    stacking = by_token and draft.maker(by_token, "Reshape")
     if not (squeeze and split and stacking and draft.shapes[split.input[0]] == (3, *draft.shapes[name])):
         return None
     batch, heads, length, width = draft.shapes[name]

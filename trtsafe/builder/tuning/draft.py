@@ -7,7 +7,7 @@ from typing import Collection, Iterator
 from ...foreign import NodeProto
 from ..onnx import graphs
 from ..onnx.flow import Flow
-from ..onnx.graphs import Editor
+from ..onnx.graphs import Editor, attribute
 from ..onnx.source import Source
 
 ELEMENTWISE = (
@@ -49,6 +49,11 @@ class Draft(Editor):
         if node.op_type == "Reshape" and self.shapes[node.input[0]] == self.shapes[name]:  # which does nothing
             return self.maker(node.input[0], operator)
         return node if node.op_type == operator else None
+
+    def before_transpose(self, name: str, order: list[int]) -> str | None:
+        """Returns the value from which this one is made, if its `maker` puts the axes in that order."""
+        node = self.maker(name, "Transpose")
+        return node.input[0] if node and attribute(node, "perm") == order else None
 
     def keep_on(self, node: NodeProto, inputs: list[str]) -> str:
         """Keeps a node with other inputs. Returns the new name of its result."""

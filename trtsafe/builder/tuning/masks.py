@@ -55,8 +55,8 @@ def zero_rows_after_the_projection(draft: Draft) -> None:
     for node in draft.each_node():
         is_layer = node.op_type == "MatMul" and len(draft.shapes[node.input[1]]) == 2
         joined = draft.maker(node.input[0], "Reshape") if is_layer else None
-        turned = joined and draft.maker(joined.input[0], "Transpose")
-        zeroed = turned and attribute(turned, "perm") == [0, 2, 1, 3] and draft.maker(turned.input[0], "Mul")
+        by_head = joined and draft.before_transpose(joined.input[0], [0, 2, 1, 3])
+        zeroed = by_head and draft.maker(by_head, "Mul")
         if not (zeroed and _scales_whole_rows(draft, zeroed, node)):
             draft.keep(node)
             continue

@@ -4,18 +4,10 @@ from __future__ import annotations
 
 from typing import Collection
 
+from ...runtime import tensorrt
 from ..onnx.source import Source
 from . import attention, folding, masks, rows
 from .draft import Draft
-
-_STEPS = (
-    masks.leave_out_repeats,
-    masks.zero_rows_after_the_projection,
-    attention.unpack,
-    rows.embed_patches,
-    rows.drop_unread,
-    rows.flatten,
-)
 
 
 def applies_to(source: Source) -> bool:
@@ -31,7 +23,11 @@ def tuned(source: Source, kept: Collection[str]) -> Source:
     source = source.copy()
     del source.model.graph.value_info[:]
     folding.fold_shapes(source)
-    for step in _STEPS:
+    steps = [masks.leave_out_repeats, masks.zero_rows_after_the_projection]
+    if tensorrt.is_before(9):
+        steps.append(attention.unpack)
+    steps += [rows.embed_patches, rows.drop_unread, rows.flatten]
+    for step in steps:
         draft = Draft(source, kept)
         step(draft)
         draft.finish()
