@@ -5,12 +5,14 @@ Queued work is done as late as may be, in any order that streams and events allo
 
 import collections
 import ctypes
+import gc
 import itertools
 import random
 import struct
 import sys
 import threading
 import weakref
+from contextlib import contextmanager
 from functools import partial
 from types import SimpleNamespace
 
@@ -57,9 +59,21 @@ class Gpu:
             **{name: self._entry(name) for name in names if sheltered or "Green" not in name}
         )
 
+    @contextmanager
+    def _in_one_piece(self):
+        """No collection starts within a real driver's call. Here a finalizer's wait would overtake the step at hand."""
+        with self.lock:
+            collects = gc.isenabled()
+            gc.disable()
+            try:
+                yield
+            finally:
+                if collects:
+                    gc.enable()
+
     def _entry(self, name):
         def function(*arguments):
-            with self.lock:
+            with self._in_one_piece():
                 if self.interrupt_in is not None and name.startswith(
                     ("cuMemcpy", "cuGraphLaunch", "cuEventRecord", "cuMemFree")
                 ):
@@ -90,7 +104,7 @@ class Gpu:
         return bool(ready)
 
     def run_until(self, done):
-        with self.lock:
+        with self._in_one_piece():
             while not done():
                 assert self._step(), "the streams wait for each other"
 
