@@ -65,7 +65,6 @@ WITHOUT_A_GPU = {
         """,
         "trtsafe.report(yolo.predictor.model.model).torch_calls",
     ),
-    "torch2trt.md 1": ("", "torch2trt(model, ListDataset([[x]])).__class__ is TRTModule"),
 }
 WITH_A_GPU = {
     "building.md 2": (SAVED, "trtsafe.verify('m.engine', model, batches).worst < 1e-3"),
@@ -84,6 +83,7 @@ WITH_A_GPU = {
     ),
     "running.md 1": (SAVED, "torch.allclose(y, model(2 * x), atol=1e-3)"),
     "running.md 2": (SAVED, "len(report.results) == 2"),
+    "torch2trt.md 1": ("", "trtsafe.report(model_trt).engine_calls > 100"),
     "torch2trt.md 2": ("pytest.importorskip('torch2trt')", "torch.allclose(fast(x), model(x), atol=1e-3)"),
 }
 

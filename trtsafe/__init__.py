@@ -65,6 +65,10 @@ QT_PACKAGES = ("PyQt5", "PyQt6", "PySide2", "PySide6", "shiboken2", "shiboken6")
 _WATCHED = {"torch", "pycuda", "pycuda.driver", "onnxruntime", *QT_PACKAGES} | {
     flavour + part for flavour in FLAVOURS for part in ("", "_libs", "_bindings")
 }
+_IF_MISSING = {
+    "torch2trt": "trtsafe can take its place: start the program with `trtsafe run --torch2trt`, or put "
+    "`import trtsafe.torch2trt; trtsafe.torch2trt.install()` before this import."
+}
 
 
 def __getattr__(name: str) -> object:
@@ -92,7 +96,7 @@ def _before_import(name: str) -> "hook.Runner":
 
 
 if os.environ.get("TRTSAFE_DISABLE") != "1" and sys.platform in ("linux", "win32"):
-    hook.install(_WATCHED, _before_import)
+    hook.install(_WATCHED, _before_import, _IF_MISSING)
 if os.environ.get("TRTSAFE_TORCH2TRT") == "1":
     from .torch2trt.shim import install as _serve_torch2trt
 

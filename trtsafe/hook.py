@@ -9,7 +9,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
     from types import ModuleType
-    from typing import Any, Callable, Collection, Sequence
+    from typing import Any, Callable, Collection, Mapping, Sequence
 
     # The callback answers with a runner, which is handed the module and the function that executes its body.
     Runner = Callable[[ModuleType, Callable[[], None]], None]
@@ -21,9 +21,10 @@ def unchanged(module: ModuleType, body: Callable[[], None]) -> None:
     body()
 
 
-def install(names: Collection[str], callback: Callable[[str], Runner]) -> None:
+def install(names: Collection[str], callback: Callable[[str], Runner], advice: Mapping[str, str]) -> None:
+    """Watches `names`. `advice` is added to the error of importing a module that is not installed."""
     uninstall()
-    sys.meta_path.insert(0, _Finder(names, callback))
+    sys.meta_path.insert(0, _Finder(names, callback, advice))
 
 
 def uninstall() -> None:
@@ -49,9 +50,10 @@ def find_unhooked(
 class _Finder:
     """Finds the named modules through the other finders, and gives them a `_Loader`."""
 
-    def __init__(self, names: Collection[str], callback: Callable[[str], Runner]) -> None:
-        self._names = names
+    def __init__(self, names: Collection[str], callback: Callable[[str], Runner], advice: Mapping[str, str]) -> None:
+        self._names = {*names, *advice}
         self._callback = callback
+        self._advice = advice
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
@@ -59,6 +61,11 @@ class _Finder:
         if name not in self._names or (get_ident(), name) in _searching:
             return None
         spec = find_unhooked(name, path, target)
+        if name in self._advice:
+            is_an_import = sys._getframe(2).f_code.co_name == "_find_and_load_unlocked"  # a probe has to get None
+            if spec is None and is_an_import:
+                raise ModuleNotFoundError(f"No module named {name!r}. {self._advice[name]}", name=name)
+            return spec
         # Libraries probe with `find_spec`, so nothing may happen until the module is created.
         if spec is not None and hasattr(spec.loader, "exec_module"):
             spec.loader = _Loader(spec, self._callback)  # type: ignore[assignment]

@@ -12,7 +12,6 @@ from trtsafe.torch2trt import (
     ListDataset,
     TensorBatchDataset,
     TRTModule,
-    tensorrt_converter,
     torch2trt,
 )
 
@@ -95,13 +94,10 @@ def test_int8_from_a_batch_dataset(typed, compiles):
 def test_what_cannot_be_honoured_raises():
     for options in (
         {"device_types": {torch.nn.ReLU: 1}},
-        {"qat_mode": True},
         {"int8_mode": True, "int8_calib_algorithm": 0},
     ):
         with pytest.raises(trtsafe.BuildError, match=list(options)[-1]):
             torch2trt(models.mlp(), [X], **options)
-    with pytest.raises(trtsafe.BuildError, match=r"trtsafe\.wrap"):
-        tensorrt_converter("torch.erf")
     with pytest.raises(trtsafe.EngineError, match="takes a torch2trt TRTModule"):
         trtsafe.wrap(models.mlp())
     with pytest.raises(trtsafe.InputError, match="nested"):

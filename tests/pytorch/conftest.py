@@ -23,12 +23,15 @@ def builds(monkeypatch, tmp_path):
         return plan
 
     def call(engine, *tensors):
+        if isinstance(tensors[0], dict):
+            tensors = [tensors[0][spec.name] for spec in engine.inputs]
         engine.signature.choose_profile([tuple(tensor.shape) for tensor in tensors], {})
         try:
-            results = _graphs[engine.plan]([tensor.detach().numpy() for tensor in tensors])
+            results = _graphs[engine.plan]([torch.as_tensor(tensor).detach().numpy() for tensor in tensors])
         except Exception as error:
             raise trtsafe.InputError(f"The inputs' shapes do not fit each other or the model. {error}") from error
-        return pack([spec.name for spec in engine.outputs], [torch.tensor(result) for result in results])
+        results = list(map(torch.tensor, results)) if torch.is_tensor(tensors[0]) else results
+        return pack([spec.name for spec in engine.outputs], results)
 
     monkeypatch.setattr(Attempt, "compiled", remembering)
     if not trtsafe.has_gpu():

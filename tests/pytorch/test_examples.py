@@ -12,7 +12,7 @@ from trtsafe import trees
 import models
 import pytest
 import torch
-from support import output_of, python, relative_error
+from support import relative_error
 from torch import nn
 from twins import DEVICE, compiled, reloaded, served
 
@@ -217,19 +217,6 @@ def test_ssdlite_gives_its_own_list_of_dicts():
     (got,), (expected,) = fast(images), model(images)
     assert (list(got), list(trtsafe.engines(fast))) == (["boxes", "scores", "labels"], ["backbone", "head"])
     assert relative_error(got["scores"], expected["scores"]) < 1e-3
-
-
-def test_library_code_that_imports_torch2trt(tmp_path):
-    code = """if True:
-        import torch2trt.flattener, torch
-        from torch2trt import TRTModule, torch2trt as convert
-        from torch2trt.dataset import ListDataset
-        from torch2trt.torch2trt import trt
-        print(type(convert(torch.nn.ReLU(), [torch.ones(1, 2)], optimization_level=0)).__module__)
-    """
-    (tmp_path / "app.py").write_text(code)
-    assert output_of(python("-m", "trtsafe", "run", "--torch2trt", tmp_path / "app.py")) == "trtsafe.torch2trt\n"
-    assert output_of(python("-c", f"import trtsafe.torch2trt; trtsafe.torch2trt.install(); exec({code!r})"))
 
 
 def test_a_trtmodule_knows_nested_constants_also_from_a_checkpoint():

@@ -3,45 +3,38 @@
 from __future__ import annotations
 
 import ctypes
-import inspect
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from typing import Any, Callable, Mapping, NamedTuple, Sequence, Union
+from dataclasses import replace
+from typing import Any, Mapping, Sequence, Union
 
 import numpy as np
 
 from .. import __version__
+from ..builder.batches import to_arrays
 from ..errors import InputError
-from ..foreign import Array, Arrays, Module
-from ..kinds import ModuleLike, Path
+from ..foreign import Array, Arrays
+from ..kinds import Batch, ModuleLike, Path
 from ..loader.checks import driver_cuda_version
-from ..runtime import driver, dtypes, inputs, tensorrt
+from ..runtime import driver, tensorrt
 from ..runtime.engine import Engine, load
+from ..runtime.inputs import shapes_of
 from ..runtime.memory import Memory
 from ..runtime.signature import Shape, TensorSpec
+from .events import Options, measure
+from .inputs import GivenShapes, random_arrays
 from .report import Report, Timings
 
-_QUEUED = 32  # calls queued at once, so that the GPU does not wait for Python between the events
 _PROFILED_RUNS = 20
 Contender = Union[Engine, Path, ModuleLike]
-GivenShapes = Union[Mapping[str, Sequence[int]], Sequence[Sequence[int]]]
-_Step = Callable[[], None]
-
-
-class _Options(NamedTuple):
-    seconds: float
-    warm_up: float
-    graphs: bool
-    transfers: bool
-    threads: int | None
-    layers: int
 
 
 def benchmark(
     *subjects: Contender | Mapping[str, Contender] | Sequence[Contender],
     shapes: GivenShapes | None = None,
+    inputs: Batch | None = None,
     seconds: float = 1.0,
     warm_up: float = 0.2,
     graphs: bool = True,
@@ -49,15 +42,17 @@ def benchmark(
     threads: int | None = None,
     layers: int = 0,
 ) -> Report:
-    """Times engines, plan files and torch modules on random data.
+    """Times engines, plan files and torch modules. A compiled module or a `TRTModule` is timed as it is called.
 
     Args:
-        subjects: At least one engine or plan file. One dict of them gives them names. A module gets the first
-            engine's inputs.
-        shapes: Each input's, by name or in order. Default: the first profile's usual ones.
+        subjects: What to time. One dict of them gives them names. A plain module gets the inputs of the first subject
+            that holds an engine.
+        shapes: For random inputs: each one's shape, by name or in order. Default: the first profile's opt shapes.
+        inputs: One call's arguments, in place of random ones: a list, a dict by name, or a lone tensor. They are
+            needed where no engine tells what the inputs are.
         seconds: How long to measure each.
         warm_up: How long to run each before.
-        graphs: Whether engines replay CUDA graphs.
+        graphs: Whether engines and plan files replay CUDA graphs.
         transfers: Whether copies to and from the host count.
         threads: Also measures this many threads that call each engine with NumPy arrays.
         layers: Also lists this many of each engine's slowest layers.
@@ -66,24 +61,45 @@ def benchmark(
         raise InputError("seconds must be above 0, warm_up at least 0, and neither above 3600.")
     if not (threads is None or 1 <= threads <= 256) or layers < 0:
         raise InputError("threads must be from 1 to 256, and layers at least 0.")
-    options = _Options(seconds, warm_up, graphs, transfers, threads, layers)
+    if shapes and inputs is not None:
+        raise InputError("benchmark() takes shapes= or inputs=, not both.")
+    options = Options(seconds, warm_up, graphs, transfers, threads, layers)
     with ExitStack() as stack:
         named = {
             name: stack.enter_context(load(subject)) if isinstance(subject, (str, os.PathLike)) else subject
             for name, subject in _named(subjects).items()
         }
-        first = next((subject for subject in named.values() if isinstance(subject, Engine)), None)
-        if first is None:
-            raise InputError("benchmark() needs at least one engine: it says what the inputs are.")
-        results = [
-            _time_engine(name, subject, _random_inputs(subject, shapes), options)
-            if isinstance(subject, Engine)
-            else _time_module(name, subject, first, _random_inputs(first, shapes), options)
-            for name, subject in named.items()
-        ]
+        if not named:
+            raise InputError("benchmark() needs something to time: an engine, a plan file or a torch module.")
+        results, device = _time_all(named, shapes, inputs, options)
         cuda = ".".join(map(str, driver_cuda_version() or ()))
         versions = {"tensorrt": tensorrt.title(), "driver_cuda": cuda, "trtsafe": __version__}
-        return Report(first.open().device.name, versions, results)
+        return Report(driver.device(device).name, versions, results)
+
+
+def _time_all(
+    named: Mapping[str, Any], shapes: GivenShapes | None, inputs: Batch | None, options: Options
+) -> tuple[list[Timings], int]:
+    """Returns the figures, and the first GPU on which they were measured."""
+
+    def time_engine(name: str, engine: Engine, batch: Batch | None) -> Timings:
+        arrays = random_arrays(engine, shapes) if batch is None else to_arrays(engine.inputs, batch)
+        return _time_engine(name, engine, arrays, options)
+
+    if all(isinstance(subject, Engine) for subject in named.values()):  # which needs no torch
+        return [time_engine(*item, inputs) for item in named.items()], next(iter(named.values())).device
+    from .modules import Calls
+
+    calls, results = Calls(named, shapes, inputs), []
+    for name, subject in named.items():
+        if isinstance(subject, Engine):
+            results.append(time_engine(name, subject, inputs))
+            continue
+        results.append(calls.time(name, options))
+        if (options.threads or options.layers) and name in calls.holders:
+            inner = time_engine(name, calls.holders[name].engine, calls.engine_inputs(name))
+            results[-1] = replace(results[-1], threaded=inner.threaded, layers=inner.layers)
+    return results, calls.device
 
 
 def _named(subjects: Sequence[Any]) -> dict[str, Any]:
@@ -97,40 +113,11 @@ def _named(subjects: Sequence[Any]) -> dict[str, Any]:
     return named
 
 
-def _random_inputs(engine: Engine, shapes: GivenShapes | None) -> list[Array]:
-    """Makes valid inputs of the given shapes, or of the first profile's usual ones."""
-    specs = engine.open().signature.inputs
-    given: Mapping[Any, Sequence[int]] = shapes if isinstance(shapes, Mapping) else dict(enumerate(shapes or ()))
-    unknown = set(given) - {spec.name for spec in specs} - set(range(len(specs)))
-    if unknown:
-        raise InputError(f"There is no input {unknown.pop()!r}. The inputs are {'; '.join(map(str, specs))}.")
-    usual = {name: bounds[1] for name, bounds in engine.profiles[0].items()}
-    wanted = [
-        tuple(given.get(spec.name, given.get(index, usual.get(spec.name, spec.shape))))
-        for index, spec in enumerate(specs)
-    ]
-    values = {spec.name: sizes for spec, sizes in zip(specs, wanted) if spec.on_host}
-    # Refuse a wrong shape before making data for it.
-    engine.open().signature.choose_profile(
-        [spec.shape if spec.on_host else sizes for spec, sizes in zip(specs, wanted)], values
-    )
-    random, arrays = np.random.default_rng(0), []
-    for spec, shape in zip(specs, wanted):
-        if spec.on_host:
-            arrays.append(np.array(shape, spec.stored).reshape(spec.shape))
-            continue
-        shape = dtypes.carried_shape(spec.stored, shape)
-        # Integers are often indices, for which only 0 and 1 are sure to be valid.
-        data = random.standard_normal(shape) if dtypes.kind(spec.stored) == "float" else random.integers(0, 2, shape)
-        arrays.append(np.asarray(data).astype(dtypes.for_numpy(spec.stored)))
-    return arrays
-
-
 def _shapes(specs: Sequence[TensorSpec], arrays: Arrays) -> dict[str, Shape]:
     return {spec.name: array.shape for spec, array in zip(specs, arrays)}
 
 
-def _time_engine(name: str, given: Engine, arrays: list[Array], options: _Options) -> Timings:
+def _time_engine(name: str, given: Engine, arrays: list[Array], options: Options) -> Timings:
     """Times a twin of the engine, so that the caller's keeps its graphs and buffers."""
     state, specs = given.__getstate__(), given.inputs
     engine = Engine.__new__(Engine)
@@ -139,7 +126,7 @@ def _time_engine(name: str, given: Engine, arrays: list[Array], options: _Option
     with engine:
         pool = engine.open()
         with pool.using(pool.take()) as lane, pool.device:
-            layout, stream = lane.layout(inputs.shapes_of(specs, arrays), values), lane.stream
+            layout, stream = lane.layout(shapes_of(specs, arrays), values), lane.stream
             addresses, pinned = lane.staging(layout), Memory(pool.device, pinned=True)
             host = pinned.reserve(layout.total)
             for array, offset in zip(arrays, layout.offsets):
@@ -155,7 +142,7 @@ def _time_engine(name: str, given: Engine, arrays: list[Array], options: _Option
                 driver.copy(host + layout.split, addresses[0] + layout.split, layout.total - layout.split, stream)
 
             upload()
-            throughput, samples = _measure(upload, compute, download, stream, options)
+            throughput, samples = measure(upload, compute, download, stream, options)
             times = lane.layer_times(layout, _PROFILED_RUNS) if options.layers and not layout.data_dependent else {}
             replayed = bool(lane.graphs)
         layers = _by_time(times)[: options.layers]
@@ -170,7 +157,7 @@ def _by_time(times: dict[str, list[float]]) -> list[dict[str, Any]]:
     return [{"name": layer, "ms": ms, "share": ms / total} for ms, layer in medians]
 
 
-def _time_threads(engine: Engine, arrays: list[Array], options: _Options) -> dict[str, float]:
+def _time_threads(engine: Engine, arrays: list[Array], options: Options) -> dict[str, float]:
     """Measures the throughput and the latency of several threads that call with arrays."""
 
     def serve(until: float) -> list[float]:
@@ -188,77 +175,3 @@ def _time_threads(engine: Engine, arrays: list[Array], options: _Options) -> dic
             throughput = len(latencies) / (time.perf_counter() - start)
     median, p99 = map(float, np.percentile(latencies, (50, 99)))
     return {"threads": count, "lanes": len(engine.open()), "throughput": throughput, "median_ms": median, "p99_ms": p99}
-
-
-def _time_module(name: str, module: Module, engine: Engine, arrays: list[Array], options: _Options) -> Timings:
-    """Times a torch module on the engine's inputs."""
-    from .. import trees
-    from ..optional import torch
-
-    if not callable(module):
-        raise InputError(f"benchmark() takes engines, plan files and torch modules, not {type(module).__name__}.")
-    specs, device = engine.inputs, engine.open().device
-    hosts = [
-        torch.from_numpy(array.astype("float32" if dtypes.kind(spec.dtype) == "float" else spec.dtype))
-        .to(dtypes.for_torch(spec.dtype))
-        .pin_memory()
-        for spec, array in zip(specs, arrays)
-    ]
-    with device, torch.no_grad():
-        tensors = [host.to(f"cuda:{device.index}") for host in hosts]
-        results: list[object] = []
-        named = {spec.name: tensor for spec, tensor in zip(specs, tensors)}
-        by_name = hasattr(module, "forward") and set(named) <= set(inspect.signature(module.forward).parameters)
-
-        def upload() -> None:
-            for tensor, host in zip(tensors, hosts):
-                tensor.copy_(host, non_blocking=True)
-
-        def compute() -> None:
-            results[:] = [module(**named) if by_name else module(*tensors)]
-
-        def download() -> None:
-            for _, output in trees.flatten(results)[1]:
-                output.to("cpu", non_blocking=True)
-
-        stream = torch.cuda.current_stream(device.index).cuda_stream
-        throughput, samples = _measure(upload, compute, download, stream, options)
-    return Timings(name, _shapes(specs, arrays), False, options.transfers, throughput, samples)
-
-
-def _measure(
-    upload: _Step, compute: _Step, download: _Step, stream: int, options: _Options
-) -> tuple[float, dict[str, list[float]]]:
-    """Calls per second, and each call's times in milliseconds."""
-    steps = (upload, compute, download) if options.transfers else (None, compute, None)
-    events = [[driver.create_event(timed=True) for _ in range(4)] for _ in range(_QUEUED)]
-    try:
-        for duration in (options.warm_up, options.seconds):
-            samples: dict[str, list[float]] = {key: [] for key in ("latency", "enqueue", "h2d", "compute", "d2h")}
-            busy, queued = 0.0, 4  # few at first: one call may take seconds
-            while not busy or busy < duration:
-                start = time.perf_counter()
-                for marks in events[:queued]:
-                    driver.call("cuEventRecord", marks[0], stream)
-                    for step, mark in zip(steps, marks[1:]):
-                        before = time.perf_counter()
-                        if step:
-                            step()
-                            if step is steps[1]:
-                                samples["enqueue"].append((time.perf_counter() - before) * 1e3)
-                            driver.call("cuEventRecord", mark, stream)
-                driver.synchronize(stream)
-                busy += time.perf_counter() - start
-                for first, uploaded, computed, downloaded in events[:queued]:
-                    times = (
-                        driver.milliseconds(first, uploaded) if steps[0] else 0.0,
-                        driver.milliseconds(uploaded if steps[0] else first, computed),
-                        driver.milliseconds(computed, downloaded) if steps[2] else 0.0,
-                    )
-                    for key, value in zip(("h2d", "compute", "d2h", "latency"), (*times, sum(times))):
-                        samples[key].append(value)
-                queued = _QUEUED if busy / len(samples["latency"]) * _QUEUED < duration else 4
-        return len(samples["latency"]) / busy, samples
-    finally:
-        for event in (event for marks in events for event in marks):
-            driver.library().cuEventDestroy_v2(event)

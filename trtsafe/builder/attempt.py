@@ -90,7 +90,7 @@ class Attempt:
             if not self._is_tuned:
                 raise
             return self._verdict_on_a_plainer_plan(cases, str(error))
-        is_usable = verdict.errors and all(fault.case.is_made_up for fault in verdict.faults)
+        is_usable = verdict.errors and all(fault.case.is_optional for fault in verdict.faults)
         if (self._is_for_refitting and not is_usable) or (self._is_tuned and verdict.faults):
             found = [fault.words for fault in verdict.faults] or verdict.notes
             return self._verdict_on_a_plainer_plan(cases, " ".join(found))

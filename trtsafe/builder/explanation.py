@@ -25,6 +25,8 @@ def explain(fault: Fault, attempt: Attempt) -> str:
     lines = [f"The {precision} engine for {source.label} is wrong {fault.case.where}: {fault.words}"]
     if attempt.repaired:
         lines.append(f"Keeping {', '.join(repair.in_users_words(source, attempt.repaired)[:6])} in fp32 did not help.")
+    if fault.case.is_made_up and not fault.case.is_optional:
+        lines.append("Those values are made up, as the examples are missing or constant. Real ones may well pass.")
     with suppress(Exception):  # the fault stands, with or without its place
         node = None if fault.is_refusal else _first_wrong_node(attempt, fault.case.arrays())
         lines += [f"The first layer that goes wrong is {source.describe(node)}."] if node else []

@@ -40,7 +40,8 @@ def _repair(attempt: Attempt, cases: Sequence[Case]) -> Outcome:
     if verdict and verdict.faults:
         if blueprint.original.blame:
             with blueprint.original.running() as reference:
-                blueprint.original.blame(verdict.faults, graph_runner(blueprint.source), reference, blueprint.rule)
+                failed = [fault.case for fault in verdict.faults]
+                blueprint.original.blame(failed, graph_runner(blueprint.source), reference, blueprint.rule)
         overflowing = _beyond_fp16(blueprint, verdict.faults)
         last_resorts = [repair.all_but_products(blueprint.source)] if _can_repair(blueprint) else []
         for nodes in (*overflowing, *last_resorts):
@@ -48,7 +49,7 @@ def _repair(attempt: Attempt, cases: Sequence[Case]) -> Outcome:
                 attempt = Attempt(blueprint, attempt.repaired | nodes)
                 verdict = attempt.verdict(cases)
         # What fp16 cannot hold of values that we made up says nothing about the user's.
-        faults = [fault for fault in verdict.faults if not (fault.case.is_made_up and overflowing)]
+        faults = [fault for fault in verdict.faults if not (fault.case.is_optional and overflowing)]
     if not faults:
         attempt.plan()
     return Outcome(attempt, verdict, faults)

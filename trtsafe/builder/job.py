@@ -11,7 +11,8 @@ from ..kinds import Batch
 from ..runtime import driver, inputs, tensorrt
 from ..runtime.engine import device_index
 from . import networks
-from .check.comparison import Fault, Reference, Run
+from .check.comparison import Reference, Run
+from .check.inputs import Case
 from .check.rule import Rule
 from .settings import Settings, require_tolerance
 
@@ -23,14 +24,14 @@ class Original(NamedTuple):
         batches: The user's inputs for it, as arrays.
         running: Opens it for the check.
         identity: All that it has beyond the exported graph, for the key of a cached verdict.
-        blame: Raises if a fault is the export's. It gets the graph, run on the CPU.
+        blame: Raises if the export is wrong on any of some cases. It gets the graph, run on the CPU.
         checks_sizes: Whether to try sizes from all over each range.
     """
 
     batches: Sequence[Arrays]
     running: Callable[[], ContextManager[Reference]]
     identity: bytes = b""
-    blame: Callable[[Sequence[Fault], Run, Reference, Rule], None] | None = None
+    blame: Callable[[Sequence[Case], Run, Reference, Rule], None] | None = None
     checks_sizes: bool = True
 
 

@@ -9,12 +9,15 @@ from contextlib import suppress
 from ..errors import BuildError, EngineError
 from ..runtime.engine import Engine
 from ..runtime.results import Check
-from . import cache, fp32
+from . import cache, fp32, precision
 from .attempt import Attempt
 from .blueprint import Blueprint
-from .check.inputs import Case, is_within, propose
+from .check.inputs import Case, is_constant, is_within, numbered, propose
+from .check.rule import Rule
 from .explanation import explain
 from .onnx import repair
+from .runners import graph_runner
+from .settings import Settings
 
 
 class TooImprecise(BuildError):
@@ -32,6 +35,8 @@ def build_engine(blueprint: Blueprint) -> Engine:
 def _built_and_checked(blueprint: Blueprint) -> Engine:
     """Proposes the cases, builds and checks, refuses a wrong engine, and caches the verdict on a right one."""
     cases = _cases(blueprint) if blueprint.job.check else []
+    if blueprint.rule.precision == "int8":
+        cases = _for_int8(blueprint, cases)
     attempt, verdict, faults = fp32.choose(blueprint, cases)
     if faults:
         is_imprecise = blueprint.rule.precision != "fp32" and not faults[0].is_refusal
@@ -45,12 +50,24 @@ def _built_and_checked(blueprint: Blueprint) -> Engine:
 
 
 def _cases(blueprint: Blueprint) -> list[Case]:
-    original, specs, profiles = blueprint.original, blueprint.specs, blueprint.profiles
-    first = "on the examples" if original.batches else "on the calibration data"
-    cases = propose(specs, profiles, original.batches or blueprint.batches[:1], first, original.checks_sizes)
-    cases = [case for case in cases if case.shapes or is_within(specs, profiles, case.values)]
-    # int8 knows only the range that it was calibrated on.
-    return [case for case in cases if not (case.is_made_up and blueprint.rule.precision == "int8")]
+    """Proposes the cases. Calibration data stands in for examples that are missing or constant."""
+    original, profiles = blueprint.original, blueprint.profiles
+    specs = [spec._replace(rows=blueprint.source.table_rows.get(spec.name)) for spec in blueprint.specs]
+    given = numbered(original.batches, "on the examples")
+    if blueprint.batches and all(is_constant(specs, batch) for batch in original.batches):
+        given["on the calibration data"] = blueprint.batches[0]
+    cases = propose(specs, profiles, given, original.checks_sizes)
+    return [case for case in cases if case.shapes or is_within(specs, profiles, case.values)]
+
+
+def _for_int8(blueprint: Blueprint, cases: list[Case]) -> list[Case]:
+    """Keeps int8 to real values, as it knows only those. The export is checked on the others, in its own precision."""
+    source, original = blueprint.source, blueprint.original
+    if original.blame and any(case.roles for case in cases):
+        rule = Rule(precision.loosest(source, Settings()))
+        with original.running() as reference:
+            original.blame([case for case in cases if case.roles], graph_runner(source), reference, rule)
+    return [case if case.is_made_up else case.repeated() for case in cases if not case.is_optional]
 
 
 def _verdict_name(blueprint: Blueprint) -> str:

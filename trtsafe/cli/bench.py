@@ -1,4 +1,4 @@
-"""Time one engine, or compare several."""
+"""Time the engines in plan files or torch2trt checkpoints, and compare them."""
 
 from __future__ import annotations
 
@@ -25,13 +25,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
-    from .. import benchmark, load
+    from .. import Engine, benchmark
 
     if any(len(shapes) != 1 for _, shapes in options.shape):
         raise InputError("--shape takes one shape here, its sizes joined by x: NAME=1x3x224x224.")
+    plans = {name: plan for file in options.files for name, plan in shared.plans_in(file, options).items()}
     with ExitStack() as stack:
         report = benchmark(
-            {file: stack.enter_context(load(file, **shared.loading(options))) for file in options.files},
+            {name: stack.enter_context(Engine(plans[name], name=name, **shared.loading(options))) for name in plans},
             shapes={name: shapes[0] for name, shapes in options.shape},
             seconds=options.seconds,
             warm_up=options.warm_up,

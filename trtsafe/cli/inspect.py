@@ -1,13 +1,15 @@
-"""List the inputs and outputs of a plan or an ONNX file, and what made it."""
+"""List the inputs and outputs of a plan, a torch2trt checkpoint or an ONNX file, and what made it."""
 
 from __future__ import annotations
 
 import argparse
 import json
 import os
+import sys
 from collections import Counter
 from typing import Iterable
 
+from ..errors import EngineError
 from . import options as shared
 
 
@@ -17,22 +19,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
-    from ..runtime import plans
+    status = 0
+    for name, data in shared.plans_in(options.file, options).items():
+        if data[:1] == b"\x08" and data[4:5] != b"{":
+            return _inspect_onnx(options.file)
+        try:
+            _inspect_plan(name, data, options)
+        except EngineError as error:  # the checkpoint's other engines are still of interest
+            print(f"trtsafe: {shared.in_flags(str(error))}", file=sys.stderr)
+            status = 1
+    return status
+
+
+def _inspect_plan(name: str, data: bytes, options: argparse.Namespace) -> None:
     from ..runtime.engine import Engine
 
-    data = plans.read(options.file)
-    if data[:1] == b"\x08" and data[4:5] != b"{":
-        return _inspect_onnx(options.file)
-    with Engine(data, name=options.file, **shared.loading(options)) as engine:
+    with Engine(data, name=name, **shared.loading(options)) as engine:
         # First, because it is known even of a plan that does not load here.
-        print(f"{options.file}: {len(engine.plan) / 1e6:.1f} MB, built by {engine.built_by}", flush=True)
+        print(f"{name}: {len(engine.plan) / 1e6:.1f} MB, built by {engine.built_by}", flush=True)
         if engine.metadata:
             print(f"Metadata  {json.dumps(engine.metadata, ensure_ascii=False)}")
         _print_tensors(engine.inputs, engine.outputs)
         for index, profile in enumerate(engine.profiles):
-            for name, (low, usual, high) in profile.items():
-                print(f"Profile {index} {name}: {low} to {high}, tuned for {usual}")
-    return 0
+            for tensor, (low, usual, high) in profile.items():
+                print(f"Profile {index} {tensor}: {low} to {high}, tuned for {usual}")
 
 
 def _print_tensors(inputs: Iterable[object], outputs: Iterable[object]) -> None:

@@ -6,6 +6,8 @@ import argparse
 import re
 from typing import Any
 
+from ..errors import InputError
+
 
 def add_plugins_and_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--plugin", action="append", default=[], metavar="LIBRARY", help="a plugin library; repeatable")
@@ -15,10 +17,26 @@ def add_plugins_and_device(parser: argparse.ArgumentParser) -> None:
 def add_loading(parser: argparse.ArgumentParser) -> None:
     add_plugins_and_device(parser)
     parser.add_argument("--allow-host-code", action="store_true", help="load a plan that embeds host code")
+    parser.add_argument("--engine", metavar="NAME", help="of a checkpoint's several engines, take only this one")
 
 
 def loading(options: argparse.Namespace) -> dict[str, Any]:
     return {"device": options.device, "plugins": options.plugin, "allow_host_code": options.allow_host_code}
+
+
+def plans_in(file: str, options: argparse.Namespace) -> dict[str, bytes]:
+    """Reads a plan file, or each plan in a torch2trt checkpoint. They come by the name to show."""
+    from ..runtime import checkpoints, plans
+
+    data = plans.read(file)
+    if not plans.is_checkpoint(data):
+        return {file: data}
+    found = checkpoints.plans_in(file)
+    if options.engine is not None:
+        if options.engine not in found:
+            raise InputError(f"{file} has no engine {options.engine!r}. It has {', '.join(map(repr, found))}.")
+        found = {options.engine: found[options.engine]}
+    return {f"{file}:{name}" if name else file: plan for name, plan in found.items()}
 
 
 def named_shapes(text: str) -> tuple[str, list[tuple[int, ...]]]:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Mapping, NamedTuple
+from typing import Any, Mapping, NamedTuple
 
 from ..kinds import ModuleLike
+from ..runtime import signature, tensorrt
 from ..runtime.engine import Engine
 from ..runtime.signature import Signature
 from .compiled.dispatcher import Dispatcher
+from .compiled.interface import Interface
 from .compiled.sealed import Sealed
-from .state.objects import wrappers
+from .state.objects import wrapper_of, wrappers
 
 
 class Report(NamedTuple):
@@ -36,7 +38,7 @@ def report(module: ModuleLike) -> Report:
     """Tells how many calls engines and torch have served, what runs where, and why.
 
     Args:
-        module: What `compile` returned, or any module that holds such.
+        module: What `compile` returned, a `TRTModule`, or any module that holds such.
     """
     dispatchers, sealed = wrappers(module, Dispatcher), wrappers(module, Sealed)
     lines: dict[str, list[str]] = {}
@@ -53,12 +55,30 @@ def report(module: ModuleLike) -> Report:
     for name, wrapper in sealed.items():
         takes = " or ".join(_takes(engine.signature) for engine, _ in wrapper.forms)
         lines[name] = [f"An engine in {takes} served {wrapper.engine_calls} calls, without a fallback."]
+    converted = {name: part for name, part in module.named_modules() if is_trt_module(part)}
+    lines.update({name: [_describe_converted(part)] for name, part in converted.items()})
+    counts = [part.served.calls for part in converted.values() if "served" in vars(part)]
     return Report(
         sum(dispatcher.engine_calls for dispatcher in dispatchers.values())
-        + max((wrapper.engine_calls for wrapper in sealed.values()), default=0),
+        + max((*(wrapper.engine_calls for wrapper in sealed.values()), *counts), default=0),
         sum(dispatcher.torch_calls for dispatcher in dispatchers.values()),
         {name: texts for name, texts in lines.items() if texts},
     )
+
+
+def is_trt_module(value: object) -> bool:
+    """Whether it is a `TRTModule`, torch2trt's own or ours."""
+    attributes = getattr(value, "__dict__", {}).keys()
+    return attributes >= {"_modules", "input_names", "output_names"} and not attributes.isdisjoint(("engine", "runner"))
+
+
+def _describe_converted(module: Any) -> str:
+    if vars(module).get("runner"):
+        return f"An engine in {_takes(module.runner.signature)} served {module.served.calls} calls."
+    if vars(module).get("engine") is None:
+        return "This TRTModule has no engine yet."
+    takes = _takes(signature.of_engine(module.engine, tensorrt.is_before(10)))
+    return f"An engine in {takes} runs under torch2trt, which counts no calls. After trtsafe.wrap(), they are counted."
 
 
 def _takes(signature: Signature) -> str:
@@ -91,3 +111,12 @@ def engines(module: ModuleLike) -> dict[str, Engine]:
         for number, engine in enumerate((candidate for candidate in own if isinstance(candidate, Engine)), 1):
             found[f"{name}#{number}" if number > 1 else name] = engine
     return found
+
+
+def whole_engine(module: ModuleLike) -> tuple[Engine, Interface] | None:
+    """Returns the first engine that stands for a compiled module's whole `forward`, with how it is called."""
+    wrapper = wrapper_of(module)
+    if not isinstance(wrapper, Dispatcher):
+        return wrapper.forms[0] if wrapper else None
+    families = reversed(wrapper.learner.history.families())
+    return next(((each.engine, each.interface) for family in families for each in family.substitutes), None)

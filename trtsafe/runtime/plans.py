@@ -21,7 +21,7 @@ def read(path: str | os.PathLike[str]) -> bytes:
     try:
         with open(os.path.expanduser(path), "rb") as file:
             start = file.read(4096)
-            if not _is_plan(start) and start[4:5] != b"{":  # do not read gigabytes only to refuse them
+            if not is_plan(start) and start[4:5] != b"{":  # do not read gigabytes only to refuse them
                 return start
             file.seek(0)
             return file.read()
@@ -32,13 +32,13 @@ def read(path: str | os.PathLike[str]) -> bytes:
 def unwrap(data: bytes, label: str) -> tuple[bytes, dict[str, Any]]:
     """Returns the plan, and the metadata that ultralytics puts in front of it."""
     metadata = {}
-    if not _is_plan(data) and data[4:5] == b"{":
+    if not is_plan(data) and data[4:5] == b"{":
         end = 4 + int.from_bytes(data[:4], "little")
         try:
             metadata, data = json.loads(data[4:end]), data[end:]
         except ValueError as error:
             raise EngineError(f"{label} is not a TensorRT plan, or it is cut off within its metadata.") from error
-    if not _is_plan(data):
+    if not is_plan(data):
         raise EngineError(f"{label} is not a TensorRT plan: {what_it_is(data)}")
     size = _HEADER.unpack_from(data)[1] if built_by(data) else _HEADER.size
     if len(data) < size:
@@ -51,8 +51,15 @@ def header(metadata: dict[str, Any]) -> bytes:
     return len(text).to_bytes(4, "little") + text if metadata else b""
 
 
-def _is_plan(data: bytes) -> bool:
+def is_plan(data: bytes) -> bool:
     return data[1:4] == b"trt"
+
+
+def is_checkpoint(start: bytes) -> bool:
+    """Whether a file begins as a zip file or a pickle does, and not with ultralytics' metadata."""
+    return (
+        start.startswith((b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")) and start[2:5] != b"\0\0{"
+    )
 
 
 def what_it_is(start: bytes) -> str:
@@ -61,9 +68,9 @@ def what_it_is(start: bytes) -> str:
         return "it is empty."
     if start.startswith(b"version https://git-lfs"):
         return "it is a Git LFS pointer. Fetch the real file with `git lfs pull`."
-    if start.startswith((b"PK\x03\x04", b"\x80\x02")):
+    if is_checkpoint(start):
         return "it is a zip file or a torch checkpoint. A torch2trt checkpoint loads with trtsafe.torch2trt.TRTModule."
-    if _is_plan(start):
+    if is_plan(start):
         return "it is a TensorRT plan, which trtsafe.load() opens."
     if start.lstrip().startswith(b"<"):
         return "it is a web page. Download the raw file."

@@ -1,10 +1,14 @@
 """torch2trt's interface, on trtsafe's builder and runner. torch2trt itself need not be installed."""
 
-from .shim import install
+from importlib.util import find_spec
+
+from .shim import install, public_names
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from .convert import DEFAULT_CALIBRATION_ALGORITHM, SizeWrapper, tensorrt_converter, torch2trt, trt
+    from .calibration import DEFAULT_CALIBRATION_ALGORITHM
+    from .convert import SizeWrapper, torch2trt, trt
+    from .converters import tensorrt_converter
     from .dataset import Dataset, DatasetRecorder, FolderDataset, ListDataset, TensorBatchDataset
     from .flattener import Flattener
     from .module import TRTModule, wrap
@@ -29,8 +33,8 @@ __all__ = [
 
 def __getattr__(name: str) -> object:
     """Imports torch and TensorRT only when they are needed, as `install` runs at the start of a program."""
-    if name not in __all__:
+    found = {} if name.startswith("_") or find_spec(f"{__name__}.{name}") else public_names()
+    if name not in found:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    homes = (__import__(home, globals(), level=1) for home in ("flattener", "dataset", "module", "convert"))
-    value = globals()[name] = next(getattr(home, name) for home in homes if hasattr(home, name))
-    return value
+    globals()[name] = found[name]
+    return found[name]

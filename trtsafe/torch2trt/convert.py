@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import inspect
+import warnings
 from contextlib import nullcontext
-from functools import partial
-from typing import Any, Callable, Iterable, NoReturn, Sequence
+from functools import partial, wraps
+from typing import Any, Callable, Iterable, Mapping, Sequence, TypeVar, cast
 
 from .. import trees
 from ..builder import networks, shapes
@@ -12,65 +14,48 @@ from ..builder.job import Job
 from ..builder.onnx.source import Source
 from ..builder.settings import Settings, patterns
 from ..errors import BuildError, InputError
-from ..foreign import IBuilderConfig, INetworkDefinition, Module, Tensor
+from ..foreign import IBuilderConfig, INetworkDefinition
 from ..optional import torch
 from ..pytorch.export.steps import build_module
-from ..pytorch.export.subject import Subject
 from ..runtime import driver, tensorrt
+from . import calibration, converters
+from .arguments import InCheckpointOrder
+from .calibration import DEFAULT_CALIBRATION_ALGORITHM
 from .dataset import Dataset, ListDataset
 from .flattener import Flattener
+from .helpers import default_input_names
 from .module import TRTModule
 
 trt = tensorrt.bindings()
 SizeWrapper = torch.Size  # what `Tensor.size()` returns during conversion
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 _METHODS = {"ENTROPY_CALIBRATION": "entropy", "ENTROPY_CALIBRATION_2": "entropy2", "MINMAX_CALIBRATION": "minmax"}
-# Where TensorRT has no calibrators, and so no names for them, the names serve as text.
-DEFAULT_CALIBRATION_ALGORITHM = getattr(
-    getattr(trt, "CalibrationAlgoType", None), "ENTROPY_CALIBRATION_2", "ENTROPY_CALIBRATION_2"
-)
 _GPU = getattr(getattr(trt, "DeviceType", None), "GPU", None)
 _DEFAULT_WORKSPACE = 1 << 25
 _OUR_OPTIONS = {"check", "tolerance", "keep_fp32", "optimization_level", "plugins", "cache", "progress"}
+_WITHOUT_EFFECT = {"int8_calib_batch_size", "qat_mode"}  # TensorRT calibrates at the usual shape
+_SIXTH = 5
 
 
-def tensorrt_converter(method: object, *args: object, **kwargs: object) -> NoReturn:
-    raise BuildError(
-        f"A custom converter for {method} cannot be used: trtsafe converts through ONNX. Try without it. If it is "
-        "needed, convert with torch2trt itself and pass the result to trtsafe.wrap()."
-    )
+def _in_either_order(convert: Function) -> Function:
+    """Also takes the arguments by position as torch2trt 0.3 and 0.4 do, with `max_batch_size` before `fp16_mode`."""
+    older = list(inspect.signature(convert).parameters)
+    older.insert(_SIXTH, "max_batch_size")
+    older.insert(older.index("use_onnx"), "int8_calib_batch_size")
+
+    @wraps(convert)
+    def call(*args: object, **kwargs: object) -> object:
+        sixth, seventh = (*args[_SIXTH:], None, None)[:2]
+        if type(sixth) is int and (sixth > 1 or isinstance(seventh, bool) or "fp16_mode" in kwargs):
+            args, kwargs = (), dict(zip(older, args), **kwargs)
+        with converters.unused():
+            return convert(*args, **kwargs)
+
+    return cast(Function, call)
 
 
-class _InCheckpointOrder(Subject):
-    """Numbers the tensors as the flatteners do: dicts by sorted key."""
-
-    def __init__(self, module: Module, arguments: Sequence[object]) -> None:
-        super().__init__(module, arguments)
-        self.input_flattener = self._flattener(arguments, self.input_names)
-        self.output_flattener = Flattener(None, 0)
-        self.examples = self.input_flattener.flatten(arguments)
-        places = dict(trees.walk(self.input_flattener.schema))
-        self._places = [places[keys] for keys, item in trees.walk(arguments) if torch.is_tensor(item)]
-
-    def call(self, module: Module, tensors: Sequence[Tensor]) -> list[tuple[str, Tensor]]:
-        return super().call(module, [tensors[place] for place in self._places])
-
-    def name_outputs(self, result: object) -> list[tuple[str, Tensor]]:
-        flattener = self._flattener(result, [name for name, _ in super().name_outputs(result)])
-        if not self.output_flattener.size:
-            self.output_flattener = flattener
-        return [(f"output_{index}", tensor) for index, tensor in enumerate(flattener.flatten(result))]
-
-    def _flattener(self, value: object, names: Sequence[str]) -> Flattener:
-        flattener = Flattener.from_value(value)
-        if flattener.size != len(names):
-            raise BuildError(
-                f"Some of {list(names)} lie in objects, and torch2trt's checkpoints hold only lists, tuples and dicts. "
-                "Use trtsafe.compile."
-            )
-        return flattener
-
-
+@_in_either_order
 def torch2trt(
     module: Callable[..., object],
     inputs: Sequence[object] | Dataset,
@@ -82,7 +67,7 @@ def torch2trt(
     strict_type_constraints: bool = False,
     keep_network: bool = True,
     int8_mode: bool = False,
-    int8_calib_dataset: Dataset | Sequence[Sequence[object]] | None = None,
+    int8_calib_dataset: Dataset | Iterable[object] | None = None,
     int8_calib_algorithm: Any = DEFAULT_CALIBRATION_ALGORITHM,
     use_onnx: bool = False,
     default_device_type: Any = _GPU,
@@ -110,46 +95,50 @@ def torch2trt(
         strict_type_constraints: Makes TensorRT obey each layer's precision.
         keep_network: Whether the result can give its `network`.
         int8_mode: Builds in int8.
-        int8_calib_dataset: Calls to calibrate on. Default: `inputs`.
+        int8_calib_dataset: Calls or lone inputs to calibrate on, with or without the batch axis. Default: `inputs`.
         int8_calib_algorithm: A `trt.CalibrationAlgoType`, or its name. Legacy calibration is refused.
         use_onnx: Makes no difference, as all conversion goes through ONNX.
         default_device_type: A `trt.DeviceType`.
         dla_core: The core to use, if that is DLA.
         gpu_fallback: Lets the GPU run what the DLA cannot.
-        device_types: Must be empty.
+        device_types: May name only `default_device_type`.
         min_shapes: Each input's lowest shape, nested as the arguments are. Default: from `inputs`.
         max_shapes: The highest.
         opt_shapes: The usual.
         onnx_opset: The ONNX version to export in.
-        max_batch_size: Lets every input's first axis range from 1 to this.
+        max_batch_size: Lets every input's first axis range from 1 to this. A larger example is cropped.
         avg_timing_iterations: How many runs TensorRT averages as it times a kernel.
-        kwargs: `build`'s check, tolerance, keep_fp32, optimization_level, plugins, cache and progress.
+        kwargs: `build`'s check, tolerance, keep_fp32, optimization_level, plugins, cache and progress. Any other is
+            meant for converters, and is ignored with a warning.
     """
     method = _METHODS.get(getattr(int8_calib_algorithm, "name", int8_calib_algorithm))
-    _refuse_what_cannot_be_honoured(kwargs, device_types, int8_mode and fp16_mode)
     if int8_mode and not method:
         raise BuildError(f"int8_calib_algorithm={int8_calib_algorithm} is not one of {', '.join(_METHODS)}.")
+    if any(kind != default_device_type for kind in device_types.values()):
+        raise BuildError("device_types= cannot be honoured. Use default_device_type=, or trtsafe.build(hook=...).")
+    calibrates, options = int8_mode and "qat_mode" not in kwargs, _our_options(kwargs)
     dataset, arguments = _dataset_and_first_example(inputs)
-    flat = _InCheckpointOrder(module if isinstance(module, torch.nn.Module) else _Function(module), arguments)
-    flat.input_names = list(input_names or (f"input_{index}" for index in range(len(flat.examples))))
+    flat = InCheckpointOrder(module, arguments)
+    flat.input_names = list(input_names or default_input_names(len(flat.examples)))
     ranges = _ranges(dataset, flat.input_flattener, min_shapes, opt_shapes, max_shapes, max_batch_size)
+    flat.examples = [tensor[:max_batch_size] if tensor.ndim else tensor for tensor in flat.examples]
 
     tuning = (fp16_mode, strict_type_constraints, default_device_type, dla_core, gpu_fallback, avg_timing_iterations)
     # torch2trt applies its 32 MiB only before TensorRT 10, and later versions often need more.
     unlimited = max_workspace_size == _DEFAULT_WORKSPACE and not tensorrt.is_before(10)
     settings = Settings(
         "int8" if int8_mode else "fp16" if fp16_mode else None,
-        patterns(kwargs.pop("keep_fp32", ())),
-        tensorrt.plugin_paths(kwargs.pop("plugins", ())),
+        patterns(options.pop("keep_fp32", ())),
+        tensorrt.plugin_paths(options.pop("plugins", ())),
         None if unlimited else int(max_workspace_size),
-        kwargs.pop("optimization_level", None),
+        options.pop("optimization_level", None),
         calibration_method=method if int8_mode else None,
         hook=partial(_tune, *tuning),
         hook_key=repr(tuning),
     )
     data = dataset if int8_calib_dataset is None else int8_calib_dataset
-    batches = (flat.input_flattener.flatten(data[index]) for index in range(len(data))) if int8_mode else None
-    job = Job(settings, batches, **kwargs)
+    batches = calibration.batches(data, flat.input_flattener, flat.examples) if calibrates else None
+    job = Job(settings, batches, **options)
     profiles = shapes.parse(
         ranges, {name: tuple(tensor.shape) for name, tensor in zip(flat.input_names, flat.examples)}, flat.label
     )
@@ -165,14 +154,13 @@ def torch2trt(
     return converted
 
 
-def _refuse_what_cannot_be_honoured(keywords: Iterable[str], device_types: object, mixes_int8_and_fp16: bool) -> None:
-    unknown = set(keywords) - _OUR_OPTIONS
+def _our_options(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """Picks out `build`'s options. torch2trt hands all further keywords to the converters."""
+    unknown = sorted(keywords.keys() - _OUR_OPTIONS - _WITHOUT_EFFECT)
     if unknown:
-        raise BuildError(f"{min(unknown)}= cannot be honoured: only torch2trt's converters read it.")
-    if device_types:
-        raise BuildError("device_types= cannot be honoured. Use default_device_type=, or trtsafe.build(hook=...).")
-    if mixes_int8_and_fp16 and not tensorrt.has_precision_flags():
-        raise BuildError(f"int8_mode with fp16_mode cannot be honoured with {tensorrt.title()}. Choose one.")
+        message = f"trtsafe: {', '.join(unknown)}: torch2trt() has no such argument, and calls no converter to read it."
+        warnings.warn(message, RuntimeWarning, stacklevel=4)
+    return {name: value for name, value in keywords.items() if name in _OUR_OPTIONS}
 
 
 def _dataset_and_first_example(inputs: Any) -> tuple[Dataset, Sequence[Any]]:
@@ -194,18 +182,6 @@ def _constants(arguments: Sequence[object]) -> dict[trees.Keys, str]:
     return {keys: text for keys, text in shown.items() if " at 0x" not in text}  # an address says nothing of a value
 
 
-class _Function(torch.nn.Module):
-    """Makes a module of a function, as torch2trt takes any callable."""
-
-    def __init__(self, function: Callable[..., object]) -> None:
-        super().__init__()
-        self.function = function
-        self.owner = getattr(function, "__self__", None)  # a method's module, so that its weights are exported
-
-    def forward(self, *arguments: object) -> object:
-        return self.function(*arguments)
-
-
 def _ranges(
     dataset: Dataset, flattener: Flattener, low: object, usual: object, high: object, batch: int | None
 ) -> list[Any]:
@@ -216,6 +192,8 @@ def _ranges(
     if batch is not None:
         lows = [(1, *shape[1:]) if shape else () for shape in lows]
         highs = [(batch, *shape[1:]) if shape else () for shape in highs]
+    if usual is None or batch is not None:  # the example may lie outside the range
+        usuals = [tuple(sorted(sizes)[1] for sizes in zip(*bounds)) for bounds in zip(lows, usuals, highs)]
     return [tuple(map(tuple, bounds)) if bounds[0] else None for bounds in zip(lows, usuals, highs)]
 
 

@@ -9,6 +9,7 @@ from typing import Any, Callable, Mapping, Sequence
 
 from .. import trees
 from ..errors import InputError
+from ..foreign import Module
 from ..optional import torch
 
 
@@ -70,3 +71,30 @@ def _fits(item: object, container: Any) -> bool:
     if not isinstance(item, (list, tuple)) or len(item) > len(container):
         return False
     return all(left_out is None for left_out in container[len(item) :])
+
+
+class _Flattening(torch.nn.Module):
+    """A module, with a flattener for its arguments and one for its result."""
+
+    def __init__(
+        self, module: Module, input_flattener: Flattener | None = None, output_flattener: Flattener | None = None
+    ) -> None:
+        super().__init__()
+        self.module, self.input_flattener, self.output_flattener = module, input_flattener, output_flattener
+
+
+class Flatten(_Flattening):
+    """Gives a module a flat list of tensors for its arguments, and one for its result."""
+
+    def forward(self, *args: Any) -> Any:
+        tensors = args[0] if len(args) == 1 and isinstance(args[0], (list, tuple)) else args
+        result = self.module(*(args if self.input_flattener is None else self.input_flattener.unflatten(tensors)))
+        return result if self.output_flattener is None else self.output_flattener.flatten(result)
+
+
+class Unflatten(_Flattening):
+    """Gives a module that takes and returns flat tensors its nested arguments and result again."""
+
+    def forward(self, *args: Any) -> Any:
+        result = self.module(*(args if self.input_flattener is None else self.input_flattener.flatten(args)))
+        return result if self.output_flattener is None else self.output_flattener.unflatten(result)

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import ast
 import os
 from typing import Any, Callable, Mapping, Sequence
 
 from .. import trees
-from ..errors import EngineError
-from ..foreign import ICudaEngine, IExecutionContext, INetworkDefinition
+from ..errors import EngineError, InputError
+from ..foreign import ICudaEngine, IExecutionContext, INetworkDefinition, Tensor
 from ..kinds import ModuleLike
 from ..optional import torch
 from ..pytorch.compiled.interface import Bound, Interface, bind
+from ..pytorch.report import is_trt_module
 from ..runtime import tensorrt
 from ..runtime.engine import Engine, load
 from .flattener import Flattener
@@ -30,6 +32,12 @@ class _Shown:
 
     def __repr__(self) -> str:
         return self.text or "another value"
+
+
+class Served:
+    """Counts calls. Setting an attribute of a torch module would slow each one."""
+
+    calls = 0
 
 
 class TRTModule(torch.nn.Module):
@@ -53,6 +61,7 @@ class TRTModule(torch.nn.Module):
     ) -> None:
         super().__init__()
         self.runner: Engine | None = None
+        self.served = Served()
         self._call: Bound | None = None
         self.constants: dict[trees.Keys, str] = {}  # the `repr` of each built-in argument, by its keys
         self.parse_network: Callable[[], INetworkDefinition] | None = None
@@ -111,20 +120,44 @@ class TRTModule(torch.nn.Module):
         state = (self.input_names, self.output_names, self.input_flattener, self.output_flattener)
         if self._call is None or state != self._bound_for:  # programs set these at any time
             runner = self.required_runner()
-            self._call = bind(self._interface(runner), len(runner.inputs), runner)
+            self._call = bind(self.call_interface(), len(runner.inputs), runner)
             self._bound_for = (*(names and names[:] for names in state[:2]), *state[2:])
-        return self._call(inputs, {})
+        result = self._call(inputs, {})
+        self.served.calls += 1
+        return result
 
-    def _names(self, runner: Engine) -> tuple[list[str], list[str]]:
+    def tensor_names(self) -> tuple[list[str], list[str]]:
+        """Returns the engine's names for the tensors that the module takes, and for those that it returns."""
+        runner = self.required_runner()
         return (
             list(self.input_names or (spec.name for spec in runner.inputs)),
             list(self.output_names or (spec.name for spec in runner.outputs)),
         )
 
-    def _interface(self, runner: Engine) -> Interface:
+    def could_take(self, arguments: Sequence[object]) -> bool:
+        """Whether these are nested as one call's arguments are, and not as a list of calls."""
+        flattener = self.input_flattener or Flattener.from_value([torch.empty(0)] * len(self.tensor_names()[0]))
+        try:
+            return all(map(torch.is_tensor, flattener.flatten(arguments)))
+        except InputError:
+            return False
+
+    def example_arguments(self, tensors: Sequence[Tensor]) -> Sequence[object]:
+        """Nests the engine's inputs as a call's arguments. Raises `InputError` if a built-in one is not known."""
+
+        def value(shown: Any) -> object:
+            try:
+                return ast.literal_eval(shown.text or "None")
+            except (ValueError, SyntaxError):
+                raise InputError(f"The TRTModule has {shown} built in, which cannot be made again.") from None
+
+        return [trees.filler(tree, value)(tensors) for tree in self.call_interface().arguments.values()]
+
+    def call_interface(self) -> Interface:
         """Describes how the names and flatteners map to the engine, or raises if they do not."""
+        runner = self.required_runner()
         takes, gives = [spec.name for spec in runner.inputs], [spec.name for spec in runner.outputs]
-        given, returned = self._names(runner)
+        given, returned = self.tensor_names()
         if sorted(given) != sorted(takes) or not set(returned) <= set(gives):
             raise EngineError(f"The names {given} and {returned} are not the engine's, {takes} and {gives}.")
         schema = self.input_flattener.schema if self.input_flattener else list(range(len(given)))
@@ -139,7 +172,7 @@ class TRTModule(torch.nn.Module):
         if self.runner is None:
             return
         destination[prefix + "engine"] = bytearray(self.runner.plan)
-        destination[prefix + "input_names"], destination[prefix + "output_names"] = self._names(self.runner)
+        destination[prefix + "input_names"], destination[prefix + "output_names"] = self.tensor_names()
         for key in _FLATTENERS:
             if getattr(self, key) is not None:
                 destination[prefix + key] = getattr(self, key).dict()
@@ -161,10 +194,10 @@ class TRTModule(torch.nn.Module):
         self.constants = dict((state.get(prefix + "input_flattener") or {}).get("constants", ()))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_call": None, "_context": None, "_network": None, "parse_network": None}
+        return {**vars(self), **dict.fromkeys(("served", "_call", "_context", "_network", "parse_network"))}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({**state, "_call": None})
+        super().__setstate__({**state, "_call": None, "served": Served()})
         # Format 1 has each value itself, by position.
         pairs = state["constants"].items()
         self.constants = dict(((key,), repr(value)) if isinstance(key, int) else (key, value) for key, value in pairs)
@@ -194,8 +227,8 @@ def wrap(module: ModuleLike) -> TRTModule:
     if isinstance(module, TRTModule):
         return module
     engine = getattr(module, "engine", None)
-    if engine is None or not hasattr(module, "input_names"):
+    if engine is None or not is_trt_module(module):
         raise EngineError(f"wrap() takes a torch2trt TRTModule that has an engine, not this {type(module).__name__}.")
     theirs = [getattr(module, key, None) for key in _FLATTENERS]
     ours = [None if flattener is None else Flattener.from_dict(flattener.dict()) for flattener in theirs]
-    return TRTModule(engine, module.input_names, getattr(module, "output_names", None), *ours)
+    return TRTModule(engine, vars(module)["input_names"], vars(module)["output_names"], *ours)

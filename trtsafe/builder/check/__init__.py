@@ -1,1 +1,1 @@
-"""Holds an engine against its source: on which `inputs`, by which `rule`, and the `comparison` that runs both."""
+"""Holds an engine against its source: on which `inputs` and `values`, by which `rule`, and the `comparison`."""

@@ -34,7 +34,7 @@ class Fault(NamedTuple):
 class Verdict(NamedTuple):
     """What all the cases have shown."""
 
-    errors: dict[str, dict[str, float]]  # by case, then by output
+    errors: dict[str, dict[str, float]]  # by case that counts as evidence, then by output
     faults: list[Fault]
     notes: list[str]  # what was not compared
 
@@ -42,13 +42,24 @@ class Verdict(NamedTuple):
         """Sums it up as an engine's `check`. `ran` is "engine" or "graph"."""
         notes = [*self.notes, *(f"It differs {fault.case.where}: {fault.words}" for fault in self.faults)]
         if not self.errors:
-            return Check(notes=(" ".join(["The engine is not checked.", *(notes or ["That takes examples."])]),))
+            return Check(
+                notes=(
+                    " ".join(["The engine is not checked.", *(notes or ["That takes examples whose values vary."])]),
+                )
+            )
         return Check(ran, rule.tolerance, self.errors, (), tuple(notes))
 
 
-def check(run: Run, reference: Reference, cases: Sequence[Case], names: Sequence[str], rule: Rule) -> Verdict:
-    """Holds only one case's arrays at a time."""
-    verdict = Verdict({}, [], [])
+def check(
+    run: Run,
+    reference: Reference,
+    cases: Sequence[Case],
+    names: Sequence[str],
+    rule: Rule,
+    earlier: Verdict | None = None,
+) -> Verdict:
+    """Holds only one case's arrays at a time. It adds to an `earlier` verdict, if there is one."""
+    verdict = earlier or Verdict({}, [], [])
     for case in cases:
         if is_too_large(case):
             verdict.notes.append(f"It was not checked {case.where}, which are too large.")
@@ -65,14 +76,19 @@ def _check_case(run: Run, reference: Reference, case: Case, names: Sequence[str]
     except BuildError:
         raise
     except Exception as error:
-        return _note_failed_source(error, run, case, arrays, verdict)
+        if not case.roles:
+            return _note_failed_source(error, run, case, arrays, verdict)
+        _check_case(run, reference, case.repeated(), names, rule, verdict)  # it may take only some values
+        if case.where in verdict.errors and case.is_promised:
+            verdict.notes.append(f"Its source takes only the example's values {case.where}: {str(error)[:200]}")
+        return
     try:
         got = run(arrays)
     except InputError as error:
         if case.is_given or case.is_promised:
             verdict.faults.append(Fault(case, f"it refuses them. {error}", is_refusal=True))
         return
-    if case.is_made_up:  # where the source itself gives up, anything goes
+    if case.is_made_up or case.roles:  # where the source itself gives up, anything goes
         got = [_where_defined(ours, theirs) for ours, theirs in zip(got, exact)]
     findings = compare(dict(zip(names, got)), exact, lambda noise: reference(arrays, noise), rule)
     faults = [f"output {name!r} {finding.fault}." for name, finding in findings.items() if finding.fault]
@@ -85,7 +101,7 @@ def _check_case(run: Run, reference: Reference, case: Case, names: Sequence[str]
     verdict.notes.extend(note for note in notes if note not in verdict.notes)
     if faults:
         verdict.faults.append(Fault(case, faults[0]))
-    elif findings:
+    elif findings and not case.is_constant:
         verdict.errors[case.where] = {name: float(finding.error) for name, finding in findings.items()}
 
 

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from math import prod
-from typing import Iterator, NamedTuple, Sequence
+from typing import Iterator, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
 from ...foreign import Array, Arrays
 from ...runtime.signature import Profile, Shape, TensorSpec, within
 from ..shapes import resized
+from . import values
+from .values import Role
 
 LARGEST = 1 << 27  # items in one case's inputs; beyond that the source may not fit in memory
 _MOST_AXES_APART = 16
@@ -20,44 +22,63 @@ class Case(NamedTuple):
 
     where: str  # completes "the engine is wrong ..."
     values: Arrays
-    shapes: Sequence[Shape] | None = None  # to crop or repeat the values to
+    shapes: Sequence[Shape] | None = None  # to crop or grow the values to
+    roles: Sequence[Role] = ()  # of the inputs. Without them, values grow by repeating
     is_given: bool = False
+    is_constant: bool = False  # so it can show a fault, but passing it is no evidence
     is_made_up: bool = False  # its values are ours, so the model may never have been meant for them
+    is_optional: bool = False  # it is made up and real data is checked too, so a low precision need not hold it
     is_promised: bool = False  # the user has named these shapes
 
     def arrays(self) -> Arrays:
-        return list(map(resized, self.values, self.shapes)) if self.shapes else self.values
+        if not (self.shapes and self.roles):
+            return list(map(resized, self.values, self.shapes)) if self.shapes else self.values
+        dice = np.random.default_rng([size for shape in self.shapes for size in shape])
+        return [values.grown(*traits, dice) for traits in zip(self.values, self.shapes, self.roles)]
+
+    def repeated(self) -> Case:
+        """Returns the case with only the example's own values. Its rows are equal, so it shows less."""
+        return self._replace(roles=())
 
 
 def propose(
-    specs: Sequence[TensorSpec], profiles: Sequence[Profile], batches: Sequence[Arrays], first: str, sizes: bool = True
+    specs: Sequence[TensorSpec], profiles: Sequence[Profile], given: Mapping[str, Arrays], sizes: bool = True
 ) -> list[Case]:
-    """Makes cases of the `batches`, and others like the first. A shape tensor is `on_host`, and stays."""
-    dice = np.random.default_rng(0)
-    example = batches[0] if batches else [_blank(spec, profiles[0]) for spec in specs]
-    masks = [_is_mask(spec, array, len(specs)) for spec, array in zip(specs, example)]
-    padded = [_padded(array) if is_mask and array.all() else array for array, is_mask in zip(example, masks)]
-    others = [_varied(*traits, len(specs), dice) for traits in zip(specs, padded, masks)]
-    is_dull = not batches or any(
-        _is_dull(array) and array.dtype.kind == "f" and not is_mask for array, is_mask in zip(example, masks)
+    """Makes cases of the `given` batches, which are named by `where`, and others like them."""
+    cases = [Case(where, batch, is_given=True, is_constant=is_constant(specs, batch)) for where, batch in given.items()]
+    real = [case.values for case in cases if not case.is_constant]
+    example = next(iter((*real, *given.values())), None) or [_blank(spec, profiles[0]) for spec in specs]
+    roles, dice = values.roles_of(specs, example), np.random.default_rng(0)
+    padded = [values.padded(array) if role.is_mask and array.all() else array for array, role in zip(example, roles)]
+    others = [values.varied(*traits, dice) for traits in zip(padded, roles)]
+    made_up = Case("on random values", others, is_made_up=True, is_optional=bool(real))
+    has_constant_floats = any(
+        values.is_constant(array) and array.dtype.kind == "f" and not role.is_mask
+        for array, role in zip(example, roles)
     )
-    cases = [
-        Case(f"on batch {number}" if number else first, batch, is_given=True) for number, batch in enumerate(batches)
-    ]
-    cases.append(Case("on random values", others, is_made_up=True))
-    if not is_dull and any(one is not other for one, other in zip(padded, example)):
-        cases.append(Case("with padding", padded))  # real batches have it, so a fault there is not put down to us
+    template = Case("with padding", padded) if real and not has_constant_floats else made_up
     fits = is_within(specs, profiles, example)
-    cases = [case for case in cases if fits or case.is_given]
+    if fits:
+        cases.append(made_up)
+        if template is not made_up and any(one is not other for one, other in zip(padded, example)):
+            cases.append(template)  # real batches have padding, so a fault there is not put down to us
+    template = template._replace(values=others if template is made_up else example, roles=roles)
     own = [array.shape for array in example]
-    seen = [own] if fits else []
+    seen, masks = [own] if fits else [], [role.is_mask for role in roles]
     for shapes, is_promised in (sizes for profile in profiles for sizes in _sizes(specs, profile, own, masks)):
         if shapes not in seen and (sizes or not seen):
             seen.append(shapes)
-            cases.append(
-                Case(f"at the shapes {shapes}", others if is_dull else example, shapes, False, is_dull, is_promised)
-            )
+            cases.append(template._replace(where=f"at the shapes {shapes}", shapes=shapes, is_promised=is_promised))
     return cases
+
+
+def numbered(batches: Sequence[Arrays], first: str) -> dict[str, Arrays]:
+    """Names the user's batches for `propose`."""
+    return {f"on batch {number}" if number else first: batch for number, batch in enumerate(batches)}
+
+
+def is_constant(specs: Sequence[TensorSpec], batch: Arrays) -> bool:
+    return values.are_constant(batch, values.roles_of(specs, batch))
 
 
 def is_too_large(case: Case) -> bool:
@@ -99,29 +120,3 @@ def _blank(spec: TensorSpec, profile: Profile) -> Array:
     if spec.on_host:
         return np.array(usual, dtype).reshape(spec.shape)
     return np.full(usual, "mask" in spec.name.lower() or spec.dtype == "bool", dtype)
-
-
-def _is_mask(spec: TensorSpec, array: Array, input_count: int) -> bool:
-    could_be = "mask" in spec.name.lower() or (array.dtype.kind != "f" and array.ndim > 1 and input_count > 1)
-    return could_be and array.size > 1 and bool(((array == 0) | (array == 1)).all())
-
-
-def _is_dull(array: Array) -> bool:
-    return array.size > 1 and not (np.isfinite(array).any() and np.nanmin(array) < np.nanmax(array))
-
-
-def _padded(mask: Array) -> Array:
-    return mask * (np.arange(mask.shape[-1]) < 0.75 * mask.shape[-1]).astype(mask.dtype)
-
-
-def _varied(spec: TensorSpec, array: Array, is_mask: bool, input_count: int, dice: np.random.Generator) -> Array:
-    """Makes other values of the same kind. Integers may be indices, of which only the given ones, 0 and 1 are safe."""
-    is_float = array.dtype.kind not in "biu"
-    if spec.on_host or (is_mask and array.any()) or (not is_float and array.ndim < 2 and input_count > 1):
-        return array  # sizes and lengths stay too
-    if _is_dull(array) or not array.any():
-        highest = 256 if array.dtype == np.uint8 and not is_mask else 2
-        values = dice.random(array.shape) * 2 - 0.5 if is_float else dice.integers(0, highest, array.shape)
-        return np.asarray(values).astype(array.dtype)
-    shuffled = dice.permutation(array.ravel()).reshape(array.shape)
-    return np.asarray(shuffled * 0.875, array.dtype) if is_float and (array != np.round(array)).any() else shuffled

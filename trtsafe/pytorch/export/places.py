@@ -6,14 +6,17 @@ import ast
 import dis
 import linecache
 import os
+import traceback
 from contextlib import suppress
 from functools import lru_cache
-from types import FrameType
+from itertools import dropwhile
+from types import CodeType, FrameType, TracebackType
 from typing import NamedTuple
 
+from ... import trees
 from ...optional import torch
 
-_LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__)))
+_LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, trees.__file__))
 
 
 class Place(NamedTuple):
@@ -35,7 +38,18 @@ def users_place(frame: FrameType | None) -> Place | None:
     file, number = frame.f_code.co_filename, frame.f_lineno
     source = "".join(linecache.getlines(file, frame.f_globals))
     is_guard = number in _guard_lines(source) if source else _raises_on(frame, number)
-    return Place(f"{file}:{number}: {linecache.getline(file, number).strip()}", frame.f_lasti, is_guard)
+    return Place(_quoted(file, number), frame.f_lasti, is_guard)
+
+
+def users_line(trace: TracebackType | None, within: CodeType) -> str | None:
+    """Finds the innermost line that is neither torch's nor ours, in the part of a traceback `within` a function."""
+    steps = dropwhile(lambda step: step[0].f_code is not within, traceback.walk_tb(trace))
+    lines = [(frame.f_code.co_filename, number) for frame, number in steps]
+    return next((_quoted(*line) for line in reversed(lines) if not line[0].startswith(_LIBRARIES)), None)
+
+
+def _quoted(file: str, number: int) -> str:
+    return f"{file}:{number}: {linecache.getline(file, number).strip()}"
 
 
 @lru_cache(maxsize=16)

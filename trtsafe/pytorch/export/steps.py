@@ -15,7 +15,8 @@ from ... import trees
 from ...builder import cache
 from ...builder.batches import to_host
 from ...builder.blueprint import Blueprint
-from ...builder.check.comparison import Fault, Reference, Run, check
+from ...builder.check.comparison import Reference, Run, check
+from ...builder.check.inputs import Case
 from ...builder.check.rule import TOLERANCES, Rule
 from ...builder.job import Job, Original
 from ...builder.onnx import rewrite
@@ -191,7 +192,7 @@ def _drift(subject: Subject, reference: Reference, batches: Sequence[Arrays]) ->
 
 
 def _blame_export(
-    subject: Subject, names: Sequence[str], faults: Sequence[Fault], graph: Run, reference: Reference, rule: Rule
+    subject: Subject, names: Sequence[str], cases: Sequence[Case], graph: Run, reference: Reference, rule: Rule
 ) -> None:
     """Raises if the exported graph is wrong already, before TensorRT or a lower precision had a part."""
     examples = list(map(to_host, subject.examples))
@@ -201,7 +202,7 @@ def _blame_export(
         graph(examples)
     except CannotRun:
         return
-    for fault in check(graph, reference, [fault.case for fault in faults], names, rule).faults[:1]:
+    for fault in check(graph, reference, cases, names, rule).faults[:1]:
         line = line_that_differs(subject, examples, fault.case.arrays())
         if fault.case.shapes:
             cause = "Export has frozen a size" + (f", at\n  {line}" if line else ": look for int(), len() or a cache.")

@@ -18,6 +18,7 @@ from ...quiet import no_warnings
 from ...runtime import dtypes, tensorrt
 from ...runtime.signature import Profile
 from .corrections import Corrections
+from .places import users_line
 from .spellings import Unfaithful
 from .subject import Subject
 
@@ -74,7 +75,7 @@ def export(
         name: shapes.varying_axes(profiles, name, tuple(example.shape))
         for name, example in zip(subject.input_names, subject.examples)
     }
-    path, failure = os.path.join(folder, "model.onnx"), None
+    path, failure, where = os.path.join(folder, "model.onnx"), None, ""
     corrections = Corrections()
     names = {"input_names": subject.input_names, "output_names": list(outputs)}
     try:
@@ -86,6 +87,7 @@ def export(
     except Unfaithful as error:
         raise BuildError(f"{subject.label} cannot be exported to ONNX: {error}") from None
     except Exception as error:
+        where = _where_it_failed(error)
         failure = error.with_traceback(None)  # which would keep the copy alive
     if failure and "_pack_padded_sequence" in corrections.called:
         raise BuildError(f"{subject.label} cannot be exported to ONNX: {_PACKED}") from failure
@@ -94,7 +96,8 @@ def export(
             with subject.copied() as module:
                 _export_with_dynamo(Flat(subject, module, lambda _: Corrections()), path, axes, opset, names)
         except Exception as second:
-            raise BuildError(f"{subject.label} cannot be exported to ONNX: {_reasons(failure, second)}") from failure
+            reasons = _reasons(failure, where, second)
+            raise BuildError(f"{subject.label} cannot be exported to ONNX: {reasons}") from failure
     module = None  # before the weights are read in again
     source = Source.read(path, subject.label)
     source.classes = {name: type(part).__name__ for name, part in subject.module.named_modules() if name}
@@ -103,11 +106,23 @@ def export(
     return source
 
 
-def _reasons(first: Exception, second: Exception) -> str:
+def _where_it_failed(error: Exception) -> str:
+    """Names the module's line that raised, and the fix if it passed a traced size for a Python value."""
+    line = users_line(error.__traceback__, Flat.forward.__code__)
+    where = f"\n  {line}" if line else ""
+    if isinstance(error, TypeError) and "not Tensor" in str(error):
+        where += (
+            "\nIn a trace, a size is a tensor, and so is a comparison with one. Pass a value that does not depend on "
+            "it, such as is_causal=mask is not None. If the size is fixed, wrap it in bool() or int()."
+        )
+    return where
+
+
+def _reasons(first: Exception, where: str, second: Exception) -> str:
     """Says briefly why each of torch's two exporters has failed."""
     reason = str(first).partition("[Caused by")[0].strip()[:1000]
     cause = str(second.__cause__ or second).strip() or "?"  # its own text is a coloured list of next steps
-    return f"{reason}\ntorch's newer exporter failed too: {cause.splitlines()[0][:300]}"
+    return f"{reason}{where}\ntorch's newer exporter failed too: {cause.splitlines()[0][:300]}"
 
 
 def _restore_unused_inputs(source: Source, subject: Subject, axes: dict[str, list[int]]) -> None:
