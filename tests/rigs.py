@@ -38,6 +38,9 @@ WHEELS = {
     "bindings-10.0.1": ("tensorrt-cu12-bindings==10.0.1",),
     "bindings-10.16.1.11": ("tensorrt-cu12-bindings==10.16.1.11",),
     "bindings-11": ("tensorrt-cu12-bindings==11.*",),
+    "rtx-oldest": tuple(f"tensorrt-rtx-cu13{part}==1.4.0.76" for part in ("", "-libs", "-bindings")),
+    "onnxruntime-gpu": ("onnxruntime-gpu==1.32.0",),
+    "onnxruntime-cpu": ("onnxruntime==1.32.0",),
     "tensorrt-8.6": ("--python-version", "3.10", "--only-binary=:all:", "tensorrt==8.6.0"),
 }
 
@@ -64,6 +67,13 @@ def wheels(name):
     folder = name if name.startswith("windows") else f"{name}-{sys.implementation.cache_tag}"
     pip = (sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-compile", "--target", "{folder}")
     return _once(folder, (*pip, *WHEELS[name]))
+
+
+def conda_torch():
+    """conda-forge's torch for this Python, which needs the libstdc++ of its own environment."""
+    version = "{}.{}".format(*sys.version_info)
+    create = ("micromamba", "create", "-yq", "-p", "{folder}", "-c", "conda-forge", f"python={version}")
+    return _once(f"conda-torch-{version}", (*create, "pytorch-cpu", "nomkl")) / f"lib/python{version}/site-packages"
 
 
 def wine():

@@ -105,6 +105,7 @@ answers = {
     "get_engine_stat": -1,
     "get_missing_weights": [],
     "get_all_weights": ["w"],
+    "create_runtime_cache": lambda: trt.new("IRuntimeCache"),
     "node": 0,
     "node_name": "MatMul_0",
 }
@@ -113,7 +114,7 @@ patch.setattr(tensorrt, "import_tensorrt", lambda: trt)
 patch.setattr(driver, "library", lambda: gpu.library)
 patch.setattr(memory, "_pycuda", lambda _: (None, None))
 driver.device(0).capability = (9, 0)
-X, SHAPES, FLAGGED = np.ones((2, 4), np.float32), {"x": ((1, 4), (2, 4), (8, 4))}, hasattr(real.BuilderFlag, "FP16")
+X, SHAPES, FLAGGED = np.ones((2, 4), np.float32), {"x": ((1, 4), (2, 4), (8, 4))}, tensorrt.has_precision_flags()
 DENSE = onnx_model("g (float[N,4] x) => (float[N,4] y) { y = MatMul(x, w) }", w=np.eye(4, dtype=np.float32))
 
 
@@ -124,6 +125,7 @@ def build(model=DENSE, **options):
 
 def building():
     build(workspace=1 << 20, optimization_level=1, version_compatible=True, progress=True)
+    assert "set_preview_feature" not in trt.touched, "from TensorRT 10 on, profile sharing's logs a warning"
     build(precision="fp16", keep_fp32="MatMul")
     assert ("FP16" in flags, networks[-1] == STRONG) == (FLAGGED, not FLAGGED)
     build(precision="bf16", portable=True)
@@ -170,7 +172,13 @@ def refitting():
 
 def for_rtx():
     planner.set_gpus(trt.new("IBuilderConfig"), True, None)
-    tensorrt.runtime_config(trt.new("ICudaEngine"), is_captured=True)
+    with patch.context() as scope:
+        scope.setenv("TRTSAFE_CACHE_GIB", "1")
+        for specialization in ("eager", "none"):  # the second finds the kernels of the first
+            with trtsafe.load(simulation.plan(), specialization=specialization) as engine:
+                engine.open().sole_context()
+    assert "deserialize" in trt.touched
+    assert tensorrt.is_capturable(trt.new("IExecutionContext"), 1)
 
 
 def plugins():

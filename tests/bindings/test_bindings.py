@@ -18,7 +18,7 @@ from support import ROOT, SOURCE, output_of, python
 VERSIONS = ("10.0.1", "10.16.1.11", "11.*")
 CALLERS = ("runtime/tensorrt", "runtime/contexts", "runtime/plans", "runtime/signature", "runtime/unsized")
 CALLERS += ("builder/planner", "builder/precision", "builder/progress", "builder/refit", "torch2trt/convert")
-CALLERS += ("builder/networks", "builder/profiles")
+CALLERS += ("builder/networks", "builder/profiles", "runtime/kernels")
 pytestmark = pytest.mark.skipif(sys.platform != "linux" or not shutil.which("gcc"), reason="needs Linux and gcc")
 
 
@@ -64,14 +64,16 @@ def importable(version):
 
 
 def exercise(version, source=SOURCE):
-    folder = importable(VERSIONS[0] if version == "rtx" else version)
-    path = os.pathsep.join(map(str, (source, folder, ROOT / "tests", ROOT / "tests/runtime")))
+    is_rtx = version.startswith("rtx")
+    folder = importable(VERSIONS[0] if is_rtx else version)
+    oldest = [rigs.wheels(version)] if version == "rtx-oldest" else []
+    path = os.pathsep.join(map(str, (source, *oldest, folder, ROOT / "tests", ROOT / "tests/runtime")))
     env = {"PYTHONPATH": path, "LD_LIBRARY_PATH": str(folder), "TRTSAFE_DISABLE": "1", "TRTSAFE_CACHE_GIB": "0"}
     return python(
         Path(__file__).with_name("exercise.py"),
         env={
             **env,
-            "BINDINGS": "tensorrt_rtx_bindings" if version == "rtx" else "tensorrt_bindings",
+            "BINDINGS": "tensorrt_rtx_bindings" if is_rtx else "tensorrt_bindings",
             "PLUGIN": str(folder / "libnvplugin.so"),
         },
     )
@@ -79,12 +81,12 @@ def exercise(version, source=SOURCE):
 
 def test_every_call_and_callback_fits_each_version():
     pytest.importorskip("tensorrt_rtx")
-    reports = [json.loads(output_of(exercise(version))) for version in (*VERSIONS, "rtx")]
-    assert [len(report["callbacks"]) for report in reports] == [7, 7, 5, 4]
+    reports = [json.loads(output_of(exercise(version))) for version in (*VERSIONS, "rtx", "rtx-oldest")]
+    assert [len(report["callbacks"]) for report in reports] == [7, 7, 5, 4, 4]
     trees = (ast.parse(Path(SOURCE, "trtsafe", f"{name}.py").read_text()) for name in CALLERS)
     used = {node.attr for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
     offered, touched = ({name for report in reports for name in report[key]} for key in ("offered", "touched"))
-    ours = {"workspace_size"}
+    ours = {"workspace_size", "get_preview_feature", "set_preview_feature"}  # the last two only before TensorRT 10
     assert {name for name in (used & offered) - touched if "_" in name.strip("_")} <= ours, "not exercised"
 
 

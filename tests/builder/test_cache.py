@@ -3,7 +3,8 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import trtsafe
-from trtsafe.builder import attempt, cache
+from trtsafe.builder import attempt
+from trtsafe.runtime import cache
 
 import models
 import numpy as np

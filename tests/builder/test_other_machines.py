@@ -5,9 +5,9 @@ import random
 from types import SimpleNamespace
 
 import trtsafe
-from trtsafe.builder import cache, planner
+from trtsafe.builder import planner
 from trtsafe.builder.onnx import graphs
-from trtsafe.runtime import tensorrt
+from trtsafe.runtime import cache, tensorrt
 
 import models
 import numpy as np
@@ -126,8 +126,9 @@ def test_conversion_goes_into_branches_and_loops(typed, compiles, name, precisio
 
 
 @pytest.mark.parametrize("precision", [None, "fp16"])
-def test_a_frame_whose_channels_are_swapped_as_bytes(precision):
-    model = Function(lambda frame, conv: conv(frame[..., [2, 1, 0]].permute(2, 0, 1)[None].float()), nn.Conv2d(3, 4, 3))
+@pytest.mark.parametrize("layer", [nn.Conv2d(3, 4, 3), nn.Identity()], ids=["a convolution", "nothing"])
+def test_a_frame_whose_channels_are_swapped_as_bytes(precision, layer):
+    model = Function(lambda frame, after: after(frame[..., [2, 1, 0]].permute(2, 0, 1)[None].float() / 255), layer)
     assert trtsafe.build(model, [torch.randint(0, 256, (32, 32, 3), dtype=torch.uint8)], precision=precision).check
 
 

@@ -117,8 +117,8 @@ def test_a_cached_plan_that_no_longer_loads_is_built_again(builds, tmp_path):
     model = scrambled(convolutions())
     assert_builds_right(model)
     name = next(tmp_path.glob("engines/*.plan")).name
-    plan = trtsafe.builder.cache.read(name)
-    trtsafe.builder.cache.write(name, plan[:32] + bytes(len(plan) - 32))
+    plan = trtsafe.runtime.cache.read(name)
+    trtsafe.runtime.cache.write(name, plan[:32] + bytes(len(plan) - 32))
     assert_builds_right(model)
     assert len(builds) == 2
 

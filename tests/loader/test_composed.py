@@ -31,13 +31,26 @@ def cuda(lab, folder, level):
     lab.cudnn(folder, level + 9)
 
 
+def support(lab, folder, level):
+    """On Linux, a library such as libstdc++, of which each package finds its own copy. Returns the need for it."""
+    if lab.windows:
+        return {}
+    lab.library(folder, "support:1", [f"support{number}" for number in range(level + 1)])
+    return {"support:1": [f"support{level}"]}
+
+
 def torch(lab, level):
     cuda(lab, "site/torch/lib", level)
-    lab.torch({**CUDA, "cublasLt:11": [f"cublasLt_inner{level}"]})
+    lab.torch({**CUDA, "cublasLt:11": [f"cublasLt_inner{level}"], **support(lab, "site/torch/lib", level)})
+
+
+def zip_tensorrt(lab):
+    lab.zip_install(needs=CUDA)
+    lab.tensorrt_libraries("trt/lib", needs={**CUDA, **support(lab, "trt/lib", 1)})
 
 
 def pip_tensorrt(lab):
-    lab.tensorrt_libraries("site/tensorrt_libs", needs=CUDA)
+    lab.tensorrt_libraries("site/tensorrt_libs", needs={**CUDA, **support(lab, "site/tensorrt_libs", 3)})
     lab.library("site/tensorrt_libs", "extra")
     lab.tensorrt_package(libs_wheel=["cudnn"])
 
@@ -51,7 +64,7 @@ def pycuda(lab):
 # One of each row, or none.
 PARTS = [
     {"torch 1": lambda lab: torch(lab, 1), "torch 2": lambda lab: torch(lab, 2)},
-    {"zip": lambda lab: lab.zip_install(needs=CUDA), "pip": pip_tensorrt},
+    {"zip": zip_tensorrt, "pip": pip_tensorrt},
     {"toolkit 1": lambda lab: cuda(lab, "cuda/bin", 1), "toolkit 2": lambda lab: cuda(lab, "cuda/bin", 2)},
     {"wheels": lambda lab: cuda(lab, f"site/nvidia/cudnn/{lab.wheel_folder}", 2)},
     {"pycuda": pycuda},

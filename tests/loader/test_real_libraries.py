@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 import rigs
@@ -9,14 +10,16 @@ import rigs
 CHECK_TORCH = "; assert torch.ones(2).sum() == 2"
 
 
-def link_tree(source, target):
-    def link(one, other):
-        try:
-            os.link(one, other)
-        except OSError:  # another file system
-            shutil.copy(one, other)
+def link_or_copy(one, other):
+    Path(other).unlink(missing_ok=True)  # it may be a link to the rig's own file
+    try:
+        os.link(one, other)
+    except OSError:  # another file system
+        shutil.copy(one, other)
 
-    shutil.copytree(source, target, copy_function=link, dirs_exist_ok=True)
+
+def link_tree(source, target):
+    shutil.copytree(source, target, copy_function=link_or_copy, dirs_exist_ok=True)
 
 
 def real_cublas(version):
@@ -105,3 +108,45 @@ def test_pyqt_before_torch(windows):
     code = f"from PyQt5 import QtCore; assert QtCore.QDate(2024, 2, 29).isValid(); import torch{CHECK_TORCH}"
     windows.fails_alone(code, "c10.dll")  # WinError 1114 on Windows, and 998 under Wine
     assert windows.loads(code)("msvcp140.dll") == ["site/torch/lib"]
+
+
+def with_rtx(linux):
+    linux.extra_sites.append(rigs.wheels("rtx-oldest"))
+
+
+@pytest.fixture
+def conda_torch(linux):
+    if not shutil.which("micromamba"):
+        pytest.skip("needs micromamba")
+    with_rtx(linux)
+    return rigs.conda_torch()
+
+
+@pytest.mark.parametrize("order", ["torch, tensorrt_rtx", "tensorrt_rtx, torch"])
+def test_condas_torch_keeps_its_newer_libstdcxx(linux, conda_torch, order):
+    """It takes a system whose own is older than conda-forge's, and a Python that is not conda's."""
+    linux.extra_sites.append(conda_torch)
+    linux.fails_alone("import tensorrt_rtx, torch", "libstdc++.so.6: version")
+    first = "assert list(sys.modules).index('tensorrt_rtx') < list(sys.modules).index('torch._C')"
+    linux.loads(f"import sys, {order}{CHECK_TORCH}; {first}")
+
+
+def test_condas_link_to_libstdcxx_is_gone(linux, conda_torch):
+    lib = linux.root / "conda/lib"
+    shutil.copytree(conda_torch.parent.parent, lib, symlinks=True, copy_function=link_or_copy)
+    linux.extra_sites.append(lib / conda_torch.parent.name / "site-packages")
+    (lib / "libstdc++.so.6").unlink()
+    linux.fails_alone("import torch", "libstdc++.so.6: version")
+    linux.explains("import torch", f"The link {lib}/libstdc++.so.6 to libstdc++.so.6.0.", "is gone")
+
+
+def test_onnxruntime_over_onnxruntime_gpu(linux):
+    with_rtx(linux)
+    link_tree(rigs.wheels("onnxruntime-gpu"), linux.site)
+    providers = "import onnxruntime; assert 'CUDAExecutionProvider' in onnxruntime.get_available_providers()"
+    assert (linux.python("-c", providers).returncode, "overwritten" in linux.trtsafe("doctor").stdout) == (0, False)
+    link_tree(rigs.wheels("onnxruntime-cpu"), linux.site)
+    linux.fails_alone(providers, "AssertionError")
+    report = linux.trtsafe("doctor")
+    assert (report.returncode, "onnxruntime 1.32.0 has overwritten onnxruntime-gpu" in report.stdout) == (1, True)
+    assert "install --force-reinstall --no-deps onnxruntime-gpu==1.32.0" in report.stdout

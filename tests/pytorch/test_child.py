@@ -18,7 +18,7 @@ def built_here(monkeypatch):
 
 
 def in_the_child(monkeypatch, code):
-    prelude = "import ctypes, trtsafe; from trtsafe.builder import cache, planner"
+    prelude = "import ctypes, trtsafe; from trtsafe.builder import planner; from trtsafe.runtime import cache"
     monkeypatch.setattr(apart, "_CHILD", apart._CHILD.replace("; from", f"; {prelude}; {code}; from"))
 
 

@@ -5,7 +5,6 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import trtsafe
-from trtsafe.runtime import driver, tensorrt
 
 import numpy as np
 import pytest
@@ -109,19 +108,3 @@ def test_with_two_gpus_torch_leaves_the_others_context_current(simulated, is_men
                 gpu.expect(y, expected(X))
             gpu.drain()
         assert set(gpu.faults) == (set() if is_mended else {"another GPU's context was current"})
-
-
-def test_in_the_callers_graph_a_dynamic_rtx_engine_makes_no_graphs_of_its_own(simulated, monkeypatch):
-    with simulated() as gpu:
-        configs, real = [], tensorrt.create_context
-        monkeypatch.setattr(tensorrt, "is_rtx", lambda: True)
-        monkeypatch.setattr(tensorrt, "runtime_config", lambda _, **options: options)
-        monkeypatch.setattr(tensorrt, "create_context", lambda *each: configs.append(each[2]) or real(*each[:2]))
-        with trtsafe.load(plan()) as engine:
-            stream = gpu.local.stream = gpu.new_stream()
-            x = gpu.empty(X.shape)
-            driver.begin_capture(stream)
-            engine(x)
-            driver.end_capture(stream)
-            gpu.drain()
-        assert configs == [{"own_graphs": True}, {"is_captured": True}]

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import os
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from typing import TYPE_CHECKING, Any, ContextManager, Iterable, NamedTuple
 
 from ..builder.batches import batches_of, to_arrays, to_host
-from ..builder.check.comparison import Reference, check
+from ..builder.check.comparison import Reference, Verdict, check
 from ..builder.check.inputs import numbered, propose
 from ..builder.check.rule import Rule
 from ..builder.onnx.evaluate import GraphReference
 from ..builder.onnx.source import Source, is_module
-from ..builder.runners import engine_runner
+from ..builder.runners import engine_runner, serving_variants
 from ..errors import BuildError, EngineError
 from ..foreign import Array
 from ..kinds import Batch, Model, ModuleLike, Path
@@ -65,14 +65,15 @@ def _verify(engine: Engine, original: _Original, tolerance: float | None) -> Che
     if len(engine.outputs) != len(gives) and not _one_has_the_other({spec.name for spec in engine.outputs}, {*gives}):
         raise EngineError(f"{label} returns {gives}, and the engine {[spec.name for spec in engine.outputs]}.")
     in_order = [specs[name] for name in takes] if set(specs) == set(takes) else list(specs.values())
-    rule, run = Rule(engine.signature.precision or "fp16", tolerance), engine_runner(engine, takes, gives)
+    rule, verdict = Rule(engine.signature.precision or "fp16", tolerance), Verdict({}, [], [])
     cases = propose(in_order, engine.profiles, numbered(batches, "on batch 0"))
-    with running as reference:
-        verdict = check(run, reference, [case for case in cases if not case.shapes], gives, rule)
-        # If the precision cannot hold our values at the data's own shapes, a fault at other shapes would say nothing.
-        lacks_range = rule.precision != "fp32" and any(fault.case.is_optional for fault in verdict.faults)
-        resized = [case.repeated() if lacks_range else case for case in cases if case.shapes]
-        check(run, reference, resized, gives, rule, verdict)
+    with running as reference, ExitStack() as stack:
+        for run in (engine_runner(variant, takes, gives) for variant in serving_variants(engine, stack)):
+            check(run, reference, [case for case in cases if not case.shapes], gives, rule, verdict)
+            # If the precision cannot hold our values at the data's shapes, a fault at other shapes would say nothing.
+            lacks_range = rule.precision != "fp32" and any(fault.case.is_optional for fault in verdict.faults)
+            resized = [case.repeated() if lacks_range else case for case in cases if case.shapes]
+            check(run, reference, resized, gives, rule, verdict)
     for fault in verdict.faults:
         if not (fault.case.is_optional and lacks_range):
             raise BuildError(f"The engine for {label} is wrong {fault.case.where}: {fault.words}")

@@ -119,9 +119,8 @@ def _shapes(specs: Sequence[TensorSpec], arrays: Arrays) -> dict[str, Shape]:
 
 def _time_engine(name: str, given: Engine, arrays: list[Array], options: Options) -> Timings:
     """Times a twin of the engine, so that the caller's keeps its graphs and buffers."""
-    state, specs = given.__getstate__(), given.inputs
-    engine = Engine.__new__(Engine)
-    engine.__setstate__({**state, "graphs": state["graphs"] and options.graphs})
+    specs, has_graphs = given.inputs, given.__getstate__()["graphs"] and options.graphs
+    engine = given.copy(graphs=has_graphs, specialization="eager")
     values = {spec.name: tuple(array.ravel().tolist()) for spec, array in zip(specs, arrays) if spec.on_host}
     with engine:
         pool = engine.open()

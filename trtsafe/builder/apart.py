@@ -11,9 +11,9 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from ..errors import BuildError
-from ..runtime import driver, tensorrt
+from ..runtime import cache, driver, tensorrt
 from ..storage import write_atomically
-from . import cache, networks, planner, progress
+from . import networks, planner, progress
 from .onnx.source import Source
 
 _CHILD = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import _serve; _serve(sys.argv[1])"

@@ -8,15 +8,15 @@ from dataclasses import replace
 from typing import AbstractSet, Sequence
 
 from ..errors import BuildError, EngineError
-from ..runtime import tensorrt
+from ..runtime import cache, tensorrt
 from ..runtime.engine import Engine, device_index
-from . import apart, cache, networks, planner, precision, refit
+from . import apart, networks, planner, precision, refit
 from .blueprint import Blueprint
 from .check.comparison import Run, Verdict, check
 from .check.inputs import Case
 from .onnx import half, int8
 from .onnx.source import Source
-from .runners import CannotRun, engine_runner, graph_runner
+from .runners import CannotRun, engine_runner, graph_runner, serving_variants
 from .tuning.steps import tuned
 
 _log = logging.getLogger("trtsafe")
@@ -58,6 +58,7 @@ class Attempt:
         if not precision.needs_conversion(source, self._settings):
             return source
         if wanted == "int8":
+            blueprint.require_readable()
             entropy = self._settings.calibration_method in ("entropy", "entropy2")
             return int8.quantized(source, self.kept, blueprint.batches, entropy, blueprint.folder)
         networks.learn_missing_types(source)
@@ -70,7 +71,7 @@ class Attempt:
                 self._plan = cached or self._by_precedent() or self._stored(self.compiled())
         return self._plan
 
-    def engine(self, graphs: bool = True) -> Engine:
+    def engine(self) -> Engine:
         """Returns a new engine with the plan."""
         settings = self._settings
         return Engine(
@@ -78,7 +79,7 @@ class Attempt:
             device=device_index(self.blueprint.job.device or 0),
             plugins=settings.plugins,
             allow_host_code=settings.version_compatible or settings.has_users_hook,
-            graphs=graphs,
+            cache=self.blueprint.job.cache,
             name=f"The engine for {self.blueprint.source.label}",
         )
 
@@ -106,33 +107,41 @@ class Attempt:
         self._plan, self._is_for_refitting = self._stored(self.compiled()), False
         return self.verdict(cases)
 
-    def runner(self, stack: ExitStack) -> Run:
-        """Runs the engine, or without a GPU the graph that TensorRT gets. `stack` closes it."""
+    def runners(self, stack: ExitStack) -> list[Run]:
+        """Runs the engine with each set of its kernels, or without a GPU the graph that TensorRT gets.
+
+        `stack` closes them.
+        """
         source = self.blueprint.source
         if not self.blueprint.gpu:
-            return graph_runner(self.graph())
-        engine = stack.enter_context(self.engine(graphs=False))
+            self.plan()  # a graph that does not build must not be checked first, which can take minutes
+            return [graph_runner(self.graph())]
+        engines = serving_variants(stack.enter_context(self.engine().copy(graphs=False)), stack)
         try:
-            engine.open()
+            engines[0].open()
         except EngineError:
             if not self.is_cached:
                 raise
             self._plan, self.is_cached = self._stored(self.compiled()), False
-            return self.runner(stack)
-        return engine_runner(engine, [spec.name for spec in source.inputs], [spec.name for spec in source.outputs])
+            return self.runners(stack)
+        names = [spec.name for spec in source.inputs], [spec.name for spec in source.outputs]
+        return [engine_runner(engine, *names) for engine in engines]
 
     def _check(self, cases: Sequence[Case]) -> Verdict:
         """Runs the cases through the plan and the original."""
         blueprint, names = self.blueprint, [spec.name for spec in self.blueprint.source.outputs]
         with ExitStack() as stack:
             try:
-                run = self.runner(stack)
+                runs = self.runners(stack)
             except EngineError as error:
                 if not blueprint.examples:  # it may be meant for another runtime
                     return Verdict({}, [], [str(error)])
                 raise BuildError(f"{error}\nTo build for another GPU than this one, pass check=False.") from error
             try:
-                return check(run, stack.enter_context(blueprint.original.running()), cases, names, blueprint.rule)
+                verdict, reference = Verdict({}, [], []), stack.enter_context(blueprint.original.running())
+                for run in runs:
+                    check(run, reference, cases, names, blueprint.rule, verdict)
+                return verdict
             except EngineError as error:
                 raise BuildError(f"The engine for {blueprint.source.label} does not run. {error}") from error
             except CannotRun as error:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from itertools import chain
 from typing import Collection, Iterable, Sequence
 
 from ..errors import BuildError, EngineError
 from ..foreign import Arrays
-from ..runtime import driver
+from ..runtime import cache, driver
 from ..runtime.engine import device_index
 from ..runtime.signature import Profile, TensorSpec
-from . import cache, calibration, precision
+from . import calibration, networks, precision
 from .check.rule import Rule
 from .job import Job, Original
 from .onnx import fusions, repair, rewrite
@@ -51,7 +52,21 @@ class Blueprint:
         self.can_be_tuned = not (needs_its_layers or self.settings.has_users_hook) and tuning.applies_to(source)
         epsilons = repair.guarded_by_epsilon(source) if self.settings.precision == "fp16" else set()
         self.wanted = source.select(self.settings.keep_fp32) | source.needs_fp32 | epsilons
+        self._is_readable = False
         self.key = self._key([source.data], source.external_files) if self._can_be_cached() else None
+
+    def require_readable(self) -> None:
+        """Raises now if TensorRT cannot parse the graph. Call it before work on the CPU, which can take minutes."""
+        if self._is_readable:
+            return
+        with self.gpu or nullcontext():
+            try:
+                networks.parse(networks.create_builder(), self.source)
+            except BuildError:
+                if not self.can_be_tuned:
+                    raise
+                networks.parse(networks.create_builder(), tuning.tuned(self.source, self.wanted))
+        self._is_readable = True
 
     def key_for_any_weights(self, graph: Source, kept: Collection[str]) -> str:
         """Names a graph with its options and its nodes in fp32, whatever its weights and the names within it."""

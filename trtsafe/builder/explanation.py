@@ -45,7 +45,7 @@ def _first_wrong_node(attempt: Attempt, arrays: Arrays) -> NodeProto | None:
     graph.output.extend(helper.make_tensor_value_info(name, types[name], None) for name in inner)
     try:
         with ExitStack() as stack:
-            run = Attempt(blueprint, attempt.repaired, is_a_probe=True).runner(stack)
+            run = Attempt(blueprint, attempt.repaired, is_a_probe=True).runners(stack)[0]
             seen = dict(zip((value.name for value in graph.output), run(arrays)))
     finally:
         del graph.output[len(own) :]

@@ -7,7 +7,8 @@ from contextlib import suppress
 from typing import NamedTuple, Sequence
 
 from ..errors import BuildError
-from . import cache, precision
+from ..runtime import cache
+from . import precision
 from .attempt import Attempt, Unbuildable
 from .blueprint import Blueprint
 from .check.comparison import Fault, Verdict, check
@@ -66,6 +67,7 @@ def _from_the_start(blueprint: Blueprint, cases: Sequence[Case]) -> set[str]:
         return {source.model.graph.node[place].name for place in json.loads(remembered)}
     if not (cases and _can_repair(blueprint)) or precision.is_strongly_typed(source):
         return set()
+    blueprint.require_readable()
     run = graph_runner(half.narrowed(source, "fp16", blueprint.wanted, blueprint.folder))
     with blueprint.original.running() as reference, suppress(CannotRun):
         faults = check(run, reference, cases[:1], [spec.name for spec in source.outputs], blueprint.rule).faults

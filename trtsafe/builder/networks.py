@@ -64,10 +64,17 @@ def parse(builder: IBuilder, source: Source) -> INetworkDefinition:
             raise BuildError(f"{tensorrt.title()} cannot read {source.label}: {error}") from error
     if not parsed:
         faults = [_describe(parser.get_error(index), source) for index in range(parser.num_errors)]
-        raise BuildError(
-            "\n  ".join([f"{tensorrt.title()} cannot read {source.label}:", *(faults[:5] or [str(heard)])])
-        )
+        lines = [f"{tensorrt.title()} cannot read {source.label}:", *(faults[:5] or [str(heard)])]
+        raise BuildError("\n  ".join([*lines, *_all_it_lacks(parser, source)]))
     return network
+
+
+def _all_it_lacks(parser: OnnxParser, source: Source) -> list[str]:
+    """Names each operator that the parser does not know, if there are several. It may stop at the first."""
+    defs = graphs.import_onnx().defs
+    operators = {node.op_type for node in source.nodes() if defs.has(node.op_type, node.domain)}
+    lacking = sorted(operator for operator in operators if not parser.supports_operator(operator))
+    return [f"In all, it lacks the operators {', '.join(lacking)}."] if lacking[1:] else []
 
 
 def _parse_with_files(parser: OnnxParser, data: bytes, source: Source) -> bool:

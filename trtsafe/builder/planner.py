@@ -10,10 +10,10 @@ from ..errors import BuildError
 from ..foreign import Array, Arrays, IBuilderConfig, IInt8Calibrator, INetworkDefinition, ITensor, ITimingCache
 from ..loader.binaries import read
 from ..quiet import no_warnings
-from ..runtime import driver, dtypes, inputs, tensorrt
+from ..runtime import cache, driver, dtypes, inputs, tensorrt
 from ..runtime.memory import Memory
 from ..runtime.signature import LONGEST_NAME, Profile, Signature, TensorSpec
-from . import cache, calibration, networks, precision, profiles, progress
+from . import calibration, networks, precision, profiles, progress
 from .onnx.source import Source
 from .settings import Settings
 
@@ -124,7 +124,7 @@ class _Planning:
             specs = _specs(network, self._source)
         except RuntimeError as error:  # how the bindings report an output whose shape TensorRT cannot work out
             raise BuildError(f"{tensorrt.title()} cannot build {label}: {error}") from error
-        sharing = getattr(getattr(tensorrt.bindings(), "PreviewFeature", None), "PROFILE_SHARING_0806", None)
+        sharing = _profile_sharing()
         shares = sharing is not None and config.get_preview_feature(sharing)
         own = "" if network.name.startswith("Unnamed Network") else network.name
         # Only TensorRT can tell what profiles a hook has added.
@@ -170,8 +170,14 @@ def _apply_settings(config: IBuilderConfig, settings: Settings) -> None:
                 f"version_compatible needs the lean runtime of TensorRT 8.6 or later, not {tensorrt.title()}."
             )
         config.set_flag(trt.BuilderFlag.VERSION_COMPATIBLE)
-    if hasattr(getattr(trt, "PreviewFeature", None), "PROFILE_SHARING_0806"):  # for a graph per shape
-        config.set_preview_feature(trt.PreviewFeature.PROFILE_SHARING_0806, True)
+    if _profile_sharing() is not None:  # for a graph per shape
+        config.set_preview_feature(_profile_sharing(), True)
+
+
+def _profile_sharing() -> object:
+    """Returns TensorRT 8.6's and 9's preview feature. From 10 on it is always on, and naming it logs a warning."""
+    features = getattr(tensorrt.bindings(), "PreviewFeature", None) if tensorrt.is_before(10) else None
+    return getattr(features, "PROFILE_SHARING_0806", None)
 
 
 def set_gpus(config: IBuilderConfig, portable: bool, device: driver.Device | None) -> None:

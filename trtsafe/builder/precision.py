@@ -11,6 +11,7 @@ from .onnx.source import Source
 from .settings import Settings
 
 _DTYPES = {"fp16": "float16", "bf16": "bfloat16"}
+_JETSONS = ((5, 3), (6, 2), (7, 2), (8, 7), (10, 1), (11, 0))  # compute capabilities
 
 
 def check(source: Source, settings: Settings, has_calibration: bool, device: driver.Device | None) -> None:
@@ -46,6 +47,13 @@ def check(source: Source, settings: Settings, has_calibration: bool, device: dri
 def _check_machine(settings: Settings, has_bf16: bool, device: driver.Device | None) -> None:
     if has_bf16 and tensorrt.has_precision_flags() and not hasattr(tensorrt.bindings().BuilderFlag, "BF16"):
         raise BuildError(f"{tensorrt.title()} has no bf16. Use fp16, or TensorRT 10 or later.")
+    unsupported = device and tensorrt.unsupported_gpu(device.name, device.capability)
+    if unsupported:
+        raise BuildError(unsupported)
+    if device and settings.portable and device.capability in _JETSONS:
+        raise BuildError(
+            f"JetPack has no hardware compatibility, so a portable plan cannot be built on the {device.name}."
+        )
     if device and device.capability < (8, 0):
         if settings.precision == "bf16":
             raise BuildError(f"The {device.name} has no bf16, which came with Ampere. Use fp16.")

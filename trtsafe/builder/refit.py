@@ -12,8 +12,7 @@ import numpy as np
 
 from ..errors import EngineError
 from ..foreign import Array, Weights
-from ..runtime import driver, plans, tensorrt
-from . import cache
+from ..runtime import cache, driver, plans, tensorrt
 from .onnx.skeleton import weights
 from .onnx.source import Source
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from contextlib import ExitStack
 from typing import Any, Sequence
 
 from ..errors import InputError
 from ..foreign import Arrays
+from ..runtime import driver, tensorrt
 from ..runtime.engine import Engine
 from ..runtime.results import unpack
 from .check.comparison import Run
@@ -32,6 +34,16 @@ def graph_runner(graph: Source) -> Run:
         return results
 
     return run
+
+
+def serving_variants(engine: Engine, stack: ExitStack) -> list[Engine]:
+    """Returns the engine with each set of kernels that will serve. `stack` closes the copies that this takes.
+
+    For a range of shapes, TensorRT-RTX starts on fallback kernels, and goes on to ones compiled for each shape.
+    """
+    if not (tensorrt.is_rtx() and any(engine.signature.profiles) and driver.has_gpu()):
+        return [engine]
+    return [stack.enter_context(engine.copy(graphs=False, specialization=kind)) for kind in ("eager", "none")]
 
 
 def engine_runner(engine: Engine, input_names: Sequence[str], output_names: Sequence[str]) -> Run:

@@ -7,9 +7,10 @@ import warnings
 from contextlib import suppress
 
 from ..errors import BuildError, EngineError
+from ..runtime import cache
 from ..runtime.engine import Engine
 from ..runtime.results import Check
-from . import cache, fp32, precision
+from . import fp32, precision
 from .attempt import Attempt
 from .blueprint import Blueprint
 from .check.inputs import Case, is_constant, is_within, numbered, propose
@@ -64,6 +65,7 @@ def _for_int8(blueprint: Blueprint, cases: list[Case]) -> list[Case]:
     """Keeps int8 to real values, as it knows only those. The export is checked on the others, in its own precision."""
     source, original = blueprint.source, blueprint.original
     if original.blame and any(case.roles for case in cases):
+        blueprint.require_readable()
         rule = Rule(precision.loosest(source, Settings()))
         with original.running() as reference:
             original.blame([case for case in cases if case.roles], graph_runner(source), reference, rule)

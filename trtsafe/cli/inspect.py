@@ -7,10 +7,14 @@ import json
 import os
 import sys
 from collections import Counter
-from typing import Iterable
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Iterable
 
-from ..errors import EngineError
+from ..errors import BuildError, EngineError, TrtsafeError
 from . import options as shared
+
+if TYPE_CHECKING:
+    from ..builder.onnx.source import Source
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,7 +26,7 @@ def main(options: argparse.Namespace) -> int:
     status = 0
     for name, data in shared.plans_in(options.file, options).items():
         if data[:1] == b"\x08" and data[4:5] != b"{":
-            return _inspect_onnx(options.file)
+            return _inspect_onnx(options.file, options)
         try:
             _inspect_plan(name, data, options)
         except EngineError as error:  # the checkpoint's other engines are still of interest
@@ -51,7 +55,7 @@ def _print_tensors(inputs: Iterable[object], outputs: Iterable[object]) -> None:
             print(f"{title:<9} {spec}")
 
 
-def _inspect_onnx(file: str) -> int:
+def _inspect_onnx(file: str, options: argparse.Namespace) -> int:
     from ..builder.onnx.source import Source
 
     source = Source.read(file)
@@ -64,4 +68,25 @@ def _inspect_onnx(file: str) -> int:
     ranges = [f"--shape {spec.name}=LOWEST,USUAL,HIGHEST" for spec in source.inputs if -1 in spec.shape]
     if ranges:
         print(f"To build it, give a range for each -1: {' '.join(ranges)}")
+    print(shared.in_flags(_whether_it_parses(source, options)))
     return 0
+
+
+def _whether_it_parses(source: Source, options: argparse.Namespace) -> str:
+    """Has TensorRT's parser read the graph, with the rewrites that a build makes."""
+    from ..builder import networks
+    from ..builder.job import Job
+    from ..builder.onnx import rewrite
+    from ..runtime import driver, tensorrt
+
+    try:
+        Job.of(plugins=options.plugin, device=options.device)
+    except TrtsafeError as error:
+        return f"Whether TensorRT can parse it cannot be told here: {error}"
+    try:
+        rewrite.rewrite(source)
+        with driver.device(options.device) if driver.has_gpu() else nullcontext():
+            networks.parse(networks.create_builder(), source)
+    except BuildError as error:
+        return str(error)
+    return f"{tensorrt.title()} can parse it."

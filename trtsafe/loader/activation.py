@@ -15,11 +15,11 @@ from typing import TYPE_CHECKING, Any, Callable, Iterable, Iterator, Sequence
 
 from .. import FLAVOURS, QT_PACKAGES, hook
 from ..errors import LoadError
-from . import apply, cpp_runtime, packages, pins, system
+from . import apply, binaries, cpp_runtime, dependencies, packages, pins, system
 from .catalog import WINDOWS, group_of
 from .checks import damaged_files
 from .folders import forget
-from .packages import ONNX_RUNTIME
+from .packages import ONNX_RUNTIME, Package
 from .problems import BUILDER, FORBIDDEN, UNSOUND, Problem, no_tensorrt
 from .status import Status, assess, provider_is_wanted
 from .survey import FLAVOUR_VARIABLE, flavour_of, survey
@@ -62,7 +62,7 @@ def status() -> Status:
     from .pip_records import contradictions
 
     found = assess(survey(_flavour_in_use()))
-    found.problems += contradictions(found.survey)
+    found.problems += [*contradictions(found.survey), *_too_old_for(found.survey.packages.get("torch"), found)]
     return found
 
 
@@ -108,7 +108,12 @@ def _why_it_failed(name: str) -> list[Problem]:
 
     found = Status(survey(), name)
     torch = found.survey.packages.get("torch") if name == "torch" else None
-    return [*found.blocking(name), *(overwritten_wheels(torch) if torch else ())]
+    return [*found.blocking(name), *(overwritten_wheels(torch) if torch else ()), *_too_old_for(torch, found)]
+
+
+def _too_old_for(torch: Package | None, found: Status) -> Iterable[Problem]:
+    has_loaded = "torch._C" in sys.modules
+    return dependencies.missing_versions(torch, found.survey.read) if torch and not (WINDOWS or has_loaded) else ()
 
 
 def _flavour_in_use() -> str | None:
@@ -126,8 +131,11 @@ def _tensorrt_status() -> Status:
     return found
 
 
-def _apply(found: Status, name: str) -> Status:
+def _apply(found: Status, name: str, torch_follows: bool = False) -> Status:
     if name not in _applied and name in found.selection.admitted:
+        if name not in ("torch", "pycuda") and not WINDOWS and "torch._C" not in sys.modules:
+            dependencies.load_torchs_newer_copies(found.selection, name, torch_follows)
+            binaries.save()
         found.problems += apply.load_for(found.selection, name)
         if name in FLAVOURS and not _flavour_in_use():
             apply.export_to_children(found.selection)
@@ -145,7 +153,7 @@ def _before_torch() -> None:
     package = found.survey.packages.get(str(found.flavour))
     if package and package.genuine and package.module not in sys.modules and _leaves_torch_free(found, package.name):
         try:
-            if found.blocking(package.name) or _apply(found, package.name).blocking(package.name):
+            if found.blocking(package.name) or _apply(found, package.name, torch_follows=True).blocking(package.name):
                 raise LoadError(_text(found.blocking(package.name)))
             import_module(package.module)
         except (Exception, SystemExit) as error:

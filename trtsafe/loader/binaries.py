@@ -14,7 +14,7 @@ from ..storage import cache_folder, write_atomically
 from .catalog import WINDOWS
 from .library import Defect, Demand, Exports, Library
 
-_FORMAT = 2  # raise it whenever `pe` or `elf` would read a file differently
+_FORMAT = 3  # raise it whenever `pe` or `elf` would read a file differently
 _unsaved: set[str] = set()
 
 

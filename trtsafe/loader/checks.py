@@ -5,13 +5,14 @@ from __future__ import annotations
 import ctypes
 import os
 import sys
-from typing import Iterator, Mapping
+from typing import Collection, Iterator, Mapping
 
 from .. import FLAVOURS
-from . import cpp_runtime, system
+from . import cpp_runtime, dependencies, linux, system
 from .catalog import BUILDER_RESOURCE, BUILDER_RESOURCE_SINCE, DRIVER, FAMILIES, OLDEST_DRIVER, WINDOWS, numbers
 from .choose import Selection
-from .library import CUT_OFF
+from .folders import listing
+from .library import CUT_OFF, Library
 from .packages import ONNX_RUNTIME, Package
 from .pins import Pins, allows
 from .problems import BUILDER, FORBIDDEN, PREDICTED, UNSOUND, Problem, conflict, pip, reinstall, wheel
@@ -57,28 +58,37 @@ def damaged_files(selection: Selection, name: str, after_failure: bool = False) 
     A file that is not found may lie where only the system looks, so it counts only after a real failure.
     """
     package, read = selection.survey.packages[name], selection.survey.read
-    own = () if selection.replaces_own_libraries(name) else package.self_loaded
-    paths = list(dict.fromkeys([*package.binaries, *own, *selection.files(name).values()]))
+    files = dependencies.files_of(selection, name)
+    needs = [] if WINDOWS else list(dependencies.needs_of(files, read))
     blamed = {
         flaw.name for refusal in selection.refusals for _, flaw in refusal.outcome.rejected if flaw.kind == "defect"
     }
-    for path in paths:
+    for path in dict.fromkeys([*files, *filter(None, (need.path for need in needs))]):
         library = read(path)
         if library.defect and os.path.normcase(os.path.basename(path)) not in blamed:
             verdict = FORBIDDEN if library.defect == CUT_OFF and not WINDOWS else PREDICTED
             yield Problem((name,), f"{path} cannot be loaded: {library.defect}.", reinstall(package, path), verdict)
-        for needed in library.other_needs if after_failure or not WINDOWS else ():
-            if needed == DRIVER:
-                if after_failure and not open_driver():
-                    yield Problem((name,), f"{path} needs {DRIVER}, which was not found.", "Install the NVIDIA driver.")
-                continue
-            places = (os.path.join(folder, needed) for folder in system.search_order(path, library))
-            found = next(filter(os.path.exists, places), None)
-            if found and found not in paths and not WINDOWS:
-                paths.append(found)
-            elif not found and after_failure:
-                fix = f"Install {needed}, or add its folder to {system.SEARCH_VARIABLE}."
-                yield Problem((name,), f"{path} needs {needed}, which was not found.", fix)
+        if after_failure:
+            yield from _not_found(name, path, library, {need.name for need in needs if need.path})
+            yield from _executable_stack(name, path, library)
+
+
+def _not_found(name: str, path: str, library: Library, found: Collection[str]) -> Iterator[Problem]:
+    """Yields a problem for each library outside the catalog that a file needs, and that is nowhere to be seen."""
+    for needed in (needed for needed in library.other_needs if needed not in found):
+        places = (os.path.join(folder, needed) for folder in system.search_order(path, library))
+        if needed == DRIVER and not open_driver():
+            yield Problem((name,), f"{path} needs {DRIVER}, which was not found.", "Install the NVIDIA driver.")
+        elif needed != DRIVER and not any(map(os.path.exists, places)):
+            fix = f"Install {needed}, or add its folder to {system.SEARCH_VARIABLE}."
+            yield Problem((name,), f"{path} needs {needed}, which was not found.", fix)
+
+
+def _executable_stack(blocked: str, path: str, library: Library) -> Iterator[Problem]:
+    if library.has_executable_stack and linux.refuses_executable_stacks():
+        cause = f"{path} asks for an executable stack, which glibc refuses from version 2.41 on."
+        fix = "Start the program with GLIBC_TUNABLES=glibc.rtld.execstack=2, or install a later TensorRT."
+        yield Problem((blocked,), cause, fix)
 
 
 def open_driver() -> ctypes.CDLL | None:
@@ -129,7 +139,11 @@ def builder_resource(selection: Selection, name: str) -> tuple[str | None, list[
         return None, [Problem((BUILDER,), cause, "Reinstall TensorRT whole, or pin a complete install.")]
     folder = os.path.realpath(folder)
     if WINDOWS or folder in map(os.path.realpath, system.search_order(core.main_file, survey.read(core.main_file))):
-        return folder, []
+        names = [] if WINDOWS or not linux.refuses_executable_stacks() else listing(folder)
+        paths = (os.path.join(folder, name) for name in names if BUILDER_RESOURCE in name)
+        return folder, [problem for path in paths for problem in _executable_stack(BUILDER, path, survey.read(path))][
+            :1
+        ]
     cause = (
         f"TensorRT opens lib{BUILDER_RESOURCE} by name, and {folder} was not on LD_LIBRARY_PATH when this process "
         "started. Its SONAME differs from its file name, so loading it first does not help."

@@ -15,8 +15,10 @@ from .catalog import FAMILIES, group_of
 from .library import CUT_OFF, Defect, Demand, Exports, Library, built_for_cuda, tensorrt_version
 
 _MACHINES = {"x86_64": "EM_X86_64", "aarch64": "EM_AARCH64"}
-_C_RUNTIME = ("libc.", "libm.", "libdl.", "librt.", "libpthread.", "libstdc++.", "libgcc_s.", "libutil.", "ld-linux")
-_GLOBAL = 1
+_C_LIBRARY = ("libc.", "libm.", "libdl.", "librt.", "libpthread.", "libutil.", "ld-linux")
+_C_RUNTIME = (*_C_LIBRARY, "libstdc++.", "libgcc_s.")
+_GLOBAL = _EXECUTABLE = 1
+_FEW_SYMBOLS = 1000
 
 
 def parse(path: str, data: mmap.mmap) -> Library:
@@ -40,6 +42,8 @@ def parse(path: str, data: mmap.mmap) -> Library:
                 imports.setdefault(file, []).append(name)
     full_name = re.search(r"\.so\.(\d+\.\d+\.[\d.]+)$", os.path.realpath(path))
     constants = image.get_section_by_name(".rodata") if provides and provides.family in FLAVOURS else None
+    others = tuple(name for name in needed if not group_of(name) and not name.startswith(_C_LIBRARY))
+    versioned = sections["SHT_GNU_verneed"].iter_versions() if "SHT_GNU_verneed" in sections else ()
     return Library(
         tuple(_demands(path, needed, imports)),
         Exports.of(exports),
@@ -47,9 +51,21 @@ def parse(path: str, data: mmap.mmap) -> Library:
         soname,
         tuple(os.path.normpath(folder) for folder in runpath if os.path.isabs(folder)),
         not any(hasattr(tag, "runpath") for tag in tags),
-        tuple(name for name in needed if not group_of(name) and not name.startswith(_C_RUNTIME)),
+        others,
         built_for_cuda(data, constants["sh_offset"], constants["sh_size"], b"libnvrtc.so.") if constants else None,
+        () if provides else _interface(image, sections),
+        tuple((need.name, entry.name) for need, entries in versioned if need.name in others for entry in entries),
+        any(part["p_type"] == "PT_GNU_STACK" and part["p_flags"] & _EXECUTABLE for part in image.iter_segments()),
     )
+
+
+def _interface(image: ELFFile, sections: dict[str, Any]) -> tuple[str, ...]:
+    """Lists the names by which a newer copy of a library can be told from an older one."""
+    defined = sections["SHT_GNU_verdef"].iter_versions() if "SHT_GNU_verdef" in sections else ()
+    versions = tuple(next(names).name for _, names in defined)
+    if versions or "SHT_DYNSYM" not in sections or sections["SHT_DYNSYM"].num_symbols() > _FEW_SYMBOLS:
+        return versions
+    return tuple(name for name, is_defined, _ in _symbols(image, sections, with_exports=True) if is_defined)
 
 
 def _loadable_image(data: mmap.mmap) -> ELFFile:

@@ -49,8 +49,11 @@ class Library(NamedTuple):
     soname: str | None = None
     runpath: tuple[str, ...] = ()
     runpath_first: bool = False  # DT_RPATH comes before LD_LIBRARY_PATH, and DT_RUNPATH after it
-    other_needs: tuple[str, ...] = ()  # outside the catalog and the C runtime
+    other_needs: tuple[str, ...] = ()  # outside the catalog and the C library
     cuda: int | None = None  # the CUDA major version that a TensorRT was built for
+    interface: tuple[str, ...] = ()  # its symbol versions; without those, its exports if they are few
+    version_needs: tuple[tuple[str, str], ...] = ()  # each a name in `other_needs`, and a symbol version
+    has_executable_stack: bool = False
     defect: str | None = None  # why it cannot be loaded
 
 

@@ -1,14 +1,14 @@
-"""Linux's side of loading. `windows` has the same names."""
+"""Linux's side of loading. `windows` has the same names, as far as they apply there."""
 
 from __future__ import annotations
 
 import ctypes
 import os
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import lru_cache
 from typing import ContextManager, Iterator, Sequence
 
-from .catalog import NAME_STARTS, group_of
+from .catalog import NAME_STARTS, group_of, numbers
 from .folders import absolute_entries, children, means_working_folder, text_of
 from .library import Library
 
@@ -24,10 +24,11 @@ def loaded_files() -> list[str]:
     mapped = [path for path in files if os.path.basename(path).startswith(NAME_STARTS)]
     sonames = [".".join(os.path.basename(path).split()[0].split(".")[:parts]) for path in mapped for parts in (3, 4)]
     names = [*filter(group_of, sonames), *mapped]
-    return list(dict.fromkeys(filter(None, map(_loaded_as, dict.fromkeys(names)))))
+    return list(dict.fromkeys(filter(None, map(loaded_as, dict.fromkeys(names)))))
 
 
-def _loaded_as(name: str) -> str | None:
+def loaded_as(name: str) -> str | None:
+    """Returns the path of the loaded file that serves a name."""
     try:
         handle = ctypes.CDLL(name, mode=os.RTLD_NOLOAD)._handle
     except OSError:
@@ -80,6 +81,18 @@ def add_folders(folders: Sequence[str]) -> None:
 def preload(path: str) -> ctypes.CDLL:
     """Loads a file, which from now on serves its SONAME, whatever any run path says."""
     return ctypes.CDLL(path, mode=os.RTLD_LOCAL)
+
+
+def refuses_executable_stacks() -> bool:
+    """Whether a library that asks for one fails to load. From glibc 2.41 on, the stack has to be so from the start."""
+    stack = next((line for line in text_of("/proc/self/maps").splitlines() if line.endswith("[stack]")), "")
+    return " rw-p " in stack and numbers(_glibc_version()) >= (2, 41)
+
+
+def _glibc_version() -> str:
+    with suppress(OSError, ValueError):  # another C library
+        return (os.confstr("CS_GNU_LIBC_VERSION") or "").rpartition(" ")[2]
+    return ""
 
 
 def importing_tensorrt(folders: Sequence[str]) -> ContextManager[None]:

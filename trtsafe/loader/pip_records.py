@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 import re
+from itertools import product
 from typing import Iterator
 
 from .catalog import numbers
 from .folders import Distribution, distributions, listing, text_of
-from .packages import Package
+from .packages import ONNX_RUNTIME, Package
 from .problems import Problem, pip
 from .survey import Survey
 
@@ -21,6 +22,18 @@ def contradictions(survey: Survey) -> Iterator[Problem]:
         yield from _about_tensorrt(survey.packages[flavour])
     if "torch" in survey.packages:
         yield from overwritten_wheels(survey.packages["torch"])
+    if ONNX_RUNTIME in survey.packages:
+        yield from _two_onnx_runtimes(survey.packages[ONNX_RUNTIME])
+
+
+def _two_onnx_runtimes(package: Package) -> Iterator[Problem]:
+    """Yields a problem if the CPU's wheel has overwritten the GPU's, which leaves its providers there but unused."""
+    site = os.path.dirname(package.folder)
+    for gpu, cpu in product(distributions(site, "onnxruntime_gpu"), distributions(site, ONNX_RUNTIME)):
+        if _overwritten_files(gpu, cpu):
+            cause = f"{_title(cpu)} has overwritten {_title(gpu)}, so there is no CUDA or TensorRT provider."
+            restore = pip(f"install --force-reinstall --no-deps {_project(gpu)}=={gpu.version}")
+            yield Problem((), cause, f"{pip(f'uninstall {ONNX_RUNTIME}')}\n     and then: {restore}")
 
 
 def _about_tensorrt(package: Package) -> Iterator[Problem]:
@@ -50,10 +63,14 @@ def overwritten_wheels(torch: Package) -> Iterator[Problem]:
     for wheels in (distributions(site, name) for name in sorted(names)):
         for own in (wheel for wheel in wheels if wheels[1:] and _project(wheel) in required):
             for other in (wheel for wheel in wheels if wheel is not own):
-                taken = _intact_files(other) & _sizes(own).keys() - _intact_files(own)
+                taken = _overwritten_files(own, other)
                 if taken:
                     cause = f"{_title(other)} has overwritten {min(taken)}, which torch needs from {_title(own)}."
                     yield Problem((), cause, pip(f"install --force-reinstall --no-deps {_project(own)}=={own.version}"))
+
+
+def _overwritten_files(own: Distribution, other: Distribution) -> set[str]:
+    return _intact_files(other) & _sizes(own).keys() - _intact_files(own)
 
 
 def _sizes(wheel: Distribution) -> dict[str, int]:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Collection, Sequence
+from typing import Any, Collection, Mapping, Sequence
 
 from ..errors import EngineError, InputError
-from ..foreign import Array, ICudaEngine
+from ..foreign import Array, ICudaEngine, IRuntimeConfig
 from . import driver, plans, signature, tensorrt
+from .kernels import Kernels
 from .layout import InputShapes, Layout
 from .memory import Lender
 from .signature import Shape
@@ -15,17 +16,19 @@ from .signature import Shape
 class Loaded:
     """What all lanes share. Each field is set once, or is a table that any thread may add to."""
 
-    def __init__(self, plan: bytes, label: str, device: driver.Device, allow_host_code: bool, graphs: bool) -> None:
+    def __init__(self, plan: bytes, device: driver.Device, options: Mapping[str, Any]) -> None:
+        """Takes an `Engine`'s options."""
         self.device, self.old_plan = device, plans.is_old(plan)
-        self._plan, self._label = plan, label
-        self._runtime = tensorrt.create_runtime(allow_host_code)
+        self._plan, self._label = plan, options["name"]
+        self._runtime = tensorrt.create_runtime(options["allow_host_code"])
         self.engine = self.deserialize()
         self.signature = signature.of_engine(self.engine, self.old_plan)
         self.workspace_size = tensorrt.workspace_size(self.engine, self.old_plan)
         # TensorRT-RTX swaps in faster kernels for each shape as it goes, which a graph of ours would not see.
         specializes = tensorrt.is_rtx() and any(self.signature.profiles)
-        self.use_graphs = graphs and not specializes
-        self.runtime_config = tensorrt.runtime_config(self.engine, own_graphs=graphs and specializes)
+        self.use_graphs, self._has_own_graphs = options["graphs"] and not specializes, options["graphs"] and specializes
+        self._specialization = options["specialization"]
+        self.kernels = Kernels(self.engine, plan, device, options["cache"]) if tensorrt.is_rtx() else None
         names = [spec.name for spec in self.signature.inputs + self.signature.outputs]
         aliased = (
             (name, tensorrt.aliased_input(self.engine, name, self.old_plan))
@@ -40,6 +43,12 @@ class Loaded:
     def deserialize(self) -> ICudaEngine:
         return plans.deserialize(self._runtime, self._plan, self._label, self.device)
 
+    def runtime_config(self, engine: ICudaEngine, for_a_graph: bool) -> IRuntimeConfig | None:
+        """Makes a context's config for TensorRT-RTX. A graph of the caller's would keep the fallback kernels."""
+        if self.kernels and for_a_graph:
+            return self.kernels.config(engine, "eager")
+        return self.kernels and self.kernels.config(engine, self._specialization, self._has_own_graphs)
+
 
 class Context:
     """One of TensorRT's execution contexts, with the shapes that it is set to."""
@@ -49,7 +58,7 @@ class Context:
     ) -> None:
         """Creates it. One that is `for_a_graph` of the caller's makes no graphs of its own."""
         engine = engine or loaded.engine
-        config = tensorrt.runtime_config(engine, is_captured=True) if for_a_graph else loaded.runtime_config
+        config = loaded.runtime_config(engine, for_a_graph)
         with tensorrt.Listening() as heard:
             self.trt = tensorrt.create_context(engine, loaded.old_plan, config)
             if self.trt is not None:
@@ -58,7 +67,9 @@ class Context:
             if "out of memory" in str(heard).lower():
                 raise driver.out_of_memory("creating an execution context")
             raise EngineError(f"An execution context could not be created. {heard}")
-        self._outlives_it = (config, engine)  # attributes die in the order of their making
+        if loaded.kernels:  # most are compiled by now, and a server may never close its engine
+            loaded.kernels.save()
+        self._outlives_it = (config, loaded.kernels, engine)  # attributes die in the order of their making
         self._has_one_profile = len(loaded.signature.profiles) == 1
         self.call: InputShapes | None = None
         self.host: dict[str, Array] = {}  # shape tensors, for as long as the context points at them

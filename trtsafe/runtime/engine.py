@@ -8,7 +8,7 @@ import re
 import threading
 import weakref
 from operator import length_hint
-from typing import Any, Callable, Iterable, Iterator, Sequence
+from typing import Any, Callable, Iterable, Iterator, Literal, Sequence, get_args
 
 import numpy as np
 
@@ -23,6 +23,7 @@ from .results import Check
 from .signature import Profile, Signature, TensorSpec
 
 LANES = 8
+Specialization = Literal["lazy", "eager", "none"]
 _LISTS = (list, tuple)
 _open_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
 _is_exiting = False
@@ -49,10 +50,14 @@ class Engine:
         allow_host_code: bool = False,
         graphs: bool = True,
         lanes: int = LANES,
+        cache: bool = True,
+        specialization: Specialization = "lazy",
         name: str = "The plan",
     ) -> None:
         if not isinstance(lanes, int) or not 1 <= lanes <= 64:
             raise InputError(f"lanes={lanes!r} is not a number from 1 to 64.")
+        if specialization not in get_args(Specialization):
+            raise InputError(f"specialization={specialization!r} is not one of {get_args(Specialization)}.")
         self._plan, self.metadata = plans.unwrap(bytes(plan), name)
         self.device = device_index(device)
         self.check = Check()
@@ -61,6 +66,8 @@ class Engine:
             "allow_host_code": allow_host_code,
             "graphs": graphs,
             "lanes": lanes,
+            "cache": cache,
+            "specialization": specialization,
             "name": name,
         }
         self._closed = False
@@ -142,7 +149,7 @@ class Engine:
                 tensorrt.load_plugins(options["plugins"])
                 device = driver.device(self.device)
                 with device, driver.beside_capture():
-                    loaded = Loaded(self._plan, options["name"], device, options["allow_host_code"], options["graphs"])
+                    loaded = Loaded(self._plan, device, options)
                 self._pool = Pool(loaded, options["lanes"])
                 self._names = tuple(spec.name for spec in loaded.signature.inputs)
                 weakref.finalize(self, self._pool.close).atexit = False
@@ -204,6 +211,12 @@ class Engine:
             self.unload()
             self._plan = b""
 
+    def copy(self, **changes: object) -> Engine:
+        """Returns an engine of its own with the same plan, and with some of `load`'s options changed."""
+        twin = Engine.__new__(Engine)
+        twin.__setstate__({**self.__getstate__(), **changes})
+        return twin
+
     def __enter__(self) -> Engine:
         return self
 
@@ -241,6 +254,8 @@ def load(
     allow_host_code: bool = False,
     graphs: bool = True,
     lanes: int = LANES,
+    cache: bool = True,
+    specialization: Specialization = "lazy",
 ) -> Engine:
     """Opens a plan. Given a GPU, one that cannot run there fails now.
 
@@ -251,14 +266,16 @@ def load(
         allow_host_code: Lets a version-compatible plan run the code that it embeds. Only for a plan that you trust.
         graphs: Whether to replay recurring calls as CUDA graphs.
         lanes: The most calls that run at once. Each lane beyond the first is made only when it is needed.
+        cache: Whether the kernels that TensorRT-RTX compiles are kept on disk for the next start.
+        specialization: When TensorRT-RTX compiles kernels for a new shape: "lazy" in the background, while fallback
+            kernels serve; "eager" within the call; or "none".
     """
     if isinstance(path, (str, os.PathLike)):
         plan, name = plans.read(path), os.fspath(path)
     else:
         plan, name = path, "The plan"
-    engine = Engine(
-        plan, device=device, plugins=plugins, allow_host_code=allow_host_code, graphs=graphs, lanes=lanes, name=name
-    )
+    options: dict[str, Any] = {"graphs": graphs, "lanes": lanes, "cache": cache, "specialization": specialization}
+    engine = Engine(plan, device=device, plugins=plugins, allow_host_code=allow_host_code, name=name, **options)
     if driver.has_gpu():
         engine.open()
     return engine

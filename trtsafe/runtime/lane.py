@@ -293,6 +293,8 @@ class Lane:
                 context.enqueue(layout, layout.addresses_at(self._staging.address), self.stream)
                 self._wait(self.stream)
             main, *others = self._capture_streams
+            if not tensorrt.is_capturable(context.trt, main):
+                return self._policy.failed()
             tensorrt.set_aux_streams(context.trt, others)
             driver.begin_capture(main)
             try:
@@ -399,6 +401,8 @@ class Lane:
             driver.call("cuMemsetD8Async", staging[0], 0, layout.total, self.stream)
             context.enqueue(layout, staging, self.stream)
             self._wait(self.stream)
+            if not tensorrt.is_capturable(context.trt, stream):
+                raise EngineError("TensorRT-RTX cannot run this engine within a CUDA graph. Call it outside the graph.")
             tensorrt.set_workspace(context.trt, workspace, loaded.workspace_size, loaded.old_plan)
             loaded.recorded[key] = context
         loaded.recorded[key].enqueue(layout, addresses, stream)

@@ -98,6 +98,9 @@ def is_old(plan: bytes) -> bool:
 
 def deserialize(runtime: Runtime, plan: bytes, label: str, device: driver.Device) -> ICudaEngine:
     """Loads a plan, or raises with the likeliest cause and its fix."""
+    unsupported = tensorrt.unsupported_gpu(device.name, device.capability)
+    if unsupported:
+        raise EngineError(f"{label} cannot be loaded. {unsupported}")
     with tensorrt.Listening() as heard:
         engine = runtime.deserialize_cuda_engine(plan)
     if engine is not None and tensorrt.lacks_weights(engine, is_old(plan)):

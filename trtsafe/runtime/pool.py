@@ -219,6 +219,8 @@ class Pool:
             while self._streams:
                 driver.call("cuStreamDestroy_v2", self._streams.pop())
             if loaded:
+                if loaded.kernels:
+                    loaded.kernels.save()
                 loaded.recorded.clear()
                 loaded.lender.close()
                 del loaded

@@ -63,7 +63,7 @@ def native_instance_norm() -> object:
 
 def has_precision_flags() -> bool:
     """Whether the builder has them. TensorRT 11 and TensorRT-RTX compute in the graph's own types."""
-    return hasattr(bindings().BuilderFlag, "FP16")
+    return not is_rtx() and hasattr(bindings().BuilderFlag, "FP16")  # RTX 1.4 has the name, and rejects the flag
 
 
 def is_strongly_typed(network: INetworkDefinition) -> bool:
@@ -184,32 +184,25 @@ def create_runtime(allow_host_code: bool) -> Runtime:
     return runtime
 
 
-def runtime_config(
-    engine: ICudaEngine, own_graphs: bool = False, is_captured: bool = False
-) -> tuple[IRuntimeConfig, object] | None:
-    """Makes the config by which TensorRT-RTX's contexts share their kernels, with its cache. None for others."""
-    if not is_rtx():
-        return None
-    trt, config = bindings(), engine.create_runtime_config()
-    cache = config.create_runtime_cache()
-    config.set_runtime_cache(cache)
-    config.set_execution_context_allocation_strategy(trt.ExecutionContextAllocationStrategy.USER_MANAGED)
-    if own_graphs and hasattr(trt, "CudaGraphStrategy"):
-        config.cuda_graph_strategy = trt.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
-    if is_captured:  # a graph would keep the stand-in kernels, which lazy compilation replaces
-        config.dynamic_shapes_kernel_specialization_strategy = trt.DynamicShapesKernelSpecializationStrategy.EAGER
-    return config, cache
-
-
-def create_context(
-    engine: ICudaEngine, old_plan: bool, config: tuple[IRuntimeConfig, object] | None = None
-) -> IExecutionContext:
+def create_context(engine: ICudaEngine, old_plan: bool, config: IRuntimeConfig | None = None) -> IExecutionContext:
     """Creates a context without memory for activations. An `old_plan` runs on the TensorRT 8 that it embeds."""
-    if config:
-        return engine.create_execution_context(config[0])
+    if config is not None:
+        return engine.create_execution_context(config)
     if old_plan and hasattr(engine, "create_execution_context_without_device_memory"):
         return _deprecated(engine.create_execution_context_without_device_memory)
     return engine.create_execution_context(bindings().ExecutionContextAllocationStrategy.USER_MANAGED)
+
+
+def is_capturable(context: IExecutionContext, stream: int) -> bool:
+    """Whether a context may run within a CUDA graph's capture. TensorRT-RTX tells, as it may allocate in a run."""
+    return not is_rtx() or context.is_stream_capturable(stream)
+
+
+def unsupported_gpu(name: str, capability: tuple[int, ...]) -> str | None:
+    """Tells why this TensorRT cannot use a GPU at all, if that is known."""
+    if is_rtx() and capability < (7, 5):
+        return f"TensorRT-RTX needs a GPU from Turing on, and the {name} is older. TensorRT 8.6 still supports it."
+    return None
 
 
 def workspace_size(engine: ICudaEngine, old_plan: bool) -> int:

@@ -65,6 +65,7 @@ def check(
             verdict.notes.append(f"It was not checked {case.where}, which are too large.")
         else:
             _check_case(run, reference, case, names, rule, verdict)
+    verdict.notes[:] = dict.fromkeys(verdict.notes)
     return verdict
 
 
@@ -98,7 +99,7 @@ def _check_case(run: Run, reference: Reference, case: Case, names: Sequence[str]
         for name, finding in findings.items()
         if finding.ties
     ]
-    verdict.notes.extend(note for note in notes if note not in verdict.notes)
+    verdict.notes.extend(notes)
     if faults:
         verdict.faults.append(Fault(case, faults[0]))
     elif findings and not case.is_constant:

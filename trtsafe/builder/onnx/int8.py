@@ -8,6 +8,7 @@ import numpy as np
 
 from ...errors import BuildError
 from ...foreign import Array, Arrays, NodeProto
+from ...runtime import tensorrt
 from . import graphs
 from .assembly import assemble
 from .evaluate import Evaluator
@@ -26,6 +27,12 @@ def quantized(source: Source, kept: Collection[str], batches: Sequence[Arrays], 
     chosen = {node.name for node in nodes if node.name not in kept}
     if not chosen:
         raise BuildError(f"{source.label} has no convolution or matrix product to run in int8.")
+    has_convolutions = any(node.op_type.startswith("Conv") for node in nodes if node.name in chosen)
+    if has_convolutions and tensorrt.is_rtx() and tensorrt.version() < (1, 7):
+        raise BuildError(
+            f"{tensorrt.title()} has no int8 convolutions, which came with 1.7. Upgrade it, use fp16, or pass "
+            'keep_fp32="Conv*".'
+        )
     if source.opset < 10:
         raise BuildError(f"int8 needs opset 10 or later, and {source.label} has {source.opset}.")
     editor, known = Editor(graph), graphs.constants(graph)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import ExitStack
 from typing import Callable
 
 import numpy as np
@@ -16,6 +17,7 @@ from .source import ONNX_TYPES, Source
 LONGEST_TOP_K = 3840
 _FLOAT, _UINT8, _INT32, _BOOL = (ONNX_TYPES[name] for name in ("float32", "uint8", "int32", "bool"))
 _COMPLEX128 = 15
+_DYNAMICALLY_QUANTIZED = {"ConvInteger", "DynamicQuantizeLinear", "DynamicQuantizeMatMul", "MatMulInteger"}
 
 
 def mend_export(source: Source) -> None:
@@ -28,6 +30,9 @@ def mend_export(source: Source) -> None:
 def rewrite(source: Source) -> None:
     """Edits the graph in place. Values that stay keep their names, and their meaning wherever that was defined."""
     graph = source.model.graph
+    _refuse_dynamic_quantization(source)
+    if tensorrt.is_rtx():
+        _gather_along_the_first_axis(source)
     if tensorrt.is_before(10):
         integers.refuse_overflow(source)
     integers.guard_lookups(source)
@@ -47,24 +52,60 @@ def rewrite(source: Source) -> None:
 
 
 def for_old_parser(source: Source) -> bytes:
-    """Serializes the graph.
+    """Serializes the graph, in the words of the opsets that this TensorRT knows.
 
-    TensorRT 8 looks for a reduction's axes only in the attribute that opset 18 dropped, and else reduces all.
+    TensorRT 8 looks for a reduction's axes only in the attribute that opset 18 dropped, and else reduces all. Before
+    TensorRT 10, `GridSample`'s modes have the names that opset 20 changed.
     """
-    nodes = [node for node in source.nodes() if node.op_type.startswith("Reduce") and node.op_type != "ReduceSum"]
     known = graphs.constants(source.model.graph)
-    nodes = [node for node in nodes if tensorrt.is_before(9) and node.input[1:2] and node.input[1]]
-    for node in nodes:
-        if node.input[1] not in known:
-            raise BuildError(f"{tensorrt.title()} needs fixed axes for {source.describe(node)}. Export with opset 17.")
-    for node in nodes:
-        axes = source.array(known[node.input[1]]).ravel().tolist()
-        node.attribute.add(name="axes", type=7, ints=axes)
-    try:
+    with ExitStack() as undo:
+        for node in source.nodes() if tensorrt.is_before(10) else ():
+            is_reduction = node.op_type.startswith("Reduce") and node.op_type != "ReduceSum"
+            if is_reduction and tensorrt.is_before(9) and node.input[1:2] and node.input[1]:
+                if node.input[1] not in known:
+                    where = source.describe(node)
+                    raise BuildError(f"{tensorrt.title()} needs fixed axes for {where}. Export with opset 17.")
+                node.attribute.add(name="axes", type=7, ints=source.array(known[node.input[1]]).ravel().tolist())
+                undo.callback(node.attribute.pop)
+            for item in node.attribute if node.op_type == "GridSample" else ():
+                if item.name == "mode" and item.s in (b"linear", b"cubic"):
+                    undo.callback(setattr, item, "s", item.s)
+                    item.s = b"bi" + item.s
         return source.data
-    finally:
-        for node in nodes:
-            node.attribute.pop()
+
+
+def _refuse_dynamic_quantization(source: Source) -> None:
+    found = sorted({node.op_type for node in source.nodes()} & _DYNAMICALLY_QUANTIZED)
+    if found:
+        raise BuildError(
+            f"{source.label} was quantized dynamically, for ONNX Runtime, and TensorRT has no {', '.join(found)}. "
+            'Build the original float model instead, with precision="fp16", or with precision="int8" and calibration=.'
+        )
+
+
+def _gather_along_the_first_axis(source: Source) -> None:
+    """Picks fixed channels from the first axis, not the last, as when BGR becomes RGB.
+
+    TensorRT-RTX fails within Myelin where such a `Gather` is fused with a transpose and a further axis.
+    """
+    graph, derived = source.model.graph, source.derived()
+    picks = [node for node in graph.node if node.op_type == "Gather" and attribute(node, "axis", 0)]
+    picks = [node for node in picks if node.input[0] in derived and node.input[1] not in derived]
+    ranks = graphs.ranks(source.model) if picks else {}
+    last_axes = {node.name: ranks.get(node.input[0], 0) - 1 for node in picks if ranks.get(node.input[1]) == 1}
+    if not any(last > 1 for last in last_axes.values()):
+        return
+    editor = Editor(graph)
+    for node in graph.node:
+        editor.beside, last = node.name, last_axes.get(node.name, 0)
+        if last > 1 and attribute(node, "axis") in (-1, last):
+            picked = editor.add(
+                "Gather", editor.add("Transpose", node.input[0], perm=[last, *range(last)]), node.input[1]
+            )
+            editor.add("Transpose", picked, perm=[*range(1, last + 1), 0], output=node.output[0])
+        else:
+            editor.keep(node)
+    editor.finish()
 
 
 def _refuse_what_is_ignored(node: NodeProto, source: Source) -> None:

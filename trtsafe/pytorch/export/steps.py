@@ -12,7 +12,6 @@ from typing import Callable, ContextManager, Iterator, Sequence
 import numpy as np
 
 from ... import trees
-from ...builder import cache
 from ...builder.batches import to_host
 from ...builder.blueprint import Blueprint
 from ...builder.check.comparison import Reference, Run, check
@@ -27,6 +26,7 @@ from ...builder.steps import build_engine
 from ...errors import BuildError, TrtsafeError
 from ...foreign import Arrays, Module, Tensor
 from ...kinds import Batch, Shapes
+from ...runtime import cache
 from ...runtime.engine import Engine
 from ...runtime.signature import Profile
 from ..state.snapshot import Snapshot

@@ -1,4 +1,4 @@
-"""Built plans and TensorRT's timing cache, on disk. A cache that cannot be used costs only time."""
+"""Plans, timings and compiled kernels, on disk. A cache that cannot be used costs only time."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from filelock import FileLock
 from .. import __version__
 from ..errors import BuildError
 from ..loader.activation import status
-from ..runtime import driver, tensorrt
 from ..storage import cache_folder, write_atomically
+from . import driver, tensorrt
 
 _DEFAULT_GIB = 8
 _DIGEST_SIZE = 32
@@ -93,7 +93,9 @@ def write(name: str, content: bytes) -> None:
     with suppress(OSError):
         entries = []
         for entry in os.scandir(_folder()):
-            if entry.name != name and re.fullmatch(r"[0-9a-f]{64}\.(plan|timing|kept|refit|verdict)", entry.name):
+            if entry.name != name and re.fullmatch(
+                r"[0-9a-f]{64}\.(plan|kernels|timing|kept|refit|verdict)", entry.name
+            ):
                 with suppress(OSError):  # another process may be evicting too
                     entries.append((entry.stat().st_mtime, entry.stat().st_size, entry.name))
         for _, size, other in sorted(entries, reverse=True):
