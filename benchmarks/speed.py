@@ -86,6 +86,7 @@ def until_an_engine_serves(fast, arguments):
     served = trtsafe.report(fast).engine_calls
     for _ in range(100):
         fast(**arguments)
+        trtsafe.wait(fast)
         if trtsafe.report(fast).engine_calls > served:
             return
     raise RuntimeError(trtsafe.report(fast))

@@ -1,4 +1,5 @@
 import os
+import sys
 
 import trtsafe
 from trtsafe.builder import apart, planner
@@ -58,3 +59,5 @@ def no_child_builds(request, monkeypatch):
     """Starting TensorRT anew for each of hundreds of small models would take minutes."""
     if not request.node.get_closest_marker("child"):
         monkeypatch.setattr(apart, "make_plan", lambda *given: planner.make_plan(*given))
+        if "torch" in sys.modules:
+            monkeypatch.setitem(trtsafe.compile.__kwdefaults__, "background", False)

@@ -20,7 +20,7 @@ _LEAN = "tensorrt-lean-cu12-{}=={}"
 WHEELS = {
     "windows-support": (
         *_WINDOWS,
-        *("numpy==1.26.4", "pefile", "packaging", "tomlkit", "filelock", "typing_extensions"),
+        *("numpy==1.26.4", "pefile", "packaging", "tomlkit", "filelock", "cloudpickle", "typing_extensions"),
         *("sympy", "mpmath", "fsspec", "jinja2", "markupsafe", "networkx"),
     ),
     "windows-torch": (*_WINDOWS, "torch==2.9.1"),

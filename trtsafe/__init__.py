@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from .api.verify import verify
     from .bench.timing import benchmark
     from .loader.activation import activate, configure, status
-    from .pytorch.compile import compile
+    from .pytorch.compile import compile, wait
     from .pytorch.report import engines, report
     from .runtime.driver import has_gpu
     from .runtime.engine import Engine, load
@@ -41,6 +41,7 @@ __all__ = [
     "report",
     "status",
     "verify",
+    "wait",
     "wrap",
 ]
 
@@ -57,6 +58,7 @@ _HOMES = {
     "engines": "pytorch.report",
     "report": "pytorch.report",
     "verify": "api.verify",
+    "wait": "pytorch.compile",
     "wrap": "torch2trt",
 }
 FLAVOURS = ("tensorrt", "tensorrt_rtx", "tensorrt_lean", "tensorrt_dispatch")

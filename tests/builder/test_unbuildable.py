@@ -86,7 +86,8 @@ def test_the_oldest_tensorrt_rtx_builds_in_each_precision_without_a_word(tmp_pat
         image, ids = torch.randn(2, 32, 9, 9), torch.randint(999, (2, 8))
         for precision in ("fp32", "fp16", "bf16"):
             ranges = {"*": ((1, 1), (2, 8), (4, 32))}
-            for model, examples, shapes in (models.convolutions(), image, None), (models.Encoder(), [ids, ids > 0], ranges):
+            cases = (models.convolutions(), image, None), (models.Encoder(), [ids, ids > 0], ranges)
+            for model, examples, shapes in cases:
                 engine = trtsafe.build(model, examples, precision=precision, shapes=shapes)
                 assert engine.check and engine.signature.precision == precision
         with pytest.raises(trtsafe.BuildError, match="has no int8 convolutions"):

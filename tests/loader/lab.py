@@ -232,7 +232,7 @@ class Lab:
         folder = self.root / ".support"
         if not folder.exists():
             folder.mkdir()
-            for name in ("elftools", "packaging", "tomli", "tomlkit", "numpy", "filelock"):
+            for name in ("elftools", "packaging", "tomli", "tomlkit", "numpy", "filelock", "cloudpickle"):
                 spec = importlib.util.find_spec(name)
                 for path in Path(spec.origin).parent.parent.glob(f"*{name}*") if spec else ():
                     (folder / path.name).symlink_to(path)

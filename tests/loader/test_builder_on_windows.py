@@ -78,11 +78,43 @@ def test_a_torch_module(run):
     assert run(code).splitlines()[:2] == ["graph", "True"]
 
 
+def test_a_background_build_and_a_notebooks_stop(run):
+    code = """
+        import _thread, threading, time, torch
+        from trtsafe.builder import subprocesses
+        from trtsafe.pytorch.compiled.building import queue
+
+        class Model(torch.nn.Linear):
+            def forward(self, x):
+                time.sleep(600 * self.hangs * subprocesses.is_a_subprocess())
+                return super().forward(x).relu()
+
+        def stop():
+            while not (queue._queue.child and queue._queue.child._is_checked):
+                time.sleep(0.1)
+            _thread.interrupt_main()
+
+        subprocesses._CHILD = f"import ctypes; ctypes.CDLL({driver._name!r}); {subprocesses._CHILD}"
+        model, x = Model(64, 64), torch.randn(2, 64)
+        model.hangs = True
+        threading.Thread(target=stop).start()
+        try:
+            trtsafe.compile(model, [x])
+        except KeyboardInterrupt:
+            model.hangs = False
+        trtsafe.builder.planner.make_plan = None  # so only a subprocess can build
+        print(model.hangs, list(trtsafe.engines(trtsafe.compile(model, [x]))))
+        queue._stop()
+    """
+    assert run(code).splitlines()[0] == "False ['']"
+
+
 def test_in_a_child_process(run):
     code = """
-        from trtsafe.builder import apart, planner
+        from trtsafe.builder import apart, planner, subprocesses
 
-        apart._CHILD = f"import ctypes; ctypes.CDLL({driver._name!r}); {apart._CHILD}"  # it lies outside System32
+        # The driver lies outside System32.
+        subprocesses._CHILD = f"import ctypes; ctypes.CDLL({driver._name!r}); {subprocesses._CHILD}"
         planner.make_plan = apart.make_plan
         good, bad = save("good.onnx", "{ y = MatMul(x, w) }"), save("bad.onnx", "{ t = MatMul(x, w) y = Det(t) }")
         print(trtsafe.build(good, precision="fp16").outputs[0], "cannot read" in str(fails(bad, check=False)))

@@ -1,48 +1,25 @@
-import trtsafe
-from trtsafe.builder.attempt import Attempt
-from trtsafe.builder.onnx.evaluate import Evaluator
-from trtsafe.pytorch.compiled import calls, substitutes
-from trtsafe.runtime.results import pack
+from trtsafe.pytorch.compiled.building import queue
 
+import on_the_cpu
 import pytest
-import torch
-
-_graphs = {}  # by plan
+from gate import Gate
 
 
 @pytest.fixture(autouse=True)
-def builds(monkeypatch, tmp_path):
-    """The graphs that go to TensorRT. Without a GPU, each then runs on the CPU in its engine's place."""
+def builds(monkeypatch, tmp_path, tmp_path_factory):
+    """The graphs that go to TensorRT in this process. Without a GPU, each then runs in its engine's place."""
     monkeypatch.setenv("TRTSAFE_CACHE", str(tmp_path / "cache"))
-    sources, real = [], Attempt.compiled
-
-    def remembering(attempt, **options):
-        plan, source = real(attempt, **options), attempt.graph()
-        sources.append(source)
-        _graphs[plan] = None if trtsafe.has_gpu() else Evaluator(source)
-        return plan
-
-    def call(engine, *tensors):
-        if isinstance(tensors[0], dict):
-            tensors = [tensors[0][spec.name] for spec in engine.inputs]
-        engine.signature.choose_profile([tuple(tensor.shape) for tensor in tensors], {})
-        try:
-            results = _graphs[engine.plan]([torch.as_tensor(tensor).detach().numpy() for tensor in tensors])
-        except Exception as error:
-            raise trtsafe.InputError(f"The inputs' shapes do not fit each other or the model. {error}") from error
-        results = list(map(torch.tensor, results)) if torch.is_tensor(tensors[0]) else results
-        return pack([spec.name for spec in engine.outputs], results)
-
-    monkeypatch.setattr(Attempt, "compiled", remembering)
-    if not trtsafe.has_gpu():
-        monkeypatch.setattr(trtsafe.Engine, "__call__", call)
-        monkeypatch.setattr(calls, "is_on_gpu", lambda *_: True)
-        monkeypatch.setattr(substitutes, "pays", lambda *_: True)
-    yield sources
-    _graphs.clear()
+    monkeypatch.setenv(on_the_cpu.FOLDER, str(tmp_path_factory.mktemp("graphs")))
+    monkeypatch.setattr(queue, "_queue", queue._Queue())  # a subprocess keeps the environment that it began with
+    yield on_the_cpu.install(monkeypatch.setattr)
+    queue._stop()
 
 
 @pytest.fixture
 def any_engine_pays(monkeypatch):
-    """For models so small that torch may well be faster."""
-    monkeypatch.setattr(substitutes, "pays", lambda *_: True)
+    on_the_cpu.let_any_engine_pay(monkeypatch.setattr)
+
+
+@pytest.fixture
+def gate(monkeypatch, tmp_path):
+    return Gate(tmp_path).install(monkeypatch.setattr)

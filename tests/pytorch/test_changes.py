@@ -305,7 +305,7 @@ def test_a_hook_that_comes_and_goes(caplog):
         for _ in range(5):
             assert_agree(fast(x), model(x))
     assert [text for text in caplog.messages if "hook" in text] == [
-        "trtsafe: torch runs Sequential. '1' has a hook, which has to run at every call."
+        "trtsafe: torch runs Sequential. A submodule has a hook, which has to run at every call: '1'."
     ]
     for handle in handles:
         handle.remove()

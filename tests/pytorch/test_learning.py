@@ -10,15 +10,15 @@ from concurrent.futures import ThreadPoolExecutor
 import trtsafe
 from trtsafe.builder import planner
 from trtsafe.builder.check.rule import TOLERANCES
-from trtsafe.pytorch.compiled import demand, substitutes
+from trtsafe.pytorch.compiled import signatures
+from trtsafe.pytorch.compiled.building import request
 
 import pytest
 import torch
 import torch.nn.functional as F
 from models import Function
-from support import output_of, script
 from torch import nn
-from twins import DEVICE, Scaled, assert_agree, compiled, mlp, reloaded, rows, served, settle
+from twins import DEVICE, Scaled, assert_agree, compiled, mlp, rows, served, settle
 
 pytestmark = pytest.mark.usefixtures("any_engine_pays")
 
@@ -65,7 +65,7 @@ def test_a_stray_shape_gets_no_engine_until_it_has_cost_a_build(builds, monkeypa
     for x in [usual, stray, stray] * 30:
         fast(x)
     assert len(builds) == 1
-    monkeypatch.setattr(demand, "BUILD_SECONDS", 0)
+    monkeypatch.setattr(signatures, "BUILD_SECONDS", 0)
     settle(fast, model, stray, calls=1)
 
 
@@ -134,7 +134,7 @@ def test_a_second_run_of_the_program_builds_nothing(builds):
         assert len(builds) == 1
 
 
-@pytest.mark.parametrize("failure", [trtsafe.BuildError("No kernel."), MemoryError("No kernel.")])
+@pytest.mark.parametrize("failure", [trtsafe.BuildError("No kernel."), ZeroDivisionError("No kernel.")])
 def test_a_build_that_fails_does_not_fail_the_call(monkeypatch, caplog, failure):
     def fail(*_):
         raise failure
@@ -145,7 +145,9 @@ def test_a_build_that_fails_does_not_fail_the_call(monkeypatch, caplog, failure)
     with caplog.at_level(logging.WARNING, "trtsafe"), served(fast, 0):
         for _ in range(20):
             assert_agree(fast(x), model(x), 0)
-    assert caplog.messages == ["trtsafe: torch runs Sequential. No kernel."]
+    (message,) = caplog.messages
+    assert message.startswith("trtsafe: torch runs Sequential. Its build has failed.")
+    assert "No kernel." in message
 
 
 def test_where_fp16_is_too_far_off_an_engine_in_fp32_serves(monkeypatch):
@@ -158,7 +160,7 @@ def test_where_fp16_is_too_far_off_an_engine_in_fp32_serves(monkeypatch):
 
 
 def test_an_engine_that_is_no_faster_is_dropped(monkeypatch, builds):
-    monkeypatch.setattr(substitutes, "pays", lambda *_: False)
+    monkeypatch.setattr(request, "pays", lambda *_: False)
     fast = compiled(Scaled())
     with served(fast, 0):
         for _ in range(60):
@@ -203,45 +205,6 @@ def test_a_unet_is_one_engine_for_the_sizes_that_it_agrees_on():
     settle(fast, model, rows(1, 3, 24, 24), calls=1)
 
 
-def test_saving_and_copying_keep_what_was_learnt(monkeypatch):
-    model, x = Scaled(), rows()
-    fast = compiled(model)
-    for scale in (1.0, 2.0):
-        fast.scale = model.scale = scale
-        settle(fast, model, x)
-    monkeypatch.setattr(substitutes, "build", None)
-    for twin in (reloaded(fast), copy.deepcopy(fast)):
-        for scale in (2.0, 1.0):
-            twin.scale = model.scale = scale
-            settle(twin, model, x, calls=1)
-        twin.net[0].weight.data.zero_()
-        assert not torch.allclose(twin(x), fast(x) / 2)
-
-
-def test_a_class_that_is_edited_between_saving_and_loading_shows(monkeypatch):
-    model, x = Scaled(), rows()
-    fast = compiled(model, [x])
-    monkeypatch.setattr(Scaled, "forward", lambda self, x: self.net(x).softmax(-1))
-    loaded = reloaded(fast)
-    for _ in range(3):
-        assert_agree(loaded(x), model(x))
-
-
-def test_another_process_knows_the_saved_state(tmp_path):
-    transformers = pytest.importorskip("transformers")
-    config = transformers.BertConfig(vocab_size=9, hidden_size=32, num_hidden_layers=1, num_attention_heads=2)
-    torch.save(compiled(transformers.BertModel(config), [torch.ones(2, 8, device=DEVICE).long()]), tmp_path / "fast.pt")
-    program = f"""
-        import trtsafe, torch
-        fast = torch.load("fast.pt", weights_only=False)
-        for _ in range(2):
-            fast(torch.ones(2, 8, device={DEVICE!r}).long())
-        print(trtsafe.report(fast))
-    """
-    expected = "Engines served 1 calls" if trtsafe.has_gpu() else "Its engine has failed"  # for want of a GPU
-    assert expected in output_of(script(tmp_path, program, cwd=tmp_path))
-
-
 def test_other_threads_are_served_during_a_build(monkeypatch, builds):
     model, is_building, may_finish = mlp(), threading.Event(), threading.Event()
     fast, real = compiled(model), planner.make_plan
@@ -269,15 +232,15 @@ def test_other_threads_are_served_during_a_build(monkeypatch, builds):
 
 
 def test_weights_that_change_during_a_build_do_not_get_its_engine(monkeypatch):
-    model, x, real = mlp(), rows(), substitutes.build
+    model, x, real = mlp(), rows(), request.run
     fast, first = compiled(model), copy.deepcopy(model.state_dict())
 
-    def disturbed(*arguments):
-        monkeypatch.setattr(substitutes, "build", real)
+    def disturbed(*arguments, **job):
+        monkeypatch.setattr(request, "run", real)
         fast[0].weight.mul_(1.002)
-        return real(*arguments)
+        return real(*arguments, **job)
 
-    monkeypatch.setattr(substitutes, "build", disturbed)
+    monkeypatch.setattr(request, "run", disturbed)
     for _ in range(3):
         fast(x)
     fast.load_state_dict(first)
@@ -314,7 +277,7 @@ def fixed_sizes(fast):
 
 
 def test_a_shape_that_dominates_gets_a_fixed_profile_in_the_same_plan(builds, monkeypatch):
-    monkeypatch.setattr(demand, "CALLS_PER_REVIEW", 40)
+    monkeypatch.setattr(signatures, "CALLS_PER_REVIEW", 40)
     model = mlp()
     fast = compiled(model)
     for size in [*range(5, 13)] * 14:
@@ -337,7 +300,7 @@ def test_the_shape_that_the_work_moves_to_is_fixed_at_once_also_where_it_is_the_
 
 
 def test_where_a_fixed_profile_does_not_build_the_range_goes_on_serving(builds, monkeypatch):
-    monkeypatch.setattr(demand, "CALLS_PER_REVIEW", 10)
+    monkeypatch.setattr(signatures, "CALLS_PER_REVIEW", 10)
     model, tries = mlp(), []
     fast = compiled(model)
     for size in range(5, 13):

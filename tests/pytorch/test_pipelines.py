@@ -10,12 +10,19 @@ import pytest
 import torch
 from pipelines import save_lora, tiny_diffusion, untrained_yolo
 from support import relative_error
+from torch import nn
 from twins import DEVICE, assert_agree, served
 
 pytestmark = pytest.mark.child
 os.environ["YOLO_OFFLINE"] = "true"
 WORDS = "the quick brown fox jumps over a lazy dog while engines run on any graphics card that is near".split()  # noqa: SIM905
 OPTIONS = {"precision": "fp16", "optimization_level": int(os.environ.get("TRTSAFE_TEST_LEVEL", "0"))}
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_built_in_this_process(builds):
+    yield
+    assert builds == []
 
 
 def show(fast):
@@ -39,15 +46,16 @@ def test_sentence_transformers_on_mixed_lengths(what):
         texts = [" ".join(dice.choice(WORDS, dice.integers(2, 18))) for _ in range(102)]
         assert relative_error(fast.encode(texts, batch_size=4), model.encode(texts, batch_size=4)) < 0.01
 
-    for _ in range(4):
+    for _ in range(5):
         encode_new_texts()
+        trtsafe.wait(fast)
     with served(fast, 0.9):
         encode_new_texts()
     assert len(trtsafe.engines(fast)) == 1
     show(fast)
 
 
-def test_diffusers_with_two_schedulers_and_two_loras(tmp_path, builds):
+def test_diffusers_with_two_schedulers_and_two_loras(tmp_path):
     diffusers, peft = pytest.importorskip("diffusers"), pytest.importorskip("peft")
     save_lora(diffusers, peft, tmp_path, 1, ["to_q", "to_v", "to_out.0"])
     save_lora(diffusers, peft, tmp_path, 2, ["conv1", "to_v"])
@@ -65,12 +73,13 @@ def test_diffusers_with_two_schedulers_and_two_loras(tmp_path, builds):
             output_type="pt",
         ).images
 
-    def after(change, warm_ups=1):
+    def after(change, warm_ups=2):
         for each in (plain, pipe):
             change(each)
         expected = image(plain)
         for _ in range(warm_ups):
             assert_agree(image(pipe), expected, 0.01)
+            trtsafe.wait(nn.ModuleList([pipe.unet, pipe.vae]))
         with served(pipe.unet, 0.9), served(pipe.vae):
             assert_agree(image(pipe), expected, 0.01)
         return expected
@@ -78,7 +87,7 @@ def test_diffusers_with_two_schedulers_and_two_loras(tmp_path, builds):
     def euler(each):
         each.scheduler = diffusers.EulerDiscreteScheduler.from_config(each.scheduler.config)
 
-    after(lambda each: None, warm_ups=3)
+    after(lambda each: None, warm_ups=4)
     images = [
         after(euler),
         after(lambda each: each.load_lora_weights(tmp_path, weight_name="1.safetensors", adapter_name="one")),
@@ -86,11 +95,11 @@ def test_diffusers_with_two_schedulers_and_two_loras(tmp_path, builds):
         after(lambda each: each.set_adapters("one")),
     ]
     assert min(relative_error(one, other) for one, other in zip(images, images[1:])) > 0.03
-    after(lambda each: each.set_adapters("two"), warm_ups=2)
-    count = len(builds)
+    after(lambda each: each.set_adapters("two"), warm_ups=3)
+    count = len(trtsafe.engines(pipe.unet))
     for name in ("one", "two"):
         after(lambda each, name=name: each.set_adapters(name), warm_ups=0)
-    assert len(builds) == count
+    assert (trtsafe.wait(pipe.unet, 0), len(trtsafe.engines(pipe.unet))) == (True, count)
     show(pipe.unet), show(pipe.vae)
 
 
@@ -146,24 +155,25 @@ def test_whisper_within_a_pipeline(what):
         options = {"max_new_tokens": 6, "language": "en", "num_beams": 1}
         assert pipe(sound, generate_kwargs=options) == plain(sound, generate_kwargs=options)
 
-    for seed in range(3):
+    for seed in range(4):
         transcribe(seed)
+        trtsafe.wait(pipe.model)
     with served(pipe.model.model.encoder):
-        for seed in range(3, 6):
+        for seed in range(4, 7):
             transcribe(seed)
     assert list(trtsafe.engines(pipe.model)) == ["model.encoder"]
     show(pipe.model)
 
 
 @pytest.mark.parametrize("with_examples", [True, False])
-def test_generate_gives_the_models_tokens(with_examples, builds):
+def test_generate_gives_the_models_tokens(with_examples):
     transformers = pytest.importorskip("transformers")
     config = transformers.GPT2Config(vocab_size=99, n_embd=32, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0)
     model, ids = transformers.GPT2LMHeadModel(config).eval().to(DEVICE), torch.randint(1, 99, (1, 7), device=DEVICE)
     fast = trtsafe.compile(model, [ids] if with_examples else None, **OPTIONS)
     for _ in range(5):
         assert torch.equal(fast.generate(ids, max_new_tokens=20), model.generate(ids, max_new_tokens=20))
-    assert len(builds) == with_examples
+    assert (trtsafe.wait(fast, 0), len(trtsafe.engines(fast))) == (True, with_examples)
 
 
 def test_timms_forward_features():
@@ -172,8 +182,9 @@ def test_timms_forward_features():
         torch.randn(1, 3, 160, 160, device=DEVICE),
     )
     fast = trtsafe.compile(model, **OPTIONS)
-    for _ in range(3):
+    for _ in range(4):
         fast.forward_features(x)
+        trtsafe.wait(fast)
     with served(fast, 0.5), torch.no_grad():
         assert_agree(fast.forward_features(x), model.forward_features(x), 0.01)
     assert "blocks" in trtsafe.engines(fast)
@@ -195,9 +206,10 @@ def test_yolo_on_several_image_sizes(order):
         assert_agree(ours.conf, theirs.conf, 0.01)
         assert torch.cdist(ours.xyxy, theirs.xyxy).amin(1).median() < 0.5
 
-    for size in sizes * 6 if order == "in turns" else [size for size in sizes for _ in range(14)] + sizes * 2:
+    for size in sizes * 7 if order == "in turns" else [size for size in sizes for _ in range(14)] + sizes * 2:
         detect(size)
-    fast = yolo.predictor.model.model  # the predictor works on a copy
+        fast = yolo.predictor.model.model  # the predictor works on a copy
+        trtsafe.wait(fast)
     with served(fast, 0.9):
         for size in sizes * 4:
             detect(size)

@@ -70,7 +70,7 @@ def test_it_raises_wherever_torch_would_have_had_to_run():
     for arguments, message in [
         ([rows(5, 64), 2.0], "the engine takes only"),
         ([rows(), 3.0], "is 3.0, but the engine has 2.0 built in"),
-        ([rows().requires_grad_(), 2.0], "wants a gradient"),
+        ([rows().requires_grad_(), 2.0], "requires grad"),
     ]:
         with pytest.raises(trtsafe.TrtsafeError, match=message):
             fast(*arguments)

@@ -73,3 +73,16 @@ class Scaled(nn.Module):
 def in_range(x):
     """A branch on values, which keeps the module that calls it from becoming one engine."""
     return x / 255 if x.abs().max() > 100 else x
+
+
+def warmed_up(fast, *args):
+    """Makes the calls that begin a build, and waits for that."""
+    for _ in range(3):
+        fast(*args)
+    assert trtsafe.wait(fast)
+    return fast
+
+
+def states(fast):
+    """Lists those of the whole model's call signatures."""
+    return [each["state"] for each in trtsafe.report(fast).as_dict()["signatures"] if not each["module"]]

@@ -116,11 +116,12 @@ def _open_converted(module: ModuleLike, model: Model, data: Any) -> tuple[Engine
 
 def _open_module(subject: Subject, given: list[Batch]) -> _Original:
     """Runs a module once for its outputs' names, and refuses it if it keeps state."""
-    from ..pytorch.export.steps import output_names_of, refuse_state
+    from ..pytorch.export.effects import find_effects
+    from ..pytorch.export.steps import output_names_of
 
     batches = [list(map(to_host, subject.tensors_of(batch))) for batch in given]
     gives = output_names_of(subject, batches[0])
-    refuse_state(subject, batches[:1])
+    find_effects(subject, batches[:1]).require_repeatable(subject.label)
     return _Original(subject.label, subject.input_names, gives, batches, subject.running())
 
 

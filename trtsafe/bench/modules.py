@@ -11,15 +11,19 @@ from ..errors import InputError
 from ..foreign import Module, Tensor
 from ..kinds import Batch
 from ..optional import torch
-from ..pytorch.compiled.interface import Interface, input_reader
+from ..pytorch.compile import wait
+from ..pytorch.compiled.binding import Interface, input_reader
+from ..pytorch.compiled.dispatch import Dispatcher
 from ..pytorch.export.subject import Arguments, named_arguments, signature_of
 from ..pytorch.report import engines, is_trt_module, whole_engine
+from ..pytorch.state.objects import wrappers
 from ..runtime import driver, dtypes
 from ..runtime.engine import Engine
 from .events import Options, measure
 from .inputs import GivenShapes, random_arrays
 from .report import Timings
 
+_MOST_ROUNDS, _CALLS_PER_ROUND = 16, 16  # a model in parts takes a round for each level
 _ADVICE = "Pass one call's arguments as inputs=, such as inputs=[x]."
 
 
@@ -78,6 +82,7 @@ class Calls:
 
         with device, torch.no_grad():
             self._try(name, compute)
+            _settle(module, compute)
             stream = torch.cuda.current_stream(device.index).cuda_stream
             throughput, samples = measure(upload, compute, download, stream, options)
         shapes = _shapes(module, Arguments(args, kwargs))
@@ -105,6 +110,17 @@ class Calls:
         except Exception as error:
             advice = "" if self._given else f"\nThose are random, in the engine's form. {_ADVICE}"
             raise InputError(f"{name} fails on the inputs: {type(error).__name__}: {error}{advice}") from error
+
+
+def _settle(module: Any, call: Callable[[], None]) -> None:
+    """Calls a compiled module until its calls begin no further build, and waits for each."""
+    for _ in range(_MOST_ROUNDS if isinstance(module, torch.nn.Module) and wrappers(module, Dispatcher) else 0):
+        before = len(engines(module))
+        for _ in range(_CALLS_PER_ROUND):
+            call()
+        if wait(module, 0) and len(engines(module)) == before:
+            return
+        wait(module)
 
 
 def _as_arguments(inputs: Any) -> Arguments:

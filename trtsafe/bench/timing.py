@@ -44,6 +44,8 @@ def benchmark(
 ) -> Report:
     """Times engines, plan files and torch modules. A compiled module or a `TRTModule` is timed as it is called.
 
+    A compiled module is first warmed up, and its builds are waited for.
+
     Args:
         subjects: What to time. One dict of them gives them names. A plain module gets the inputs of the first subject
             that holds an engine.

@@ -17,6 +17,8 @@ from .check.inputs import Case
 from .onnx import half, int8
 from .onnx.source import Source
 from .runners import CannotRun, engine_runner, graph_runner, serving_variants
+from .subprocesses import Unavailable
+from .transient import raise_if_transient
 from .tuning.steps import tuned
 
 _log = logging.getLogger("trtsafe")
@@ -31,6 +33,9 @@ class Attempt:
 
     A probe is built quickly, only to learn something from it. Tuning and refitting only ever save time: where either
     goes wrong, the plan is made without it.
+
+    Attributes:
+        name: The plan's in the cache, if it is cached.
     """
 
     def __init__(self, blueprint: Blueprint, repaired: AbstractSet[str], is_a_probe: bool = False) -> None:
@@ -39,8 +44,8 @@ class Attempt:
         if is_a_probe and hasattr(tensorrt.bindings().IBuilderConfig, "builder_optimization_level"):
             self._settings = replace(self._settings, optimization_level=0)
         terms = repr((blueprint.key, sorted(self.kept), is_a_probe, len(blueprint.source.outputs))).encode()
-        self._name = blueprint.key and cache.key(None, [terms]) + ".plan"
-        self._plan = cache.read(self._name) if self._name else None
+        self.name = blueprint.key and cache.key(None, [terms]) + ".plan"
+        self._plan = cache.read(self.name) if self.name else None
         self._graph: Source | None = None
         self.is_cached = self._plan is not None
         self._is_for_refitting = False
@@ -66,8 +71,8 @@ class Attempt:
 
     def plan(self) -> bytes:
         if self._plan is None:
-            with cache.building(self._name) if self._name else nullcontext():  # another process may be at it
-                cached = cache.read(self._name) if self._name else None
+            with cache.building(self.name) if self.name else nullcontext():  # another process may be at it
+                cached = cache.read(self.name) if self.name else None
                 self._plan = cached or self._by_precedent() or self._stored(self.compiled())
         return self._plan
 
@@ -88,6 +93,7 @@ class Attempt:
         try:
             verdict = self._check(cases)
         except BuildError as error:
+            raise_if_transient(error)
             if not self._is_tuned:
                 raise
             return self._verdict_on_a_plainer_plan(cases, str(error))
@@ -119,7 +125,8 @@ class Attempt:
         engines = serving_variants(stack.enter_context(self.engine().copy(graphs=False)), stack)
         try:
             engines[0].open()
-        except EngineError:
+        except EngineError as error:
+            raise_if_transient(error)
             if not self.is_cached:
                 raise
             self._plan, self.is_cached = self._stored(self.compiled()), False
@@ -145,11 +152,12 @@ class Attempt:
             except EngineError as error:
                 raise BuildError(f"The engine for {blueprint.source.label} does not run. {error}") from error
             except CannotRun as error:
+                raise_if_transient(error)
                 return Verdict({}, [], [f"Its graph cannot run outside TensorRT: {error}"])
 
     def _by_precedent(self) -> bytes | None:
         """Makes the plan of a graph that has come before with other weights: by a refit, or else to be refitted."""
-        blueprint, name = self.blueprint, self._name
+        blueprint, name = self.blueprint, self.name
         is_ordinary = blueprint.rule.precision != "int8" and not self._settings.version_compatible
         if not (name and blueprint.gpu and blueprint.job.check and is_ordinary) or self._is_a_probe:
             return None
@@ -161,8 +169,10 @@ class Attempt:
             plan = refit.refitted(earlier, precedent.digests, self._graph_to_refit(), blueprint.gpu)
         elif precedent.plan:
             graph = self._graph_to_refit()
-            with suppress(BuildError):
+            try:
                 plan = self.compiled(to_refit=graph)
+            except BuildError as error:
+                raise_if_transient(error)
             refit.Precedent.write(key, name if plan else "", graph if plan else None)
         self._is_for_refitting = plan is not None
         return plan
@@ -175,8 +185,9 @@ class Attempt:
     def compiled(self, to_refit: Source | None = None) -> bytes:
         """Has TensorRT's builder make a new plan, past the cache. With that graph, it is one for refitting."""
         blueprint, graph, job = self.blueprint, to_refit or self.graph(), self.blueprint.job
+        workspace = job.most_workspace if self._settings.workspace is None else self._settings.workspace
         request = planner.Request(
-            self._settings,
+            replace(self._settings, workspace=workspace),
             blueprint.profiles,
             blueprint.examples,
             blueprint.batches if graph is blueprint.source else (),
@@ -188,11 +199,12 @@ class Attempt:
         try:
             if to_refit:  # TensorRT 8.6.0 crashes on some of these, such as a UNet's
                 return apart.make_plan(*order)
-            if job.is_within_a_call:
-                with suppress(apart.Unavailable):
+            if job.isolates_builder:
+                with suppress(Unavailable):
                     return apart.make_plan(*order)
             return planner.make_plan(*order)
         except BuildError as error:
+            raise_if_transient(error)
             if self._is_tuned and not to_refit:
                 self._give_up_tuning(str(error))
                 return self.compiled()
@@ -205,6 +217,6 @@ class Attempt:
         self._is_tuned, self._graph = False, None
 
     def _stored(self, plan: bytes) -> bytes:
-        if self._name:
-            cache.write(self._name, plan)
+        if self.name:
+            cache.write(self.name, plan)
         return plan

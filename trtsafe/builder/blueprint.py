@@ -12,11 +12,13 @@ from ..runtime import cache, driver
 from ..runtime.engine import device_index
 from ..runtime.signature import Profile, TensorSpec
 from . import calibration, networks, precision
+from .apart import require_no_callers_code
 from .check.rule import Rule
 from .job import Job, Original
 from .onnx import fusions, repair, rewrite
 from .onnx.skeleton import skeleton
 from .onnx.source import Source
+from .subprocesses import is_a_subprocess
 from .tuning import steps as tuning
 
 
@@ -40,6 +42,8 @@ class Blueprint:
             self.gpu = driver.device(device_index(job.device or 0)) if driver.has_gpu() else None
         except EngineError as error:
             raise BuildError(str(error)) from error
+        if is_a_subprocess():
+            require_no_callers_code(source, self.settings)
         precision.check(source, self.settings, job.calibration is not None, self.gpu)
         self.specs = [spec._replace(on_host=_has_range_of_values(spec, profiles)) for spec in source.inputs]
         self.examples = {spec.name: array for spec, array in zip(self.specs, next(iter(original.batches), ()))}

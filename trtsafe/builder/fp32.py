@@ -15,6 +15,7 @@ from .check.comparison import Fault, Verdict, check
 from .check.inputs import Case
 from .onnx import half, repair
 from .runners import CannotRun, graph_runner
+from .transient import raise_if_transient
 
 
 class Outcome(NamedTuple):
@@ -98,7 +99,8 @@ def _beyond_fp16(blueprint: Blueprint, faults: Sequence[Fault]) -> list[set[str]
     batches = (fault.case.arrays() for fault in sorted(faults, key=lambda fault: fault.case.is_made_up)[:3])
     try:
         return repair.attempts(blueprint.source, batches)
-    except Exception:  # it cannot run outside TensorRT
+    except Exception as error:  # it cannot run outside TensorRT
+        raise_if_transient(error)
         return []
 
 
@@ -121,6 +123,7 @@ def _lacking_in_tensorrt(blueprint: Blueprint) -> set[str]:
             try:
                 Attempt(blueprint, all_but(accepted + tried), is_a_probe=True).compiled()
                 accepted += tried
-            except BuildError:
+            except BuildError as error:
+                raise_if_transient(error)
                 pending += [tried] if len(tried) > 1 else []
     return all_but(accepted)

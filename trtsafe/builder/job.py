@@ -41,7 +41,9 @@ class Job:
 
     Attributes:
         part: The submodule that is built. Like blocks of one model are then not taken for one with new weights.
-        is_within_a_call: Whether a compiled module has started it, whose call has to outlive a crash of the builder.
+        isolates_builder: Whether TensorRT's builder runs in a subprocess, so that this one outlives its crash.
+        most_workspace: Bytes to which TensorRT is held, without `settings.workspace`, while it shares the GPU.
+        plan_name: Set by the build, to its plan's name in the cache.
     """
 
     settings: Settings
@@ -52,7 +54,9 @@ class Job:
     progress: bool | None = None
     device: object = None
     part: str = ""
-    is_within_a_call: bool = False
+    isolates_builder: bool = False
+    most_workspace: int | None = None
+    plan_name: str | None = None
 
     @classmethod
     def of(cls, **options: Any) -> Job:

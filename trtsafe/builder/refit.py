@@ -15,6 +15,7 @@ from ..foreign import Array, Weights
 from ..runtime import cache, driver, plans, tensorrt
 from .onnx.skeleton import weights
 from .onnx.source import Source
+from .transient import raise_if_transient
 
 
 class Precedent(NamedTuple):
@@ -42,7 +43,8 @@ def refitted(plan: bytes, digests: dict[str, str], graph: Source, device: driver
         runtime = tensorrt.create_runtime(allow_host_code=False)
         try:
             engine = plans.deserialize(runtime, plan, graph.label, device)
-        except EngineError:
+        except EngineError as error:
+            raise_if_transient(error)
             return None
         if not engine.refittable:  # that plan failed its check, and an ordinary one took its place
             return None

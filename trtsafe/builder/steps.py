@@ -19,6 +19,7 @@ from .explanation import explain
 from .onnx import repair
 from .runners import graph_runner
 from .settings import Settings
+from .transient import as_transient
 
 
 class TooImprecise(BuildError):
@@ -45,8 +46,12 @@ def _built_and_checked(blueprint: Blueprint) -> Engine:
     report = verdict.report(blueprint.rule, "engine" if blueprint.gpu else "graph") if verdict else Check()
     report = report._replace(kept_fp32=repair.in_users_words(blueprint.source, attempt.repaired))
     _remember(attempt, report)
+    return _engine_of(attempt, report)
+
+
+def _engine_of(attempt: Attempt, report: Check) -> Engine:
     engine = attempt.engine()
-    engine.check = report
+    engine.check, attempt.blueprint.job.plan_name = report, attempt.name
     return engine
 
 
@@ -81,7 +86,7 @@ def _verdict_name(blueprint: Blueprint) -> str:
 
 def _remember(attempt: Attempt, report: Check) -> None:
     fp32.remember(attempt)
-    if attempt.blueprint.key and report:
+    if attempt.blueprint.key and report and not as_transient(BuildError(*report.notes)):
         cache.write(_verdict_name(attempt.blueprint), json.dumps([sorted(attempt.repaired), report]).encode())
 
 
@@ -94,8 +99,7 @@ def _remembered(blueprint: Blueprint) -> Engine | None:
     attempt = Attempt(blueprint, set(repaired))
     with suppress(EngineError):
         if attempt.is_cached:
-            engine = attempt.engine()
-            engine.check = Check(ran, tolerance, errors, tuple(kept), tuple(notes))
+            engine = _engine_of(attempt, Check(ran, tolerance, errors, tuple(kept), tuple(notes)))
             if blueprint.gpu:
                 engine.open()
             return engine

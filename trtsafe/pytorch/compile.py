@@ -5,23 +5,29 @@ from __future__ import annotations
 import gc
 import logging
 from fnmatch import fnmatchcase
-from typing import TYPE_CHECKING, Any, Iterable, Mapping, TypeVar
+from typing import TYPE_CHECKING, Any, Iterable, Mapping, Sequence, TypeVar
 
+from .. import stored  # noqa: F401 (it tells pickle how to save a compiled module)
 from ..builder.batches import batches_of
 from ..builder.onnx.source import UnknownLayer, is_module, names_a_node
 from ..builder.settings import BuildOptions, Settings, patterns, require_tolerance
-from ..errors import BuildError
+from ..builder.subprocesses import is_a_subprocess
+from ..errors import BuildError, InputError
 from ..foreign import Module
 from ..kinds import Batch, ModuleLike
 from ..optional import torch
 from ..runtime import driver
-from .compiled import rehearsal, substitutes
-from .compiled.dispatcher import Dispatcher
-from .compiled.learner import Learner
-from .compiled.parts import worthwhile
-from .compiled.recipe import Recipe
-from .compiled.sealed import Sealed
+from ..torch_private import without_torch_compile
+from .compiled.building import queue
+from .compiled.building.request import Borrowing, names_an_operator
+from .compiled.config import FOR_THE_WHOLE, Config
+from .compiled.dispatch import Dispatcher
+from .compiled.examples import build_from
+from .compiled.no_fallback import EnginesOnly, drop_weights
+from .compiled.submodules import worthwhile
+from .compiled.survey import weights_used_outside
 from .export.subject import in_eval_mode
+from .reasons import Reason
 from .report import engines
 from .state import copies
 from .state.objects import submodule, wrappers
@@ -39,6 +45,7 @@ def compile(
     *,
     parts: str | Iterable[str] | None = None,
     fallback: bool = True,
+    background: bool = True,
     **options: Unpack[BuildOptions],
 ) -> SameModule:
     """Returns a copy of the model that gives what the model would give, only faster.
@@ -49,53 +56,77 @@ def compile(
     Args:
         model: A torch module.
         examples: One call's arguments, to build for at once: a list, a dict by name, or a lone tensor. Without them,
-            the module learns from its calls, and builds where that pays.
+            the module learns from its calls, and builds where that pays, while torch serves them.
         parts: The submodules to build, by name. Default: the whole, or else its largest submodules.
         fallback: False drops the weights that went into engines, and raises wherever torch would have had to run.
+        background: Whether builds run in a subprocess. With False, the call that begins one waits for it.
         options: Those of `build`. `shapes`, `samples` and `calibration` describe the whole model's inputs.
     """
     if not is_module(model):
         raise BuildError(f"compile() takes a torch module, not {type(model).__name__}. For ONNX, use build().")
     for name in options.keys() - BuildOptions.__annotations__.keys():
         raise TypeError(f"compile() got an unexpected keyword argument {name!r}")
-    original = getattr(model, "_orig_mod", model)  # from under `torch.compile`
+    original = without_torch_compile(model)
     checked = _checked_options(original, options)
     if examples is None and checked.get("samples"):
         examples = checked["samples"][0]
     if examples is None and (not fallback or checked.get("calibration")):
         needs = "calibration=" if fallback else "fallback=False"
         raise BuildError(f"{needs} needs examples: trtsafe.compile(model, [x], ...).")
-    if "" in wrappers(original, Sealed):
+    if "" in wrappers(original, EnginesOnly):
         raise BuildError(f"{type(original).__name__} holds an engine already, and has no weights.")
     with torch.inference_mode(False):
-        return _compiled_copy(original, examples, parts, fallback, checked)
+        config = Config("", checked, fallback, background and not is_a_subprocess(), None if examples is None else ())
+        return _compiled_copy(original, examples, parts, config)
+
+
+def wait(module: ModuleLike, timeout: float | None = None) -> bool:
+    """Waits until a compiled module's pending builds are done and their engines installed, and tells whether they are.
+
+    A build begins only after a few calls, so warm the module up first. One that has failed is done too:
+    `trtsafe.report` tells what came of each.
+
+    Args:
+        module: What `compile` returned, or any module that holds such.
+        timeout: The most seconds to wait. With 0, it only asks.
+    """
+    if not is_module(module) or not (timeout is None or timeout >= 0):
+        raise InputError("wait() takes a torch module, and a timeout of 0 seconds or more.")
+    builds = [dispatcher.controller.builds for dispatcher in wrappers(module, Dispatcher).values()]
+    return queue.wait(lambda: [task for each in builds for task in each.tasks()], timeout)
 
 
 def _compiled_copy(
-    original: Module, examples: Batch | None, parts: str | Iterable[str] | None, fallback: bool, options: dict[str, Any]
+    original: Module, examples: Batch | None, parts: str | Iterable[str] | None, config: Config
 ) -> Module:
     """Gives a copy of the model its dispatchers, and with examples its engines."""
     fast = _working_copy(original)
-    named = None if parts is None else _checked_names(fast, parts)
-    names = named or worthwhile(fast, lone_layers=examples is not None)
-    dispatchers = {}
-    for name in ("", *names):
-        recipe = Recipe(name, options, examples is not None, fallback, is_split=bool(named) and not name)
-        dispatchers[name] = Dispatcher(submodule(fast, name), Learner(recipe))
+    named = () if parts is None else _checked_names(fast, parts)
+    for_parts = {name: value for name, value in config.options.items() if name not in FOR_THE_WHOLE}
+    dispatchers = {"": Dispatcher(config._replace(is_split=bool(named)))}
+    for name in named or worthwhile(fast, lone_layers=examples is not None):
+        dispatchers[name] = Dispatcher(config._replace(name=name, options=for_parts))
+    _attach(dispatchers, fast)
     if examples is None:
         return fast
-    has_changed = _build_at_once(fast, dispatchers, examples, options, named or ())
-    if not fallback:
-        return rehearsal.seal(fast, dispatchers, examples)
-    if has_changed:  # the examples were no calls of the user's, so they are to leave no trace
+    before = Snapshot(fast)
+    build_from(examples, fast, dispatchers, config.options)
+    _require_what_was_asked_for(fast, dispatchers, named)
+    if not config.fallback:
+        return _without_fallback(fast, dispatchers, examples)
+    if before.changes():  # the examples were no calls of the user's, so they are to leave no trace
         for dispatcher in dispatchers.values():
             dispatcher.detach()
-        del fast
+        del fast, before
         gc.collect()
         fast = _working_copy(original)
-        for name, dispatcher in dispatchers.items():
-            dispatcher.attach(submodule(fast, name))
+        _attach(dispatchers, fast)
     return fast
+
+
+def _attach(dispatchers: Mapping[str, Dispatcher], fast: Module) -> None:
+    for name, dispatcher in dispatchers.items():
+        dispatcher.attach(submodule(fast, name))
 
 
 def _working_copy(model: Module) -> Module:
@@ -105,38 +136,55 @@ def _working_copy(model: Module) -> Module:
     return fast
 
 
-def _build_at_once(
-    fast: Module,
-    dispatchers: Mapping[str, Dispatcher],
-    examples: Batch,
-    options: Mapping[str, Any],
-    named: Iterable[str],
-) -> bool:
-    """Raises if what was asked for cannot be built. Returns whether the examples have changed the module."""
-    before = Snapshot(fast)
-    rehearsal.rehearse(fast, dispatchers, examples, options)
-    built = {name: dispatcher.learner.recipe.templates for name, dispatcher in dispatchers.items()}
-    for name in named:
-        if not built[name]:
-            reasons = " ".join(dispatchers[name].lasting_reasons()) or "The examples never call it."
-            raise BuildError(f"The part {name!r} cannot be built. {reasons}")
-    error = dispatchers[""].learner.error
-    if error and not any(built.values()):
-        if isinstance(error, BuildError):
-            raise error
-        raise BuildError(f"{type(fast).__name__} cannot be built: {error!r}")
+def _require_what_was_asked_for(fast: Module, dispatchers: Mapping[str, Dispatcher], named: Sequence[str]) -> None:
+    """Raises if the examples have not led to it. A module that only has effects is no fault: torch serves it."""
+    built = {name: dispatcher.controller.config.examples for name, dispatcher in dispatchers.items()}
+    for name in (name for name in named if not built[name]):
+        raise BuildError(
+            f"The part {name!r} cannot be built. {_why(dispatchers[name]) or 'The examples never call it.'}"
+        )
+    for reason, detail in () if any(built.values()) else dispatchers[""].lasting_fallbacks():
+        if reason in (Reason.BUILD_FAILED, Reason.IMPRECISE, Reason.UNKNOWN_LAYER, Reason.UNSUPPORTED_RESULT):
+            raise BuildError(detail)
     if not named and (driver.has_gpu() or not built[""]):
         _log_what_stays_in_torch(fast, dispatchers)
     for dispatcher in dispatchers.values():
-        dispatcher.end_rehearsal()
-    return bool(before.changes())
+        dispatcher.forget_calls()
+
+
+def _why(dispatcher: Dispatcher) -> str:
+    return " ".join(map(str, dispatcher.lasting_fallbacks()))
+
+
+def _without_fallback(fast: Module, dispatchers: Mapping[str, Dispatcher], examples: Batch) -> Module:
+    """Leaves only the engines of the outermost modules that needed no other, and drops their weights."""
+    wrappers_by_name: dict[str, EnginesOnly] = {}
+    for name, dispatcher in dispatchers.items():
+        is_inner = any(name.startswith(f"{outer}.") or not outer for outer in wrappers_by_name)
+        compiled = () if is_inner else dispatcher.controller.sufficient_engines(dispatcher.module)
+        if compiled:
+            wrappers_by_name[name] = EnginesOnly([(each.engine, each.inputs.interface) for each in compiled])
+    if not wrappers_by_name or Reason.PARTS_IMPRECISE in dispatchers[""].fallbacks:
+        raise BuildError(f"{type(fast).__name__} cannot be compiled with fallback=False. {_why(dispatchers[''])}")
+    for dispatcher in dispatchers.values():
+        dispatcher.detach()
+    needed = (
+        set() if "" in wrappers_by_name else weights_used_outside(fast, wrappers_by_name, Borrowing(fast, examples))
+    )
+    if isinstance(fast, torch.jit.ScriptModule):  # which cannot give up its weights
+        fast = torch.nn.Module().eval()
+    for name in wrappers_by_name:
+        drop_weights(submodule(fast, name), name, needed)
+    for name, wrapper in wrappers_by_name.items():
+        wrapper.attach(submodule(fast, name))
+    return fast
 
 
 def _log_what_stays_in_torch(fast: Module, dispatchers: Mapping[str, Dispatcher]) -> None:
     why = "".join(
-        f"\n- {name or 'The whole'}: {reason:.600}"
+        f"\n- {name or 'The whole'}: {fallback!s:.600}"
         for name, dispatcher in dispatchers.items()
-        for reason in dispatcher.lasting_reasons()
+        for fallback in dispatcher.lasting_fallbacks()
     )
     if why:
         where = ", ".join(name or "the whole" for name in engines(fast)) or "nothing"
@@ -155,7 +203,7 @@ def _checked_options(model: Module, given: Mapping[str, Any]) -> dict[str, Any]:
     layers = {label for name, part in model.named_modules() for label in (name, type(part).__name__)}
     for pattern in options["keep_fp32"]:
         is_layer = any(fnmatchcase(layer, pattern) for layer in layers)
-        if not (is_layer or names_a_node(pattern) or substitutes.names_an_operator(pattern)):
+        if not (is_layer or names_a_node(pattern) or names_an_operator(pattern)):
             raise UnknownLayer.among(layers, pattern, type(model).__name__)
     return options
 

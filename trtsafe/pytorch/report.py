@@ -2,36 +2,71 @@
 
 from __future__ import annotations
 
-from typing import Any, Mapping, NamedTuple
+from dataclasses import dataclass
+from typing import Any, Iterator, Mapping, Sequence
 
+from ..foreign import Module
 from ..kinds import ModuleLike
+from ..optional import torch
 from ..runtime import signature, tensorrt
 from ..runtime.engine import Engine
 from ..runtime.signature import Signature
-from .compiled.dispatcher import Dispatcher
-from .compiled.interface import Interface
-from .compiled.sealed import Sealed
-from .state.objects import wrapper_of, wrappers
+from .compiled.binding import Interface
+from .compiled.dispatch import Dispatcher
+from .compiled.no_fallback import DroppedWeight, EnginesOnly
+from .compiled.signatures import CallSignature, Status
+from .reasons import Fallback, Reason
+from .state.objects import submodule, wrapper_of, wrappers
+
+_MOST_NAMES = 4  # that the printed form lists for one reason
 
 
-class Report(NamedTuple):
-    """The calls of a compiled module so far. Print it to see what runs where.
+@dataclass(frozen=True, repr=False)
+class Report:
+    """The calls of a compiled module so far. Print it to see what runs where, or take `as_dict()`.
 
     Attributes:
         engine_calls: The calls that engines served, wholly or in parts.
         torch_calls: Those that torch served alone.
-        lines: For the whole, whose name is "", and for each part: its engines, and each reason why torch ran.
+        share_on_engines: The share of the model's weights that lies in modules with an engine, from 0 to 1.
+        signatures: Each call signature of the present weights: its module, its text, its state and its reason's code.
+        engines: A sentence for each, by its module's name. The whole's is "".
+        fallbacks: Each reason why torch ran, with its count of calls by module.
     """
 
     engine_calls: int
     torch_calls: int
-    lines: Mapping[str, list[str]]
+    share_on_engines: float
+    signatures: Sequence[Mapping[str, str | None]]
+    engines: Mapping[str, Sequence[str]]
+    fallbacks: Mapping[Fallback, Mapping[str, int]]
+
+    def as_dict(self) -> dict[str, Any]:
+        """Returns it in plain values that JSON can hold, as for a health check."""
+        return {
+            "engine_calls": self.engine_calls,
+            "torch_calls": self.torch_calls,
+            "share_on_engines": self.share_on_engines,
+            "signatures": list(map(dict, self.signatures)),
+            "fallbacks": [
+                {"reason": fallback.reason.code, "text": str(fallback), "calls": dict(counts)}
+                for fallback, counts in self.fallbacks.items()
+            ],
+        }
 
     def __repr__(self) -> str:
-        text = [f"Engines served {self.engine_calls} calls, and torch {self.torch_calls}."]
-        for name, lines in self.lines.items():
-            text += [f"{name or 'The whole'}:", *("  " + line.replace("\n", "\n    ") for line in lines)]
-        return "\n".join(text)
+        lines = [
+            f"Engines served {self.engine_calls} calls, and torch {self.torch_calls}. "
+            f"They hold {100 * self.share_on_engines:.3g}% of the model's weights."
+        ]
+        lines += [f"{name or 'The whole'}: {text}" for name, texts in self.engines.items() for text in texts]
+        for fallback, counts in self.fallbacks.items():
+            names = [name or "the whole" for name in counts]
+            more = f" and {len(names) - _MOST_NAMES} more" if names[_MOST_NAMES:] else ""
+            lines.append(
+                f"torch ran {sum(counts.values())} calls of {', '.join(names[:_MOST_NAMES])}{more}: {fallback}"
+            )
+        return "\n".join(line.replace("\n", "\n    ") for line in lines)
 
 
 def report(module: ModuleLike) -> Report:
@@ -40,30 +75,69 @@ def report(module: ModuleLike) -> Report:
     Args:
         module: What `compile` returned, a `TRTModule`, or any module that holds such.
     """
-    dispatchers, sealed = wrappers(module, Dispatcher), wrappers(module, Sealed)
-    lines: dict[str, list[str]] = {}
-    for name, dispatcher in dispatchers.items():
-        substitutes = [
-            substitute for family in dispatcher.learner.history.families() for substitute in family.substitutes
-        ]
-        lines[name] = [
-            f"An engine in {_takes(substitute.signature)} served {substitute.calls} calls."
-            for substitute in substitutes
-        ]
-        for reason, (detail, count) in list(dispatcher.reasons.items()):
-            lines[name].append(f"torch ran {count} calls: {reason} {detail}".rstrip())
-    for name, wrapper in sealed.items():
-        takes = " or ".join(_takes(engine.signature) for engine, _ in wrapper.forms)
-        lines[name] = [f"An engine in {takes} served {wrapper.engine_calls} calls, without a fallback."]
+    dispatchers, fixed = wrappers(module, Dispatcher), wrappers(module, EnginesOnly)
     converted = {name: part for name, part in module.named_modules() if is_trt_module(part)}
-    lines.update({name: [_describe_converted(part)] for name, part in converted.items()})
-    counts = [part.served.calls for part in converted.values() if "served" in vars(part)]
+    described = {
+        name: [f"An engine in {_takes(each.inputs.signature)} served {each.calls} calls." for each in compiled]
+        for name, dispatcher in dispatchers.items()
+        if (compiled := dispatcher.controller.states.engines())
+    }
+    for name, wrapper in fixed.items():
+        takes = " or ".join(_takes(engine.signature) for engine, _ in wrapper.forms)
+        described[name] = [f"An engine in {takes} served {wrapper.engine_calls} calls, without a fallback."]
+    described.update({name: [_describe_converted(part)] for name, part in converted.items()})
+    counts = [wrapper.engine_calls for wrapper in fixed.values()]
+    counts += [part.served.calls for part in converted.values() if "served" in vars(part)]
+    serving = [name for name, dispatcher in dispatchers.items() if _has_an_engine_now(dispatcher)]
     return Report(
-        sum(dispatcher.engine_calls for dispatcher in dispatchers.values())
-        + max((*(wrapper.engine_calls for wrapper in sealed.values()), *counts), default=0),
+        sum(dispatcher.engine_calls for dispatcher in dispatchers.values()) + max(counts, default=0),
         sum(dispatcher.torch_calls for dispatcher in dispatchers.values()),
-        {name: texts for name, texts in lines.items() if texts},
+        _share(module, [*serving, *fixed, *converted]),
+        [*_signatures(dispatchers), *(_row(name, None, Status.READY, None) for name in fixed)],
+        described,
+        _fallbacks(dispatchers),
     )
+
+
+def _has_an_engine_now(dispatcher: Dispatcher) -> bool:
+    latest = dispatcher.controller.states.latest
+    return bool(latest and latest.family.engines)
+
+
+def _share(module: Module, names: Sequence[str]) -> float:
+    """Returns the share of the weights that the named submodules hold. Without any weights, it is all or nothing."""
+
+    def sizes(part: Module) -> dict[int, int]:
+        tables = (table for inner in part.modules() for table in (inner._parameters, vars(inner)))
+        weights = (
+            each for table in tables for each in table.values() if isinstance(each, (torch.nn.Parameter, DroppedWeight))
+        )
+        return {id(each): each.shape.numel() for each in weights if not torch.nn.parameter.is_lazy(each)}
+
+    total = sum(sizes(module).values())
+    held = {key: size for name in names for key, size in sizes(submodule(module, name)).items()}
+    return sum(held.values()) / total if total else float(bool(names))
+
+
+def _signatures(dispatchers: Mapping[str, Dispatcher]) -> Iterator[dict[str, str | None]]:
+    for name, dispatcher in dispatchers.items():
+        latest = dispatcher.controller.states.latest
+        found: list[CallSignature] = list(latest.family.signatures.copy().values()) if latest else []
+        yield from (_row(name, each.text, each.status, each.fallback) for each in found)
+
+
+def _row(module: str, text: str | None, status: Status, fallback: Fallback | None) -> dict[str, str | None]:
+    return {"module": module, "signature": text, "state": status.value, "reason": fallback and fallback.reason.code}
+
+
+def _fallbacks(dispatchers: Mapping[str, Dispatcher]) -> dict[Fallback, dict[str, int]]:
+    """Gives each reason once, with the particulars of the outermost module that has had it."""
+    first: dict[Reason, Fallback] = {}
+    found: dict[Fallback, dict[str, int]] = {}
+    for name, dispatcher in dispatchers.items():
+        for reason, (detail, count) in dispatcher.fallbacks.copy().items():
+            found.setdefault(first.setdefault(reason, Fallback(reason, detail)), {})[name] = count
+    return found
 
 
 def is_trt_module(value: object) -> bool:
@@ -102,12 +176,11 @@ def engines(module: ModuleLike) -> dict[str, Engine]:
     Args:
         module: What `compile` returned, or any module that holds such or a `TRTModule`.
     """
-    dispatchers, sealed, found = wrappers(module, Dispatcher), wrappers(module, Sealed), {}
+    dispatchers, fixed, found = wrappers(module, Dispatcher), wrappers(module, EnginesOnly), {}
     for name, part in module.named_modules():
-        own = [engine for engine, _ in sealed[name].forms] if name in sealed else [vars(part).get("runner")]
+        own = [engine for engine, _ in fixed[name].forms] if name in fixed else [vars(part).get("runner")]
         if name in dispatchers:
-            families = reversed(dispatchers[name].learner.history.families())
-            own = [substitute.engine for family in families for substitute in family.substitutes]
+            own = [compiled.engine for compiled in dispatchers[name].controller.states.engines()]
         for number, engine in enumerate((candidate for candidate in own if isinstance(candidate, Engine)), 1):
             found[f"{name}#{number}" if number > 1 else name] = engine
     return found
@@ -118,5 +191,4 @@ def whole_engine(module: ModuleLike) -> tuple[Engine, Interface] | None:
     wrapper = wrapper_of(module)
     if not isinstance(wrapper, Dispatcher):
         return wrapper.forms[0] if wrapper else None
-    families = reversed(wrapper.learner.history.families())
-    return next(((each.engine, each.interface) for family in families for each in family.substitutes), None)
+    return next(((each.engine, each.inputs.interface) for each in wrapper.controller.states.engines()), None)

@@ -94,7 +94,7 @@ def write(name: str, content: bytes) -> None:
         entries = []
         for entry in os.scandir(_folder()):
             if entry.name != name and re.fullmatch(
-                r"[0-9a-f]{64}\.(plan|kernels|timing|kept|refit|verdict)", entry.name
+                r"[0-9a-f]{64}\.(plan|index|kernels|timing|kept|refit|verdict)", entry.name
             ):
                 with suppress(OSError):  # another process may be evicting too
                     entries.append((entry.stat().st_mtime, entry.stat().st_size, entry.name))

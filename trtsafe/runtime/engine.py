@@ -12,6 +12,7 @@ from typing import Any, Callable, Iterable, Iterator, Literal, Sequence, get_arg
 
 import numpy as np
 
+from .. import __version__
 from ..errors import EngineError, InputError
 from ..kinds import Device, Path
 from ..storage import write_atomically
@@ -234,6 +235,7 @@ class Engine:
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        require_known_format(state["format"], 1, "engine")
         options = {key: value for key, value in state.items() if key not in ("format", "metadata", "check")}
         Engine.__init__(self, **options)
         self.metadata, self.check = state["metadata"], Check(**state.get("check", {}))
@@ -279,6 +281,13 @@ def load(
     if driver.has_gpu():
         engine.open()
     return engine
+
+
+def require_known_format(found: object, known: int, what: str) -> None:
+    if found != known:
+        raise EngineError(
+            f"This {what} was saved in format {found!r}, which trtsafe {__version__} does not know. Upgrade trtsafe."
+        )
 
 
 def device_index(device: object) -> int:

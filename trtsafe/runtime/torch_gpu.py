@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from ..foreign import Tensor, TorchDevice
 from ..optional import torch
+from ..torch_private import current_stream as current_stream
+from ..torch_private import is_capturing as is_capturing
 
-current_stream = getattr(
-    torch._C, "_cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream
-)
-is_capturing = getattr(torch._C, "_cuda_isCurrentStreamCapturing", torch.cuda.is_current_stream_capturing)
 empty, empty_like = torch.empty, torch.empty_like
 
 

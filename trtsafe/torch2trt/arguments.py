@@ -8,7 +8,7 @@ from .. import trees
 from ..errors import BuildError
 from ..foreign import Module, Tensor
 from ..optional import torch
-from ..pytorch.export.subject import Subject, named_arguments
+from ..pytorch.export.subject import Arguments, Subject, named_arguments
 from .flattener import Flattener
 
 
@@ -27,8 +27,8 @@ class InCheckpointOrder(Subject):
     def tensors_of(self, batch: object) -> list[Tensor]:
         return [tensor for _, tensor in sorted(zip(self._places, super().tensors_of(batch)))]
 
-    def call(self, module: Module, tensors: Sequence[Tensor]) -> list[tuple[str, Tensor]]:
-        return super().call(module, [tensors[place] for place in self._places])
+    def arguments_with(self, tensors: Sequence[Tensor]) -> Arguments:
+        return super().arguments_with([tensors[place] for place in self._places])
 
     def name_outputs(self, result: object) -> list[tuple[str, Tensor]]:
         flattener = self._flattener(result, [name for name, _ in super().name_outputs(result)])

@@ -11,7 +11,7 @@ from ..errors import EngineError, InputError
 from ..foreign import ICudaEngine, IExecutionContext, INetworkDefinition, Tensor
 from ..kinds import ModuleLike
 from ..optional import torch
-from ..pytorch.compiled.interface import Bound, Interface, bind
+from ..pytorch.compiled.binding import Bound, Interface, bind
 from ..pytorch.report import is_trt_module
 from ..runtime import tensorrt
 from ..runtime.engine import Engine, load

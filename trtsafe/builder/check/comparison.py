@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
 from functools import lru_cache
 from typing import Any, Callable, NamedTuple, Protocol, Sequence
 
@@ -11,6 +10,7 @@ import numpy as np
 from ...errors import BuildError, InputError
 from ...foreign import Array, Arrays
 from ...runtime.results import Check
+from ..transient import raise_if_transient
 from .inputs import Case, is_too_large
 from .rule import BITS, Finding, Rule
 
@@ -77,6 +77,8 @@ def _check_case(run: Run, reference: Reference, case: Case, names: Sequence[str]
     except BuildError:
         raise
     except Exception as error:
+        if not case.shapes:  # the largest of a range may be beyond the source on any day
+            raise_if_transient(error)
         if not case.roles:
             return _note_failed_source(error, run, case, arrays, verdict)
         _check_case(run, reference, case.repeated(), names, rule, verdict)  # it may take only some values
@@ -125,8 +127,10 @@ def compare(
 
     @lru_cache(maxsize=None)
     def noisy(gain: float) -> Sequence[Any]:
-        with suppress(Exception):  # then nothing is excused
+        try:
             return disturbed((BITS[rule.precision], gain))
+        except Exception as error:  # then nothing is excused
+            raise_if_transient(error)
         return [None] * len(exact)
 
     return {

@@ -1,1 +1,17 @@
-"""A module that runs on engines: the `dispatcher` serves its calls, and the `learner` builds for them."""
+"""A module whose calls run on engines where those have agreed with it, and in PyTorch otherwise."""
+
+import sys
+from importlib import import_module
+from types import ModuleType
+
+
+def _from_the_converters(name: str) -> object:
+    if name.startswith("__"):
+        raise AttributeError(name)
+    return getattr(import_module("trtsafe.module"), name)
+
+
+# Files of format 2 name their classes in these modules, which pickle has to find.
+for _name in ("demand", "dispatcher", "history", "interface", "learner", "parts", "recipe", "routes", "sealed"):
+    _module = sys.modules[f"{__name__}.{_name}"] = ModuleType(f"{__name__}.{_name}")
+    vars(_module)["__getattr__"] = _from_the_converters

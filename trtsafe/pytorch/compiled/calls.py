@@ -6,30 +6,33 @@ from itertools import chain, islice
 from operator import attrgetter
 from typing import Any, Iterable, Tuple
 
-from ... import trees
+from ... import torch_private, trees
 from ...foreign import Module, Tensor
 from ...kinds import Args, Kwargs
 from ...optional import torch
-from ...runtime import torch_gpu
+from ...runtime import dtypes, torch_gpu
 from ...runtime.signature import Shape
+from ...torch_private import (
+    are_functorch_transforms_active,
+    dispatch_mode_count,
+    function_mode_count,
+    global_forward_hooks,
+    global_forward_pre_hooks,
+    is_autocast_enabled,
+    is_forward_ad_active,
+    tracing_state,
+)
+from ..export.effects import is_state_object
+from ..reasons import Fallback, Reason
 from ..state import objects
 from ..state.weights import ORDINARY_TENSORS
 
 CallShapes = Tuple[Shape, ...]
 CallKey = Tuple[Tuple[object, ...], CallShapes]
-GRADIENT = "An input or a weight wants a gradient."
 _PLAIN = frozenset((type(None), bool, int, float, str))
 _TENSORS = frozenset(ORDINARY_TENSORS)
 _STRIDED = torch.strided
 _is_grad_enabled, _wants_gradient = torch.is_grad_enabled, attrgetter("requires_grad")
-_global_hooks = torch.nn.modules.module._global_forward_hooks, torch.nn.modules.module._global_forward_pre_hooks
-_tracing_state, _forward_ad = torch._C._get_tracing_state, torch.autograd.forward_ad
-_is_autocast_on = getattr(
-    torch._C, "_is_any_autocast_enabled", lambda: torch.is_autocast_enabled() or torch.is_autocast_cpu_enabled()
-)
-_is_transformed = getattr(torch._C, "_are_functorch_transforms_active", bool)
-_dispatch_modes, _function_modes = torch._C._len_torch_dispatch_stack, torch._C._len_torch_function_stack
-is_compiling = getattr(getattr(torch, "compiler", None), "is_dynamo_compiling", bool)
 
 
 class Call:
@@ -46,14 +49,14 @@ class Call:
     def __init__(self, args: Args, kwargs: Kwargs) -> None:
         self.args, self.kwargs = args, kwargs
         self.tensors: list[Tensor] = []
-        self.obstacle: str | None = None
+        self.obstacle: Fallback | None = None
         layout: list[object] = [*kwargs]
         try:
             self._describe((*args, *kwargs.values()) if kwargs else args, layout)
         except RecursionError:
-            self.obstacle, layout, self.tensors = "An argument contains itself.", [], []
+            self.obstacle, layout, self.tensors = _unsupported("One contains itself."), [], []
         if not self.tensors:
-            self.obstacle, layout = self.obstacle or "It takes no tensor.", []
+            self.obstacle, layout = self.obstacle or _unsupported("None is a tensor."), []
         self.key = tuple(layout), tuple([tensor.shape for tensor in self.tensors])
 
     def _describe(self, values: Iterable[Any], layout: list[object]) -> None:
@@ -71,23 +74,41 @@ class Call:
             else:
                 is_opaque = callable(value) or isinstance(value, (torch.Tensor, set)) or not objects.members(value)
                 if is_opaque and kind is not dict:
-                    self.obstacle = f"It takes a {kind.__name__}, which an engine cannot."
+                    self.obstacle = _unsupported(f"One is a {kind.__name__}.")
                     layout.append(kind.__name__)
                     continue
                 items, attributes = trees.items_of(value), trees.attributes_of(value)
                 layout += (kind, tuple(items), tuple(attributes))
                 self._describe((*items.values(), *attributes.values()), layout)
 
-    def needs_torch(self) -> str | None:
+    def needs_torch(self) -> Reason | None:
         """Tells why torch has to serve this call, although an engine may serve one with the same key."""
         if _is_grad_enabled() and any(map(_wants_gradient, self.tensors)):
-            return GRADIENT
+            return Reason.REQUIRES_GRAD
         if self.tensors and self.tensors[0].is_cuda and torch_gpu.is_capturing():
-            return "It is captured in a CUDA graph, whose replays could not notice a change."
+            return Reason.CAPTURING
         return None
+
+    def state_objects(self) -> list[object]:
+        """Lists the arguments that may be made to carry state, as a cache of keys and values is."""
+        return list(filter(is_state_object, (*self.args, *self.kwargs.values())))
+
+    def signature_text(self) -> str:
+        """Describes its signature for a report. Text is left out, as it may be a customer's."""
+
+        def shown(value: object) -> str:
+            if isinstance(value, torch.Tensor):
+                return f"{dtypes.name_of(value.dtype)}[{','.join('?' * value.ndim)}]"
+            return repr(value) if isinstance(value, (type(None), bool, int, float)) else type(value).__name__
+
+        return ", ".join([*map(shown, self.args), *(f"{name}={shown(value)}" for name, value in self.kwargs.items())])
 
     def __str__(self) -> str:
         return ", ".join(str(tuple(shape)) for shape in self.key[1])
+
+
+def _unsupported(detail: str) -> Fallback:
+    return Fallback(Reason.UNSUPPORTED_ARGUMENT, detail)
 
 
 def is_on_gpu(module: Module, call: Call) -> bool:
@@ -95,24 +116,21 @@ def is_on_gpu(module: Module, call: Call) -> bool:
     return any(tensor.is_cuda for tensor in chain(call.tensors, islice(module.parameters(), 1)))
 
 
-def ambient_obstacle() -> str | None:
+def ambient_obstacle() -> Reason | None:
     """Tells why only torch can give the right result for whatever this thread calls now, if there is a reason."""
-    if _is_autocast_on():
-        return "It runs under autocast."
-    if _tracing_state() or _is_transformed() or _forward_ad._current_level >= 0:
-        return "It is being traced or transformed."
-    if _global_hooks[0] or _global_hooks[1]:
-        return "A hook is registered for all modules."
+    if is_autocast_enabled():
+        return Reason.AUTOCAST
+    if tracing_state() or are_functorch_transforms_active() or is_forward_ad_active():
+        return Reason.TRACING
+    if global_forward_hooks or global_forward_pre_hooks:
+        return Reason.GLOBAL_HOOK
     return None
 
 
-def mode_obstacle(own_modes: int) -> str | None:
-    """Tells whether one of torch's modes wants to see each operator, and which. Our `own_modes` do not count."""
-    if _dispatch_modes() > own_modes:
-        return "It runs under a TorchDispatchMode."
-    if _function_modes() and not all(map(_only_sets_a_device, torch.overrides._get_current_function_mode_stack())):
-        return "It runs under a TorchFunctionMode."
-    return None
+def mode_obstacle(own_modes: int) -> Reason | None:
+    """Tells whether one of torch's modes wants to see each operator. Our `own_modes` do not count."""
+    has_function_mode = function_mode_count() and not all(map(_only_sets_a_device, torch_private.function_modes()))
+    return Reason.TORCH_MODE if has_function_mode or dispatch_mode_count() > own_modes else None
 
 
 def _only_sets_a_device(mode: object) -> bool:

@@ -13,9 +13,9 @@ from weakref import ref
 
 from ...foreign import Operator, Tensor
 from ...kinds import Args, Kwargs
-from ...optional import torch
+from ...torch_private import DispatchMode, tree_map
 from ...trees import tensors_in
-from ..export.operators import DispatchMode, draws_random, written_by
+from ..export.operators import draws_random, written_by
 
 
 class Shadows(DispatchMode):
@@ -66,7 +66,7 @@ class Shadows(DispatchMode):
         written = written_by(operator, args, kwargs)
         unshadowed = [tensor for tensor in written if self.of(tensor) is tensor]
         self.attach(unshadowed, [tensor.clone() for tensor in unshadowed])
-        shadow_args, shadow_kwargs = torch.utils._pytree.tree_map(self.of, (args, kwargs))
+        shadow_args, shadow_kwargs = tree_map(self.of, (args, kwargs))
         result = operator(*args, **kwargs)
         made = tensors_in(result)
         floats = [tensor for tensor in made if tensor.is_floating_point()]

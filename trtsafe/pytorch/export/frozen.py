@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from itertools import combinations
 from operator import not_
-from typing import Any, Callable, Mapping, Sequence
+from typing import Any, Callable, ContextManager, Mapping, Sequence
 
 from ...builder.batches import to_host
+from ...builder.transient import raise_if_transient
 from ...errors import BuildError
-from ...foreign import Arrays, Tensor
+from ...foreign import Arrays, Module, Tensor
 from ...optional import torch
+from ...torch_private import get_trace_graph
 from .places import Place
 from .subject import Subject
 from .tracing import Flat, copies_of, has_scripts
@@ -29,6 +32,8 @@ def refuse_frozen_values(subject: Subject) -> None:
     for place, is_flag in watch.frozen.items():
         if not place.is_guard and (not is_flag or usual is _RAISED or len(flags) > _MOST_FLAGS):
             raise _refusal(subject, place)
+    if usual is _RAISED:
+        _require_a_fault_of_the_modules(subject)
     for place in (place for place in watch.frozen if place.is_guard):  # unless what it raises is caught
         for change in [not_] if watch.frozen[place] else _EXTREMES:
             if _trace(subject, subject.examples, {place: change})[1] not in (usual, _RAISED):
@@ -36,6 +41,21 @@ def refuse_frozen_values(subject: Subject) -> None:
     for several in (group for count in range(len(flags)) for group in combinations(flags, count + 1)):
         if _trace(subject, subject.examples, dict.fromkeys(several, not_))[1] != usual:
             raise _refusal(subject, several[0])
+
+
+def _require_a_fault_of_the_modules(subject: Subject) -> None:
+    """Raises if the trace fails only when it is watched. If it fails anyway, the export will say why."""
+    try:
+        _run(subject, subject.examples, lambda _: nullcontext())
+    except Exception as error:
+        return raise_if_transient(error)
+    try:
+        _run(subject, subject.examples, Watch().over)
+    except Exception as error:
+        raise BuildError(
+            f"{subject.label} cannot be checked for values that an export would freeze: {error!r}\n"
+            "If it has none, pass check=False."
+        ) from error
 
 
 def _refusal(subject: Subject, place: Place) -> BuildError:
@@ -61,14 +81,22 @@ def _trace(
     """
     watch = Watch(changed)
     try:
-        with subject.copied() as module, torch.no_grad(), subject.supervised():
-            flat = Flat(subject, module, watch.over)
-            if has_scripts(flat):
-                torch.jit.trace(flat, copies_of(tensors), check_trace=False)
-            else:
-                torch.jit._get_trace_graph(flat, copies_of(tensors))
-    except Exception:  # a guard's; or else the export will say why
+        flat, module = _run(subject, tensors, watch.over)
+    except Exception as error:  # a guard's; or else the export will say why
+        raise_if_transient(error)
         return watch, _RAISED
     watch.has_read_random |= watch.random.any(flat.outputs)
     values = [hash(to_host(tensor).tobytes()) for tensor in flat.outputs] if watch.frozen else []
     return watch, (watch.steps, repr(subject.result_tree), values, subject.effects_on(module) if values else None)
+
+
+def _run(
+    subject: Subject, tensors: Sequence[Tensor], around: Callable[[Sequence[Tensor]], ContextManager[None]]
+) -> tuple[Flat, Module]:
+    with subject.copied() as module, torch.no_grad(), subject.supervised():
+        flat = Flat(subject, module, around)
+        if has_scripts(flat):
+            torch.jit.trace(flat, copies_of(tensors), check_trace=False)
+        else:
+            get_trace_graph(flat, copies_of(tensors))
+    return flat, module

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from importlib import import_module
 from typing import Any, Sequence
 
 from ...foreign import Operator, Tensor
 from ...kinds import Args, Kwargs
 from ...optional import torch
+from ...torch_private import StorageWeakRef
 from ...trees import tensors_in
-
-DispatchMode: Any = import_module("torch.utils._python_dispatch").TorchDispatchMode
-_WeakStorage = import_module("torch.multiprocessing.reductions").StorageWeakRef
 
 
 def stem_of(operator: Operator) -> str:
@@ -66,7 +63,7 @@ class Derived:
 def storage_of(tensor: Tensor) -> Any:
     if tensor.layout != torch.strided:
         return None
-    return _WeakStorage(tensor.untyped_storage() if hasattr(tensor, "untyped_storage") else tensor.storage())
+    return StorageWeakRef(tensor.untyped_storage() if hasattr(tensor, "untyped_storage") else tensor.storage())
 
 
 def _storages(tensors: Sequence[Tensor]) -> dict[int, object]:

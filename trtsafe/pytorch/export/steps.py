@@ -23,18 +23,17 @@ from ...builder.onnx.source import Source
 from ...builder.runners import CannotRun
 from ...builder.shapes import profiles_for, spread
 from ...builder.steps import build_engine
-from ...errors import BuildError, TrtsafeError
+from ...errors import BuildError
 from ...foreign import Arrays, Module, Tensor
 from ...kinds import Batch, Shapes
 from ...runtime import cache
 from ...runtime.engine import Engine
 from ...runtime.signature import Profile
 from ..state.snapshot import Snapshot
+from .effects import find_effects
 from .frozen import line_that_differs, refuse_frozen_values
 from .subject import Subject
 from .tracing import export
-
-_REPEATABLE = 1e-5  # the error between two calls with the same input, on the CPU
 
 
 def build_subject(
@@ -126,8 +125,8 @@ def _identity(subject: Subject) -> bytes | None:
 
 def output_names_of(subject: Subject, arrays: Arrays) -> list[str]:
     """Runs the examples, and names the outputs."""
-    with subject.running() as reference:
-        _call(subject, reference, arrays, "its examples")
+    with subject.running() as reference, subject.failing_on("its examples"):
+        reference(arrays)
     if not subject.output_names:
         raise BuildError(f"{subject.label} returns no tensor.")
     return [f"output_{name}" if name in subject.input_names else name for name in subject.output_names]
@@ -142,53 +141,10 @@ def _source_files(module: Module) -> list[str]:
     return sorted(filter(os.path.isfile, files))
 
 
-def _call(subject: Subject, reference: Reference, arrays: Arrays, what: str) -> Arrays:
-    try:
-        return reference(arrays)
-    except TrtsafeError:
-        raise
-    except Exception as error:
-        raise BuildError(f"{subject.label} fails on {what}: {type(error).__name__}: {error}") from error
-
-
 def vet(subject: Subject, batches: Sequence[Arrays]) -> None:
     """Raises unless the module is a fixed function of its inputs, which a trace can capture."""
     refuse_frozen_values(subject)
-    refuse_state(subject, batches)
-
-
-def refuse_state(subject: Subject, batches: Sequence[Arrays]) -> None:
-    """Raises unless the same input gives the same result again, after other calls."""
-    with subject.running() as reference:
-        before = Snapshot(reference.module)
-        error = _drift(subject, reference, batches)
-        changed = [repr(change.path) for change in before.changes()]
-        # Some of the GPU's kernels add up in another order each time. So there, a small drift is put to the CPU.
-        if (
-            _REPEATABLE < error <= TOLERANCES["fp32"]
-            and not changed
-            and any(tensor.is_cuda for tensor in subject.examples)
-        ):
-            error = 0.0
-            with suppress(Exception):  # it runs only on a GPU
-                error = _drift(subject, reference.on_cpu(), batches)
-    if not error <= _REPEATABLE:
-        cause = "It draws random numbers, or keeps state outside itself. Pass such values as inputs."
-        if changed:
-            cause = f"It keeps state in {', '.join(changed[:3])}. Take that as an input and return it."
-        raise BuildError(f"{subject.label} gives another result when it is called again with the same input. {cause}")
-
-
-def _drift(subject: Subject, reference: Reference, batches: Sequence[Arrays]) -> float:
-    """Measures the relative error between two calls with the examples, with the other batches in between."""
-    first = [output.copy() for output in _call(subject, reference, batches[0], "its examples")]
-    for number, batch in enumerate(batches[1:], 1):
-        _call(subject, reference, batch, f"batch {number}")
-    with suppress(Exception):  # zeros may leave a state as it was
-        reference([array + 1 if array.dtype.kind == "f" else array for array in batches[0]])
-    again = _call(subject, reference, batches[0], "its examples")
-    errors = (Rule("fp32", _REPEATABLE).judge(*pair).error for pair in zip(again, first))
-    return max(errors) if len(again) == len(first) else np.inf
+    (subject.effects or find_effects(subject, batches)).require_repeatable(subject.label)
 
 
 def _blame_export(

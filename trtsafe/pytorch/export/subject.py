@@ -5,19 +5,24 @@ from __future__ import annotations
 import inspect
 import threading
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence
+from typing import TYPE_CHECKING, Any, Callable, Iterator, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
 from ... import trees
 from ...builder.batches import to_host
-from ...errors import BuildError, InputError
+from ...builder.transient import raise_if_transient
+from ...errors import BuildError, InputError, TrtsafeError
 from ...foreign import Array, Arrays, Module, Tensor
 from ...kinds import Args, Kwargs
 from ...optional import torch
 from ...quiet import no_warnings
+from ...torch_private import without_torch_compile
 from ..state import copies
 from .supervisor import Supervisor
+
+if TYPE_CHECKING:
+    from .effects import Effects
 
 _one_at_a_time = threading.RLock()  # torch's exporters keep their state in globals
 
@@ -36,7 +41,7 @@ class Subject:
     has_optional_layers = False  # as for a `Source`
 
     def __init__(self, module: Module, examples: object) -> None:
-        self.module = getattr(module, "_orig_mod", module)  # from under `torch.compile`
+        self.module = without_torch_compile(module)
         self.label = type(self.module).__name__
         self.arguments, self.positional = named_arguments(self.module, examples)
         self.keywords = list(examples) if isinstance(examples, Mapping) else []  # in the user's order
@@ -46,6 +51,7 @@ class Subject:
         self.first_result_tree: Any = None
         self.output_names: list[str] = []  # of the first call
         self.draws_random = False
+        self.effects: Effects | None = None  # if they are known already
         if not self.examples:
             raise BuildError(f"{self.label} needs example tensors: trtsafe.build(model, [x]).")
         lazy = [name for name, weight in self.module.named_parameters() if torch.nn.parameter.is_lazy(weight)]
@@ -108,6 +114,17 @@ class Subject:
             return trees.flatten(value)
         except InputError as error:
             raise BuildError(f"{what} of {self.label} cannot pass through an engine. {error}") from error
+
+    @contextmanager
+    def failing_on(self, what: str) -> Iterator[None]:
+        """Turns the module's own error into a `BuildError`."""
+        try:
+            yield
+        except TrtsafeError:
+            raise
+        except Exception as error:
+            raise_if_transient(error)
+            raise BuildError(f"{self.label} fails on {what}: {type(error).__name__}: {error}") from error
 
     @contextmanager
     def copied(self) -> Iterator[Module]:
@@ -178,16 +195,10 @@ class ModuleReference:
 
     def __init__(self, subject: Subject, module: Module) -> None:
         self._subject, self.module = subject, module
-        self._device: str | None = None
-
-    def on_cpu(self) -> ModuleReference:
-        """Moves the copy there, with all inputs from now on."""
-        self.module, self._device = self.module.cpu(), "cpu"
-        return self
 
     def __call__(self, arrays: Arrays, noise: tuple[int, float] | None = None) -> list[Array]:
         with self._subject.isolated(), torch.no_grad():
-            tensors = self._subject.tensors_from(arrays, self._device)
+            tensors = self._subject.tensors_from(arrays)
             with _Unfused(), self._subject.supervised(tensors, noise):
                 outputs = self._subject.call(self.module, tensors)
         if noise is None:

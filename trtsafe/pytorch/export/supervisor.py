@@ -9,8 +9,9 @@ from ...builder.check.rule import disturb
 from ...foreign import Operator, Tensor
 from ...kinds import Args, Kwargs
 from ...optional import torch
+from ...torch_private import DispatchMode, tree_map
 from ...trees import tensors_in
-from .operators import Derived, DispatchMode, draws_random, stem_of, written_by
+from .operators import Derived, draws_random, stem_of, written_by
 
 _PRODUCTS = ("convolution", "mm", "addmm", "bmm", "baddbmm")
 _RANKINGS = ("topk", "sort", "argsort", "argmax", "argmin", "max", "min")
@@ -85,7 +86,7 @@ def _try_indices_on_cpu(operator: Operator, args: Args, kwargs: Kwargs, operands
 
     takes_indices = any(tensor.dtype in (torch.int32, torch.int64) for tensor in operands[1:])
     if (takes_indices and "pointwise" not in str(operator.tags)) or stem_of(operator) == "_assert_async":
-        cpu_args, cpu_kwargs = torch.utils._pytree.tree_map(stand_in, (args, kwargs))
+        cpu_args, cpu_kwargs = tree_map(stand_in, (args, kwargs))
         try:
             with suppress(NotImplementedError):
                 operator(*cpu_args, **cpu_kwargs)

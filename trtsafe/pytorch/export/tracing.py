@@ -10,6 +10,7 @@ from typing import Callable, ContextManager, Sequence
 from ...builder import shapes
 from ...builder.onnx.graphs import import_onnx
 from ...builder.onnx.source import ONNX_TYPES, WRAPPED, Source
+from ...builder.transient import raise_if_transient
 from ...errors import BuildError
 from ...foreign import Module, Tensor
 from ...loader.catalog import numbers
@@ -17,6 +18,7 @@ from ...optional import torch
 from ...quiet import no_warnings
 from ...runtime import dtypes, tensorrt
 from ...runtime.signature import Profile
+from ...torch_private import onnx_loggers
 from .corrections import Corrections
 from .places import users_line
 from .spellings import Unfaithful
@@ -87,6 +89,7 @@ def export(
     except Unfaithful as error:
         raise BuildError(f"{subject.label} cannot be exported to ONNX: {error}") from None
     except Exception as error:
+        raise_if_transient(error)
         where = _where_it_failed(error)
         failure = error.with_traceback(None)  # which would keep the copy alive
     if failure and "_pack_padded_sequence" in corrections.called:
@@ -96,6 +99,7 @@ def export(
             with subject.copied() as module:
                 _export_with_dynamo(Flat(subject, module, lambda _: Corrections()), path, axes, opset, names)
         except Exception as second:
+            raise_if_transient(second)
             reasons = _reasons(failure, where, second)
             raise BuildError(f"{subject.label} cannot be exported to ONNX: {reasons}") from failure
     module = None  # before the weights are read in again
@@ -155,10 +159,9 @@ def _trace(flat: Flat, path: str, axes: dict[str, list[int]], opset: int, names:
     examples = copies_of(flat.subject.examples)
     with ExitStack() as stack:
         stack.enter_context(torch.no_grad())
-        for home, name in ((torch._C, "_jit_onnx_log"), (torch.onnx, "log")):  # it prints its whole graph if it fails
-            if name in vars(home):
-                stack.callback(setattr, home, name, getattr(home, name))
-                setattr(home, name, lambda *_: None)
+        for home, name in onnx_loggers():
+            stack.callback(setattr, home, name, getattr(home, name))
+            setattr(home, name, lambda *_: None)
         if has_scripts(flat):
             flat = torch.jit.trace(flat, examples, check_trace=False)
         torch.onnx.export(flat, examples, path, opset_version=opset, dynamic_axes=dynamic, **names, **options)

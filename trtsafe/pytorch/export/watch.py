@@ -10,9 +10,10 @@ from ... import trees
 from ...foreign import Operator, Tensor
 from ...kinds import Args, Kwargs
 from ...optional import torch
+from ...torch_private import DisableTorchFunction, DispatchMode
 from ...trees import tensors_in
 from .corrections import name_of
-from .operators import Derived, DispatchMode, draws_random, stem_of, storage_of
+from .operators import Derived, draws_random, stem_of, storage_of
 from .places import Place, users_place
 
 # These read a tensor's memory without running an operator.
@@ -57,7 +58,7 @@ class Watch:
                 self, operator: Operator, types: object, args: Args = (), kwargs: Kwargs | None = None
             ) -> object:
                 result = operator(*args, **(kwargs or {}))
-                with torch._C.DisableTorchFunction():
+                with DisableTorchFunction():
                     watch.steps.append((operator.__name__, watch._numbered((args, kwargs))))
                     watch._after_operator(stem_of(operator), tensors_in((args, kwargs)), result)
                     watch.random.add(tensors_in(result) if draws_random(operator, args, kwargs) else ())
@@ -87,7 +88,7 @@ class Watch:
 
     def follows_a_selection(self, tensors: Sequence[Tensor]) -> bool:
         """Whether any comes from a step that picks items by value, so that other data may give it another shape."""
-        with torch._C.DisableTorchFunction():
+        with DisableTorchFunction():
             return self._selected.any(tensors)
 
     def _axes(self, tensor: Tensor) -> set[int]:

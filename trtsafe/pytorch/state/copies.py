@@ -12,6 +12,7 @@ from typing import Any, Callable, Iterable, Iterator
 from ...errors import BuildError
 from ...foreign import Module, Tensor
 from ...optional import torch
+from ...torch_private import BACKWARD_HOOKS, COMPILED_CALL
 from . import objects
 from .snapshot import is_library_hook
 from .weights import ORDINARY_TENSORS
@@ -41,7 +42,7 @@ def copy_of(value: Any, borrows: bool = False, memo: dict[int, Any] | None = Non
         for key, held in own.items():
             if key not in twins and isinstance(held, torch.Tensor):
                 twins[key] = _tensor_copy(held, borrows, twins)
-            elif key not in twins and not _can_be_copied(held):
+            elif key not in twins and not can_be_copied(held):
                 twins[key] = held
         for wrapper in filter(None, map(objects.wrapper_of, modules)):
             if wrapper.has_weights:
@@ -90,14 +91,14 @@ def _is_python_module(value: object) -> bool:
 
 
 def _hook_tables(modules: Iterable[Module]) -> list[dict[int, Callable[..., object]]]:
-    names = (*objects.FORWARD_HOOKS, "_backward_hooks", "_backward_pre_hooks")
+    names = (*objects.FORWARD_HOOKS, *BACKWARD_HOOKS)
     return [vars(module)[name] for module in modules for name in names if name in vars(module)]
 
 
 def _own_attributes(module: Module) -> dict[str, object]:
     """Returns a module's attributes, without what `torch.compile` or ours added, which would run the original."""
     attributes, wrapper = dict(vars(module)), objects.wrapper_of(module)
-    attributes.pop("_compiled_call_impl", None)
+    attributes.pop(COMPILED_CALL, None)
     if wrapper and wrapper.has_weights:
         del attributes["_apply"]
         if not wrapper.replaced and attributes.get("forward") is wrapper:
@@ -117,8 +118,8 @@ def _tensor_copy(tensor: Tensor, borrows: bool, twins: dict[int, Any]) -> Tensor
     return twin
 
 
-def _can_be_copied(value: object) -> bool:
-    if isinstance(value, (FunctionType, MethodType)) or hasattr(type(value), "__deepcopy__"):
+def can_be_copied(value: object) -> bool:
+    if isinstance(value, (FunctionType, MethodType, objects.ForwardWrapper)) or hasattr(type(value), "__deepcopy__"):
         return True
     try:
         return bool(value.__reduce_ex__(4))

@@ -16,12 +16,15 @@ import numpy as np
 from ...foreign import Array, Module, Tensor, TorchDevice
 from ...optional import torch
 from ...runtime.engine import Engine
+from ...torch_private import FakeTensor, script_attributes
+from ..reasons import Fallback, Reason
 from . import objects, weights
 
 # Hooks from these modules only help to compute the result, so they may go into an engine.
 _LIBRARY_HOOKS = ("torch.nn.utils.", "torch.export.", "torch._export.", "transformers.utils.output_capturing")
 _version_of, _wants_gradient = attrgetter("_version"), attrgetter("requires_grad")
 _ABSENT = object()
+ANY_ATTRIBUTE = "*"
 
 
 class Change(NamedTuple):
@@ -40,19 +43,20 @@ class Snapshot:
     """
 
     def __init__(self, root: object, watch: bool = True) -> None:
-        self.obstacle: str | None = None
+        self.obstacle: Fallback | None = None
         self.tensors: list[Tensor] = []
         if watch and isinstance(root, torch.nn.Module):
             objects.unwrap_shallow_copies(root)
-        self._walk = list(objects.reachable(root))
-        self._paths = {id(value): path for path, value, _ in self._walk}
+        self.walk = list(objects.reachable(root))
+        self._paths = {id(value): path for path, value, _ in self.walk}
         self._probes: list[tuple[str, Callable[[], object], object]] = []  # for what has no quicker way
         self._checksums: dict[int, int] = {}
-        self._modules = [value for _, value, _ in self._walk if isinstance(value, torch.nn.Module)]
-        containers = [value for _, value, _ in self._walk if isinstance(value, (dict, list, set, deque))]
-        self._hooks = [table for module in self._modules if module is not root for table in self._hook_tables(module)]
-        containers += self._hooks
-        for path, value, _ in self._walk:
+        self._lines: list[tuple[str, object, list[tuple[object, object]]]] | None = None
+        self._modules = [value for _, value, _ in self.walk if isinstance(value, torch.nn.Module)]
+        containers = [value for _, value, _ in self.walk if isinstance(value, (dict, list, set, deque))]
+        self.hooks = [table for module in self._modules if module is not root for table in self._hook_tables(module)]
+        containers += self.hooks
+        for path, value, _ in self.walk:
             self._note(path, value, watch)
         self._empty = [container for container in containers if not container]
         self._filled = [container for container in containers if container]
@@ -69,7 +73,7 @@ class Snapshot:
         path = self._paths[id(module)]
         self._paths.update({id(table): f"{path}'s hooks" for table in tables})
         if not all(is_library_hook(hook) for table in tables for hook in table.values()):
-            self.obstacle = f"{path!r} has a hook, which has to run at every call."
+            self.obstacle = Fallback(Reason.HOOK, f"{path!r}.")
         return tables
 
     def _note(self, path: str, value: object, watch: bool) -> None:
@@ -77,10 +81,11 @@ class Snapshot:
         if isinstance(value, torch.Tensor):
             if weights.watch(value) if watch else not value.is_inference():
                 self.tensors.append(value)
-            elif watch and not isinstance(value, torch._subclasses.FakeTensor):  # those only describe a tensor
-                self.obstacle = f"A change to {path!r} could not be seen, as it is no ordinary tensor."
+            elif watch and not isinstance(value, FakeTensor):  # those only describe a tensor
+                detail = f"A change to {path!r} could not be seen, as it is no ordinary tensor."
+                self.obstacle = Fallback(Reason.UNREADABLE_STATE, detail)
         elif isinstance(value, Engine) or (isinstance(value, objects.ForwardWrapper) and not value.has_weights):
-            self.obstacle = "It holds an engine already."
+            self.obstacle = Fallback(Reason.HOLDS_ENGINE)
         elif isinstance(value, np.ndarray):
             self._probe(path, partial(_array_mark, value))
         elif isinstance(value, torch.jit.ScriptModule):
@@ -142,26 +147,68 @@ class Snapshot:
     def devices(self) -> frozenset[TorchDevice]:
         return frozenset(tensor.device for tensor in self.tensors)
 
-    def fingerprint(self, earlier: Snapshot | None = None) -> bytes:
-        """Hashes the state, alike on any device and in any process. `earlier` lends its checksums."""
-        lent = zip(earlier.tensors, earlier._counters, earlier._versions) if earlier else ()
-        unchanged = {id(tensor) for tensor, counter, version in lent if counter._version == version}
-        sums = {key: value for key, value in (earlier._checksums if earlier else {}).items() if key in unchanged}
-        missing = [tensor for tensor in self.tensors if id(tensor) not in sums]
-        sums.update(zip(map(id, missing), weights.checksums(missing)))
-        self._checksums = sums
-        numbers = {id(value): number for number, (_, value, _) in enumerate(self._walk)}
+    def attribute_of(self, change: Change) -> str:
+        """Returns the path of what has changed. For an entry of a plain dict, that is the dict's."""
+        holder = self._paths.get(id(change.table), "")
+        is_a_modules = change.table is None or any(self._paths[id(module)] == holder for module in self._modules)
+        return change.path if is_a_modules else holder
+
+    def checksums(self, earlier: Snapshot | None = None) -> list[int]:
+        """Returns one for each tensor. `earlier` lends those of the tensors that have not been written since."""
+        if len(self._checksums) < len(self.tensors):
+            lent = zip(earlier.tensors, earlier._counters, earlier._versions) if earlier else ()
+            unchanged = {id(tensor) for tensor, counter, version in lent if counter._version == version}
+            sums = {key: value for key, value in (earlier._checksums if earlier else {}).items() if key in unchanged}
+            missing = [tensor for tensor in self.tensors if id(tensor) not in sums]
+            sums.update(zip(map(id, missing), weights.checksums(missing)))
+            self._checksums = {id(tensor): sums[id(tensor)] for tensor in self.tensors}
+        return [self._checksums[id(tensor)] for tensor in self.tensors]
+
+    def description(self, ignoring: Sequence[str] = ()) -> str:
+        """Describes the state, alike on any device, without the attributes at these paths.
+
+        It is that of the moment when it was first asked for.
+        """
+        if self._lines is None:
+            self._lines = self._describe()
+        if not ignoring:
+            return repr(self._lines)
+        kept = (line for line in self._lines if not lies_within(line[0], ignoring))
+        return repr(
+            [
+                (path, identity, [pair for pair in members if not lies_within(objects.join(path, pair[0]), ignoring)])
+                for path, identity, members in kept
+            ]
+        )
+
+    def fingerprint(self, ignoring: Sequence[str] = ()) -> bytes:
+        return hashlib.sha256(self.description(ignoring).encode(errors="replace")).digest()
+
+    def _describe(self) -> list[tuple[str, object, list[tuple[object, object]]]]:
+        """Gives each object a line: its path, what sets it apart, and its members."""
 
         def reference(member: object) -> object:
             if isinstance(member, tuple) and all(isinstance(item, objects.VALUES) for item in member):
                 return member
-            return repr(member) if isinstance(member, objects.VALUES) else numbers.get(id(member))
+            return repr(member) if isinstance(member, objects.VALUES) else [self._paths.get(id(member))]
 
-        lines: list[object] = [(tensor.dtype, tensor.shape, sums[id(tensor)]) for tensor in self.tensors]
-        lines += [list(map(type, table.values())) for table in self._hooks]
-        for _, value, members in self._walk:
-            lines.append((_identity(value, members), [(key, reference(member)) for key, member in members]))
-        return hashlib.sha256(repr(lines).encode(errors="replace")).digest()
+        sums = zip(self.tensors, self.checksums())
+        described: list[tuple[object, object, Sequence[tuple[object, object]]]] = []
+        described += [(tensor, (tensor.dtype, tensor.shape, checksum), ()) for tensor, checksum in sums]
+        described += [(table, list(map(type, table.values())), ()) for table in self.hooks]
+        described += [
+            (value, type(value) if type(value) is dict else identity_of(value, members), members)
+            for _, value, members in self.walk
+        ]
+        return [
+            (self._paths[id(value)], identity, [(key, reference(member)) for key, member in members])
+            for value, identity, members in described
+        ]
+
+
+def lies_within(path: str, attributes: Sequence[str]) -> bool:
+    """Whether a path is that of one of the attributes, or of something that it holds."""
+    return any(attribute in (path, ANY_ATTRIBUTE) or path.startswith(f"{attribute}.") for attribute in attributes)
 
 
 def is_library_hook(hook: object) -> bool:
@@ -186,17 +233,16 @@ def _member_identities(value: object) -> list[int]:
 
 
 def _script_attributes(module: Module) -> list[object]:
-    """Lists the attributes that TorchScript keeps outside Python."""
-    attributes = torch._C._jit_debug_module_iterators(module._c)["named_attributes"]
+    attributes = script_attributes(module)
     return [value if isinstance(value, (*objects.VALUES, list, tuple)) else type(value) for _, value in attributes]
 
 
-def _identity(value: object, members: Sequence[object]) -> object:
+def identity_of(value: object, members: Sequence[object]) -> object:
     """Returns what sets an object apart, beside its members."""
     if isinstance(value, np.ndarray):
         return _array_mark(value)
     if isinstance(value, FunctionType):
-        return value.__module__, value.__qualname__, _code_mark(value.__code__)
+        return value.__module__, value.__qualname__, code_mark(value.__code__)
     if isinstance(value, torch.jit.ScriptModule):
         return value.original_name, _script_attributes(value)
     if members or isinstance(value, (torch.Tensor, torch.fx.Graph)):
@@ -206,6 +252,12 @@ def _identity(value: object, members: Sequence[object]) -> object:
     return repr(value)
 
 
-def _code_mark(code: CodeType) -> object:
-    constants = [_code_mark(value) if isinstance(value, CodeType) else value for value in code.co_consts]
-    return code.co_code, code.co_names, constants
+def code_mark(code: CodeType) -> object:
+    """Returns what a function's code does, alike in any process of one Python."""
+
+    def mark(value: object) -> object:
+        if isinstance(value, frozenset):  # whose order differs between processes
+            return sorted(map(repr, value))
+        return code_mark(value) if isinstance(value, CodeType) else value
+
+    return code.co_code, code.co_names, list(map(mark, code.co_consts))

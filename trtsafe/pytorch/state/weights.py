@@ -12,6 +12,7 @@ import numpy as np
 from ...foreign import Tensor, TorchDevice
 from ...optional import torch
 from ...runtime import torch_gpu
+from ...torch_private import disabled_torch_function
 
 _CHUNK = 1 << 18  # words that are summed at once, so that a checksum needs only 4 MiB
 _WORDS = {1: torch.uint8, 2: torch.int16}
@@ -23,7 +24,7 @@ class Watched(torch.Tensor):
     Results of computing with it, its copies and its pickles are ordinary tensors and parameters.
     """
 
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_function__ = disabled_torch_function
 
     def __new__(cls, data: Tensor, requires_grad: bool = True) -> Tensor:
         """Libraries make a new parameter as `type(old)(data)`."""

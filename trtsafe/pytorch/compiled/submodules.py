@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Callable, Iterator
+from typing import Any, Callable, Iterator, Mapping
 
 from ...builder.batches import to_host
 from ...builder.check.rule import Rule
 from ...foreign import Module, Tensor
 from ...optional import torch
+from ..reasons import Fallback, Reason
 from ..state import objects
-from .calls import CallShapes
-from .demand import remember
-from .routes import Route
+from .calls import Call, CallShapes
+from .entries import CacheEntry
 from .shadow import Shadows
+from .shared import lock, remember
 
 _SMALLEST_SHARE = 0.02  # of the weights
 _FEWEST_LAYERS = 4
@@ -43,6 +44,7 @@ class Whole:
         shadows: Set if this call is a check. All then runs in torch, with the engines beside it.
         has_used_an_engine: Whether one has served a part.
         has_waiting_engines: Whether a part has one that is not approved for these shapes yet.
+        recorded: Set while `compile` runs its examples. It has what serves each dispatcher whose calls it records.
     """
 
     def __init__(self, approved: frozenset[bytes], is_a_check: bool) -> None:
@@ -50,20 +52,21 @@ class Whole:
         self.shadows = Shadows(self._difference) if is_a_check else None
         self.has_used_an_engine = self.has_waiting_engines = False
         self.is_complete = True
+        self.recorded: Mapping[Any, Callable[[Any, Call], object]] | None = None
         self._rule: Rule | None = None
 
-    def allows(self, route: Route) -> bool:
-        return not self.shadows and (route.substitute.token in self.approved or route.substitute.rule is None)
+    def allows(self, entry: CacheEntry) -> bool:
+        return not self.shadows and (entry.compiled.token in self.approved or entry.compiled.rule is None)
 
-    def follow(self, route: Route, inputs: list[Tensor], results: list[Tensor]) -> None:
+    def follow(self, entry: CacheEntry, inputs: list[Tensor], results: list[Tensor]) -> None:
         """Takes note of an engine that could have served a part, which torch has served with `results`."""
         if not self.shadows:
             self.has_waiting_engines = True
             return
-        self.approved |= {route.substitute.token}
-        rules = filter(None, (self._rule, route.substitute.rule))
+        self.approved |= {entry.compiled.token}
+        rules = filter(None, (self._rule, entry.compiled.rule))
         self._rule = max(rules, key=lambda rule: rule.tolerance, default=None)
-        self.shadows.attach(results, route.outputs_for(list(map(self.shadows.of, inputs))))
+        self.shadows.attach(results, entry.outputs_for(list(map(self.shadows.of, inputs))))
         self.shadows.check(results)
 
     def _difference(self, shadow: Tensor, real: Tensor) -> str | None:
@@ -81,8 +84,9 @@ class Approvals:
         self._waiting: dict[CallShapes, None] = {}
         self._has_seen_an_engine = False
 
-    def fault_at(self, shapes: CallShapes) -> str | None:
-        return self._faults.get(shapes)
+    def fault_at(self, call: Call) -> Fallback | None:
+        fault = self._faults.get(call.key[1])
+        return Fallback(Reason.PARTS_IMPRECISE, f"At the shapes {call}, a result {fault}.") if fault else None
 
     def run(self, shapes: CallShapes, call: Callable[[Whole], object]) -> tuple[object, Whole]:
         """Makes the call, as a check if it is due."""
@@ -97,13 +101,15 @@ class Approvals:
             if whole.shadows:
                 whole.shadows.close()
         if whole.has_waiting_engines:
-            self._has_seen_an_engine = True
-            remember(self._waiting, shapes, None)
+            with lock:
+                self._has_seen_an_engine = True
+                remember(self._waiting, shapes, None)
         return result, whole
 
     def _conclude(self, shapes: CallShapes, whole: Whole, shadows: Shadows) -> None:
         if shadows.fault:
             remember(self._faults, shapes, shadows.fault)
         elif whole.is_complete:
-            remember(self._approved, shapes, whole.approved)
-            self._waiting.pop(shapes, None)
+            with lock:
+                remember(self._approved, shapes, whole.approved)
+                self._waiting.pop(shapes, None)

@@ -3,60 +3,67 @@
 from __future__ import annotations
 
 import sys
-import weakref
 from contextlib import suppress
-from typing import Any, Callable, Collection, NoReturn, Sequence
+from typing import Collection, NoReturn, Sequence
 
 from ... import trees
 from ...errors import EngineError, InputError
-from ...foreign import Module, Tensor
+from ...foreign import DType, Module, TorchDevice
 from ...kinds import Args, Kwargs
 from ...optional import torch
 from ...runtime.engine import Engine
+from ..reasons import Reason
 from ..state import objects
 from ..state.snapshot import Snapshot, is_library_hook
-from .calls import GRADIENT, Call, ambient_obstacle
-from .interface import Bound, Interface, bind
+from .binding import Bound, Interface, bind
+from .calls import Call, ambient_obstacle
+from .shared import lock
 
 _LARGEST_KEPT_BUFFER = 1 << 16  # items. Code around a model often reads its small buffers
 _ADVICE = "It was compiled with fallback=False, so torch cannot run it."
 
 
-class Sealed(objects.ForwardWrapper):
+class EnginesOnly(objects.ForwardWrapper):
     """Stands in a module's `forward`, with engines for the one state that the module is in."""
 
     __slots__ = ("_bound", "_fingerprint", "_snapshot", "engine_calls", "forms")
     has_weights = False
 
-    def __init__(self, module: Module, forms: Sequence[tuple[Engine, Interface]]) -> None:
-        self.attach(module)
+    def __init__(self, forms: Sequence[tuple[Engine, Interface]]) -> None:
         self.forms, self.engine_calls = list(forms), 0
         self._bound: list[Bound] = []
         self._snapshot: Snapshot | None = None
         self._fingerprint: bytes | None = None
+
+    def attach(self, module: Module) -> None:
+        super().attach(module)
         for inner in module.modules():
-            if any(isinstance(value, Hollow) for part in inner.modules() for value in vars(part).values()):
-                inner._state_dict_hooks["trtsafe"] = inner._load_state_dict_pre_hooks["trtsafe"] = refuse_state_dict
+            if any(isinstance(value, DroppedWeight) for part in inner.modules() for value in vars(part).values()):
+                inner._state_dict_hooks["trtsafe"] = inner._load_state_dict_pre_hooks["trtsafe"] = RefuseStateDict()
+        self.seal()
 
     def seal(self) -> None:
         """Takes the module's present state for the one that the engines stand for, unless that is known."""
         if self._snapshot is None:
             snapshot = Snapshot(self.module)
-            self._bound = [bind(interface, len(engine.inputs), engine) for engine, interface in self.forms]
-            self._fingerprint = snapshot.fingerprint() if self._fingerprint is None else self._fingerprint
-            self._snapshot = snapshot
+            fingerprint = snapshot.fingerprint() if self._fingerprint is None else self._fingerprint
+            with lock:
+                self._bound = [bind(interface, len(engine.inputs), engine) for engine, interface in self.forms]
+                self._fingerprint, self._snapshot = fingerprint, snapshot
 
     def __call__(self, /, *args: object, **kwargs: object) -> object:
         self.seal()
-        reason = ambient_obstacle()
+        obstacle = ambient_obstacle()
+        reason = obstacle and obstacle.value
         result = None if reason else self._run(args, kwargs)
         if not reason and torch.is_grad_enabled() and self._wants_gradient(Call(args, kwargs)):
-            reason = GRADIENT
+            reason = Reason.REQUIRES_GRAD.value
         if self.called_module(sys._getframe(1)) is not self.module:
             reason = "It is a shallow copy, whose changes could not be seen."
         if reason or not self._is_unchanged():
             raise EngineError(f"{type(self.module).__name__} cannot be called. {reason or self._change()} {_ADVICE}")
-        self.engine_calls += 1
+        with lock:
+            self.engine_calls += 1
         return result
 
     def _run(self, args: Args, kwargs: Kwargs) -> object:
@@ -75,9 +82,11 @@ class Sealed(objects.ForwardWrapper):
         if not self._fingerprint or not self._snapshot or self._snapshot.holds():
             return bool(self._fingerprint)
         now = Snapshot(self.module)
-        if now.fingerprint(self._snapshot) != self._fingerprint:
+        now.checksums(self._snapshot)
+        if now.fingerprint() != self._fingerprint:
             return False
-        self._snapshot = now
+        with lock:
+            self._snapshot = now
         return True
 
     def _change(self) -> str:
@@ -88,50 +97,26 @@ class Sealed(objects.ForwardWrapper):
         for engine, _ in self.forms:
             engine.unload()
 
-    def __getstate__(self) -> dict[str, object]:
+    def has_changed(self) -> bool:
         self.seal()
-        has_changed = not self._is_unchanged()
-        return {
-            "format": 2,
-            "module": self.module,
-            "replaced": self.replaced,
-            "forms": self.forms,
-            "has_changed": has_changed,
-        }
+        return not self._is_unchanged()
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Takes the fingerprint anew, since another version of torch may give modules other attributes."""
-        self.module, self.replaced, self.forms = state["module"], state["replaced"], state["forms"]
-        self.engine_calls, self._bound, self._snapshot = 0, [], None
-        self._fingerprint = b"" if state["has_changed"] else None
-        after_loading(state, self.seal)
+    def mark_changed(self) -> None:
+        """Makes every call raise, for a module that had changed before it was saved."""
+        self._fingerprint = b""
 
 
-class _Sentinel:
-    """Dies when the pickle's state does."""
+class RefuseStateDict:
+    """The hook by which a module without its weights refuses to give or take a `state_dict`."""
 
-    pass
-
-
-def after_loading(state: dict[str, Any], finish: Callable[[], object]) -> None:
-    """Calls `finish` once the whole pickle is loaded. pickle has no hook for that, but holds `state` until then."""
-
-    def quietly() -> None:
-        with suppress(Exception):  # the load has failed, and says why
-            finish()
-
-    state["sentinel"] = sentinel = _Sentinel()
-    weakref.finalize(sentinel, quietly).atexit = False
+    def __call__(self, *_: object) -> NoReturn:
+        raise EngineError(
+            "This module's weights are inside its engines, as it was compiled with fallback=False. It has no "
+            "state_dict. Store it with torch.save(module, path)."
+        )
 
 
-def refuse_state_dict(*_: object) -> NoReturn:
-    raise EngineError(
-        "This module's weights are inside its engines, as it was compiled with fallback=False. It has no state_dict. "
-        "Store it with torch.save(module, path)."
-    )
-
-
-def hollow_out(part: Module, prefix: str, needed: Collection[int]) -> None:
+def drop_weights(part: Module, prefix: str, needed: Collection[int]) -> None:
     """Drops a part's weights, but for those whose ids are `needed`."""
     for path, inner in list(part.named_modules(prefix=prefix)):
         if isinstance(inner, torch.jit.ScriptModule):
@@ -145,7 +130,9 @@ def hollow_out(part: Module, prefix: str, needed: Collection[int]) -> None:
             for name, tensor in list(table.items()):
                 if torch.is_tensor(tensor) and tensor.numel() >= least and id(tensor) not in needed:
                     del table[name]
-                    vars(inner)[name] = Hollow(f"{path}.{name}".lstrip("."), tensor)
+                    vars(inner)[name] = DroppedWeight(
+                        f"{path}.{name}".lstrip("."), tensor.shape, tensor.dtype, tensor.device
+                    )
         if first is not None and next(inner.parameters(recurse=False), None) is None:
             # Libraries ask a module's first parameter for its device and type.
             inner._parameters["trtsafe_marker"] = torch.nn.Parameter(first.new_empty(0), requires_grad=False)
@@ -154,11 +141,11 @@ def hollow_out(part: Module, prefix: str, needed: Collection[int]) -> None:
             inner.__reduce_ex__(2)
 
 
-class Hollow:
+class DroppedWeight:
     """Stands for a weight that lives on in an engine. It tells its shape and type, and refuses to be computed with."""
 
-    def __init__(self, name: str, tensor: Tensor) -> None:
-        self.name, self.shape, self.dtype, self.device = name, tensor.shape, tensor.dtype, tensor.device
+    def __init__(self, name: str, shape: Sequence[int], dtype: DType, device: TorchDevice) -> None:
+        self.name, self.shape, self.dtype, self.device = name, torch.Size(shape), dtype, device
 
     def size(self, axis: int | None = None) -> torch.Size | int:
         return self.shape if axis is None else self.shape[axis]

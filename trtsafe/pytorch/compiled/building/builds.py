@@ -1,0 +1,261 @@
+"""One module's builds: from the call that begins one, to the installing of its engine."""
+
+from __future__ import annotations
+
+import logging
+import weakref
+from typing import Any, Callable, Mapping, Sequence, cast
+
+from .... import trees
+from ....builder.check.rule import Rule
+from ....builder.ranges import NamedShapes
+from ....builder.transient import OutOfMemory, TransientFailure, as_transient
+from ....errors import TrtsafeError
+from ....foreign import Module
+from ....runtime.engine import device_index
+from ....runtime.signature import Shape
+from ...export.subject import Arguments, positional_names, signature_of
+from ...reasons import Fallback, Reason
+from ...state import copies
+from ...state.snapshot import Snapshot
+from ..binding import Interface
+from ..calls import Call, CallShapes
+from ..config import Config
+from ..entries import CompiledEngine, Inputs, covers, own_tree
+from ..shared import lock
+from ..states import State, States
+from . import queue
+from .index import Index, Record
+from .queue import Outcome, Phase, Task
+from .request import Built, Forward, Refused, Request
+
+# transformers takes these from the model's configuration, even where `forward` does not name them.
+_CONFIGURED = ("return_dict", "use_cache", "output_attentions", "output_hidden_states")
+
+
+class Build:
+    """What the program keeps of one build, until its outcome is installed. Making one copies nothing large.
+
+    Attributes:
+        work: What is to be done, once that is known.
+        compiled: The engine that it has led to.
+    """
+
+    def __init__(self, module: Module, state: State, snapshot: Snapshot, call: Call, device: object) -> None:
+        subject = Forward(module, Arguments(call.args, call.kwargs))
+        self.state, self.snapshot, self.key = state, snapshot, call.key
+        self.signature = state.family.signature_of(call)
+        self.label, self.interface = subject.label, _interface(subject)
+        self.kinds = [(tensor.dtype, tensor.device) for tensor in subject.examples]
+        self.device = _device_for(call, device)
+        self.types = {name: type(value) for name, value in subject.arguments.items()}
+        self.replaces: CompiledEngine | None = None
+        self.work: Request | Record | None = None
+        self.compiled: CompiledEngine | None = None
+        self._names, self._places = subject.input_names, _places_in(call, subject)
+
+    def named(self, shapes: CallShapes) -> NamedShapes:
+        """Names the shapes of a call with this signature, in the order of the engine's inputs."""
+        return {name: tuple(shapes[place]) for name, place in zip(self._names, self._places)}
+
+
+class Builds:
+    """Begins, submits and installs them.
+
+    Attributes:
+        count: How many have given an engine.
+        stateful_types: Those of arguments that carry state from call to call. torch serves all calls with one.
+    """
+
+    def __init__(self, config: Config, states: States) -> None:
+        self.config, self._states = config, states
+        self.count = 0
+        self.stateful_types: frozenset[type] = frozenset()
+        self._pending: dict[Task, Build] = {}
+        self._tasks: list[Task] = []  # the same, for the finalizer, which must not reach the module
+        weakref.finalize(self, _cancel, self._tasks).atexit = False
+
+    def tasks(self) -> list[Task]:
+        return self._tasks[:]
+
+    def cached_for(self, module: Module, state: State, snapshot: Snapshot, call: Call) -> Record | None:
+        """Finds an engine of an earlier run that takes the call."""
+        family = state.family
+        try:
+            if family.index is None:
+                index = Index(module, snapshot, self.config, _device_for(call, self.config.options.get("device")))
+                with lock:
+                    family.index = family.index or index
+            records = family.index.matching(snapshot, call)
+            tensors = Forward(module, Arguments(call.args, call.kwargs)).examples if records else ()
+            return next((record for record in records if covers(record.decoded(), tensors)), None)
+        except TrtsafeError:  # its build will say why
+            return None
+
+    def begin(
+        self, module: Module, state: State, snapshot: Snapshot, call: Call, replaces: CompiledEngine | None = None
+    ) -> Build | None:
+        """Takes the call's signature to BUILDING, unless another thread has. Call it before the module runs."""
+        signature = state.family.signature_of(call)
+        try:
+            build = Build(module, state, snapshot, call, self.config.options.get("device"))
+        except TrtsafeError as error:
+            with lock:
+                signature.refuse(Fallback(Reason.UNSUPPORTED_ARGUMENT, str(error)))
+            return None
+        with lock:
+            if not signature.may_build:
+                return None
+            signature.begin_build(call.key, is_for_a_fixed_profile=bool(replaces))
+        build.replaces = replaces
+        return build
+
+    def prepare(
+        self, build: Build, module: Module, call: Call, candidates: Callable[[], list[Any]], cached: Record | None
+    ) -> None:
+        """Decides what is to be done, and copies what that needs. That too has to come before the module runs."""
+        index, config = build.state.family.index, self.config
+        if cached:
+            with lock:
+                index.records = [record for record in index.records if record is not cached]
+        if cached and index.is_exact:
+            build.work = cached
+            return
+        try:
+            frozen, arguments = copies.frozen(module), copies.copy_of(Arguments(call.args, call.kwargs))
+            shapes = [list(cached.decoded().profiles) or None] if cached else candidates()
+            is_asked_for = config.examples is not None
+            build.work = Request(
+                frozen, arguments, (), config.name, config.options, shapes, None, not config.fallback, is_asked_for
+            )
+        except TrtsafeError as error:
+            self._conclude(build, as_transient(error) or Refused(Fallback(Reason.BUILD_FAILED, str(error))))
+        except BaseException:
+            self.cancel(build)
+            raise
+
+    def note_result(self, build: Build, result: object) -> None:
+        """Completes a build with the result of its call."""
+        try:
+            tree, named = trees.flatten(result)
+        except TrtsafeError as error:
+            build.work = None
+            return self._conclude(build, Refused(Fallback(Reason.UNSUPPORTED_RESULT, str(error))))
+        tensors = [tensor for _, tensor in named]
+        build.interface = build.interface._replace(result=own_tree(tree, tensors))
+        if isinstance(build.work, Request):
+            others = (shapes for shapes in build.signature.shapes.copy() if shapes != build.key[1])
+            other: list[Shape] | None = next((list(build.named(shapes).values()) for shapes in others), None)
+            build.work = build.work._replace(expected=[each.detach().clone() for each in tensors], other_shapes=other)
+
+    def submit(self, build: Build, is_quiet: bool = False) -> None:
+        """Hands a build to the queue, or with `background=False` keeps it for `run_returned`."""
+        work, build.work, name = build.work, None, self.config.name
+        if work is None or build.signature.refusal:
+            return self.cancel(build)
+        label = f"{name!r} ({build.label})" if name else build.label
+        is_quiet = is_quiet or self.config.options.get("progress") is False or not self.config.background
+        task = Task(work, label, build.device, self._install, is_quiet or isinstance(work, Record))
+        task.memory_failures = build.signature.memory_failures
+        with lock:
+            self._pending[task] = build
+            self._tasks.append(task)
+            if not self.config.background:
+                task.phase = Phase.RETURNED
+        if self.config.background:
+            queue.submit(task)
+
+    def run_returned(self) -> bool:
+        """Runs the builds that no subprocess takes, on this thread. Returns whether there were any."""
+        returned = [(task, build) for task, build in self._pending.copy().items() if task.phase is Phase.RETURNED]
+        for _, build in returned:
+            self._states.release(keeping=(build.state.family,))
+        return any([task.run_here() for task, _ in returned])  # noqa: C419 (each is to run)
+
+    def cancel(self, build: Build) -> None:
+        self._conclude(build, None)
+
+    def cancel_outdated(self) -> None:
+        """Stops the builds whose borrowed weights have been written to."""
+        _cancel([task for task, build in self._pending.copy().items() if not build.snapshot.weights_hold()])
+
+    def cancel_all(self) -> None:
+        _cancel(self._tasks)
+
+    def _install(self, task: Task, outcome: Outcome) -> None:
+        build = self._pending[task]
+        try:
+            if isinstance(outcome, Built) and build.snapshot.weights_hold():
+                self._add_engine(build, outcome, task)
+            else:
+                self._conclude(build, None if isinstance(outcome, Built) else outcome)
+        finally:
+            with lock:
+                del self._pending[task]
+                self._tasks.remove(task)
+
+    def _add_engine(self, build: Build, built: Built, task: Task) -> None:
+        family, options, signature = build.state.family, self.config.options, built.engine.signature
+        rule = Rule(signature.precision or "fp16", options.get("tolerance")) if options.get("check", True) else None
+        inputs = Inputs(build.interface, build.kinds, signature)
+        compiled = CompiledEngine(built.engine, inputs, built.outputs, rule, built.writes)
+        compiled.checked_shapes, compiled.replaces = built.checked_shapes, build.replaces
+        if family.index:
+            family.index.add(build.snapshot, build.key[0], built)
+        if not build.state.snapshot:  # the module has left that state
+            built.engine.unload()
+        queue.expect_to_serve(compiled.token, task)
+        self._states.add(family, build.snapshot, compiled)
+        with lock:
+            self.count += 1
+            build.compiled = compiled
+            build.signature.finish_build()
+            if build.replaces:  # the next such call is compared with the new engine
+                build.state.entries.pop(build.key, None)
+        for note in built.engine.check.notes if self.config.background else ():
+            logging.getLogger("trtsafe").warning("trtsafe: %s: %s", task.label, note)
+
+    def _conclude(self, build: Build, outcome: Refused | TransientFailure | None) -> None:
+        with lock:
+            if isinstance(outcome, Refused):
+                self.stateful_types |= {build.types[name] for name in outcome.stateful_arguments}
+                build.signature.refuse(outcome.fallback)
+            elif outcome:
+                fallback = Fallback(Reason.BUILD_INTERRUPTED, str(outcome))
+                build.signature.postpone(fallback, isinstance(outcome, OutOfMemory))
+            else:
+                build.signature.cancel_build()
+
+
+def _cancel(tasks: Sequence[Task]) -> None:
+    for task in list(tasks):
+        task.cancel()
+
+
+def _device_for(call: Call, named: object) -> int:
+    on_gpu = (tensor.device for tensor in call.tensors if tensor.is_cuda)
+    return device_index(next(on_gpu, 0) if named is None else named)
+
+
+def _places_in(call: Call, subject: Forward) -> list[int]:
+    """Finds each of the engine's inputs among the call's tensors. One that is given twice is found in turn."""
+    places: list[int] = []
+    for example in subject.examples:
+        found = [place for place, tensor in enumerate(call.tensors) if tensor is example]
+        places.append(next((place for place in found if place not in places), found[0] if found else 0))
+    return places
+
+
+def _interface(subject: Forward) -> Interface:
+    """Describes how the subject's arguments map to its engine. The result is added when it is known."""
+    module = subject.module
+    parameters, positions = signature_of(module).parameters.values(), positional_names(module, subject.positional)
+    defaults: Mapping[str, object] = {each.name: each.default for each in parameters if each.default is not each.empty}
+    config, names = getattr(module, "config", None), {*defaults, *subject.arguments, *_CONFIGURED}
+    settings = {name: getattr(config, name) for name in names if isinstance(getattr(config, name, None), bool)}
+    own = trees.flatten(trees.filler(subject.tree, copies.copy_of)(subject.examples))[0]  # the caller may change theirs
+    arguments = {
+        name: trees.Constant(settings.get(name)) if isinstance(tree, trees.Constant) and tree.value is None else tree
+        for name, tree in cast(trees.Branch, own).items.items()
+    }
+    return Interface(arguments, trees.Constant(None), positions, defaults, settings)

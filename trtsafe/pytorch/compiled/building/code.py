@@ -1,0 +1,140 @@
+"""Finds the code that a module runs: which of it is the program's own, and a digest that changes when it does."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import os
+import site
+import sys
+import sysconfig
+from contextlib import suppress
+from functools import lru_cache, partial
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any, Iterator
+
+from ....foreign import Module
+from ...state import objects
+from ...state.snapshot import code_mark
+
+_PACKAGE = __name__.partition(".")[0]
+
+
+class Code:
+    """What a module's classes and functions refer to, as far as that is the program's own.
+
+    Attributes:
+        own_modules: The Python modules that are not installed. Importing one elsewhere could start the program again.
+        patches: The program's functions on installed classes, each as its class, its name and itself.
+        is_complete: Whether the digest covers all of it. It cannot see into a global object, such as a tensor.
+    """
+
+    def __init__(self, module: Module) -> None:
+        self.own_modules: dict[str, ModuleType] = {}
+        self.patches: list[tuple[type, str, FunctionType]] = []
+        self.is_complete = True
+        self._marks: list[object] = []
+        self._seen: dict[int, object] = {}
+        for _, value, _ in objects.reachable(module):
+            self._visit(value if isinstance(value, (type, FunctionType, ModuleType)) else type(value))
+
+    @property
+    def digest(self) -> bytes:
+        return hashlib.sha256(repr(self._marks).encode(errors="replace")).digest()
+
+    def _visit(self, value: Any) -> None:
+        if isinstance(value, objects.VALUES):
+            self._marks.append(value)
+        elif id(value) not in self._seen:
+            self._seen[id(value)] = value
+            for inner in self._refers_to(value):
+                self._visit(inner)
+
+    def _refers_to(self, value: Any) -> Iterator[object]:
+        """Marks a value, and yields what else belongs to it."""
+        if isinstance(value, type):
+            yield from self._within_class(value)
+        elif isinstance(value, FunctionType):
+            yield from self._within_function(value)
+        elif isinstance(value, ModuleType):
+            self._is_own(value.__name__)
+        elif isinstance(value, property):
+            yield value.fget
+        elif isinstance(value, (staticmethod, classmethod)):
+            yield value.__func__
+        elif isinstance(value, (dict, list, tuple, set, frozenset, partial, MethodType)):
+            yield from (item for pair in objects.members(value) for item in pair)
+        elif callable(value) and hasattr(value, "__wrapped__"):  # as by `lru_cache`
+            yield value.__wrapped__
+        elif not _has_no_state(value):
+            self.is_complete = False
+            yield type(value)
+
+    def _within_class(self, kind: type) -> Iterator[object]:
+        is_own = self._is_own(kind.__module__)
+        self._marks.append(kind.__qualname__)
+        yield from kind.__bases__
+        for name, member in list(vars(kind).items()):
+            is_function = isinstance(member, FunctionType)
+            if not is_own and is_function and is_own_file(member.__code__.co_filename):
+                self.patches.append((kind, name, member))
+                yield from (name, member)
+            elif is_own and (is_function or not name.startswith(("__", "_abc_"))):
+                yield from (name, member)
+
+    def _within_function(self, function: FunctionType) -> Iterator[object]:
+        self._is_own(function.__module__)
+        self._marks.append(code_mark(function.__code__))
+        held = [content for _, cell in objects.members(function) for _, content in objects.members(cell)]
+        if not is_own_file(function.__code__.co_filename):  # but it may wrap a function of the program's
+            yield from (value for value in held if isinstance(value, FunctionType))
+            return
+        names = sorted(_names_in(function.__code__))
+        found = [function.__globals__.get(name, sys.modules.get(name)) for name in names]
+        for value in found:  # the list grows by what is read from the program's own modules
+            if isinstance(value, ModuleType) and self._is_own(value.__name__):
+                inner = (vars(value).get(name) for name in names)
+                found += [each for each in inner if not any(each is other for other in found)]
+        yield from (*held, *found)
+
+    def _is_own(self, name: str | None) -> bool:
+        """Notes a module by its name. An installed one is marked by its file's size and time."""
+        module = sys.modules.get(name or "")
+        file = getattr(module, "__file__", None) or next(iter(getattr(module, "__path__", ())), None)
+        if name == "__main__" or (module and file and is_own_file(file)):
+            self.own_modules[str(name)] = sys.modules[str(name)]
+            return True
+        with suppress(OSError, TypeError):
+            self._marks.append((name, os.path.getsize(file), os.path.getmtime(file)))  # type: ignore[arg-type]
+        return False
+
+
+def is_own_file(file: str) -> bool:
+    """Whether code is the program's own: typed at a prompt, or in a Python file that is not installed."""
+    if file.startswith("<"):
+        return not file.startswith(("<frozen", "<string>")) or (file == "<string>" and sys.argv[:1] == ["-c"])
+    return not file.endswith((".so", ".pyd")) and not _real(file).startswith(_installed_folders())
+
+
+@lru_cache(maxsize=4096)
+def _real(file: str) -> str:
+    return os.path.normcase(os.path.abspath(file))
+
+
+@lru_cache(maxsize=None)
+def _installed_folders() -> tuple[str, ...]:
+    standard = [sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib")]
+    on_path = [entry for entry in sys.path if os.path.basename(entry) in ("site-packages", "dist-packages")]
+    ours = [os.path.dirname(str(sys.modules[name].__file__)) for name in (_PACKAGE, "torch", "numpy")]
+    return tuple(_real(folder) + os.sep for folder in (*standard, *on_path, *ours, site.getusersitepackages()))
+
+
+def _names_in(code: CodeType) -> set[str]:
+    inner = (_names_in(value) for value in code.co_consts if isinstance(value, CodeType))
+    return set(code.co_names).union(*inner)
+
+
+def _has_no_state(value: object) -> bool:
+    """Whether it is a compiled function, a descriptor or a logger, none of which changes a result."""
+    is_descriptor = hasattr(type(value), "__get__") and not hasattr(value, "__dict__")
+    return is_descriptor or isinstance(value, (type(len), logging.Logger)) or type(value).__module__ == "typing"

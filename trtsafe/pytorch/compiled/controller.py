@@ -1,0 +1,234 @@
+"""Attends to the calls that run eagerly: starts the builds that they earn, and compares them with the engines."""
+
+from __future__ import annotations
+
+import time
+from functools import partial
+from typing import Any, Callable, NamedTuple
+
+from ... import trees
+from ...builder.batches import to_host
+from ...builder.ranges import with_fixed
+from ...builder.transient import as_transient
+from ...foreign import Array, Module
+from ...optional import torch
+from ..export.supervisor import Supervisor
+from ..reasons import Fallback, Reason
+from ..state import copies
+from ..state.objects import wrapper_of
+from ..state.snapshot import Change, Snapshot, lies_within
+from . import signatures
+from .building import queue
+from .building.builds import Build, Builds
+from .calls import Call
+from .config import Config
+from .entries import CacheEntry, CompiledEngine
+from .shared import lock, remember
+from .signatures import CallSignature
+from .states import MOST_ENGINES, State, States
+
+Run = Callable[[bool], object]  # makes a call in torch, and is told whether an engine will be held to its result
+
+
+class Outcome(NamedTuple):
+    """What came of a call in torch."""
+
+    result: object
+    fallback: Fallback  # why torch served it
+    entry: CacheEntry | None = None  # for the next such call
+
+
+class EagerCall(NamedTuple):
+    """A call in torch: its result, what has changed in the module meanwhile, and the state that this leads to."""
+
+    result: object
+    changes: list[Change]
+    after: State
+
+
+class Controller:
+    """Knows a module's states, and its builds."""
+
+    def __init__(self, config: Config) -> None:
+        self.states = States()
+        self.builds = Builds(config, self.states)
+
+    @property
+    def config(self) -> Config:
+        return self.builds.config
+
+    def refusal(self, state: State, call: Call) -> Fallback | None:
+        """Tells why such a call gets no engine in this state, as far as is known."""
+        signature, snapshot = state.family.signature_of(call), state.snapshot
+        obstacle = Fallback(Reason.SPLIT) if self.config.is_split else call.obstacle or (snapshot and snapshot.obstacle)
+        if not obstacle and self.config.examples == ():  # the examples have shown that, in any state
+            obstacle = signature.refusal or self.config.refusal or Fallback(Reason.UNLIKE_EXAMPLES)
+        with lock:
+            if obstacle:
+                signature.refuse(obstacle)
+            return signature.refusal if obstacle or signature.status is signatures.Status.EAGER else None
+
+    def observe(self, module: Module, state: State, call: Call, run: Run) -> Outcome:
+        """Has `run` serve the call in torch, and does what follows from it."""
+        signature, snapshot = state.family.signature_of(call), state.snapshot or Snapshot(module)
+        refusal = self.refusal(state, call)
+        compiled = None if refusal else state.untried(call)
+        unwanted = refusal or (None if compiled else self._note_miss(state, call, signature))
+        build = None if unwanted else self._begin_build(module, state, snapshot, call, compiled)
+        try:
+            is_compared = bool(compiled or (build and not self.config.background))
+            eager = self.run_eagerly(module, state, snapshot, call, partial(run, is_compared))
+        except BaseException:
+            if build:
+                self.builds.cancel(build)
+            raise
+        if build:
+            self.builds.note_result(build, eager.result)
+            self.builds.submit(build)
+        if self.builds.run_returned():
+            compiled = state.untried(call) if is_compared else None
+        if compiled:
+            return self._compare(module, state, snapshot, call, eager, compiled)
+        return Outcome(eager.result, unwanted or self._why_it_missed(state, call))
+
+    def run_eagerly(
+        self, module: Module, state: State, snapshot: Snapshot, call: Call, run: Callable[[], object]
+    ) -> EagerCall:
+        """Makes the call, and follows the module into the state that it leaves."""
+        signature = state.family.signature_of(call)
+        objects = [(value, _outline(value)) for value in call.state_objects()] if signature.may_keep_state else []
+        start = time.perf_counter()
+        result = run()
+        seconds = time.perf_counter() - start
+        grown = {type(value) for value, before in objects if _outline(value) != before}
+        with lock:
+            signature.may_keep_state = False
+            signature.note_time(seconds if not state.entries.get(call.key) else 0)
+            if grown:  # as a cache of keys and values does. Seeing it here spares sending the model to a subprocess
+                self.builds.stateful_types |= grown
+                signature.refuse(Fallback(Reason.STATEFUL_ARGUMENT))
+        changes = [] if snapshot.holds() else snapshot.changes()
+        if not changes:
+            return EagerCall(result, changes, state)
+        sets_attributes = all(change.table is not None for change in changes)
+        return EagerCall(result, changes, self.states.find(module, state.family if sets_attributes else None))
+
+    def review(self, state: State, compiled: CompiledEngine) -> None:
+        """Sends the next call at a shape to torch, for a build, if that has had most of an engine's latest calls."""
+        with lock:
+            entries = {key: entry for key, entry in state.entries.items() if entry.compiled is compiled}
+            key = max(entries, key=lambda key: entries[key].calls, default=None)
+            signature = state.family.signatures.get(key[0]) if key and self.config.chooses_shapes else None
+            dominates = key and signature and entries[key].calls > signatures.CALLS_PER_REVIEW / 2
+            if (
+                key
+                and signature
+                and dominates
+                and signature.ask_for_fixed_profile(key, compiled.inputs.signature.profiles)
+            ):
+                del state.entries[key]
+            for entry in entries.values():
+                entry.calls = 0
+
+    def sufficient_engines(self, module: Module) -> list[CompiledEngine]:
+        """Returns the engines for the module's present state, if all of its calls so far can do with those."""
+        state = self.states.find(module) if self.states.engines() else None
+        if not state or any(signature.refusal for signature in state.family.signatures.values()):
+            return []
+        return state.engines()[::-1] if len(state.engines()) == len(self.states.engines()) else []
+
+    def _note_miss(self, state: State, call: Call, signature: CallSignature) -> Fallback | None:
+        """Counts a call that no engine takes towards a build, or tells why it is to get none."""
+        present = state.engines()
+        unwanted = self.config.obstacle(call, present)
+        with lock:
+            if not unwanted:
+                signature.note_miss(call.key[1], sum(compiled.calls for compiled in present))
+            elif signature.status is signatures.Status.WARMING_UP and not self._could_be_like_examples(call):
+                signature.refuse(unwanted)
+        return unwanted and (self._failure_of(state, call) or unwanted)
+
+    def _could_be_like_examples(self, call: Call) -> bool:
+        return any(inputs.fit(call, in_any_type=True, at_any_shape=True) for inputs in self.config.examples or ())
+
+    def _patience(self, state: State, call: Call) -> int:
+        engines = sum(compiled.inputs.fit(call, at_any_shape=True) for compiled in state.engines())
+        return state.family.signature_of(call).patience(engines, self.builds.count)
+
+    def _failure_of(self, state: State, call: Call) -> Fallback | None:
+        failures = (state.failures.get((call.key, compiled.token)) for compiled in state.engines())
+        return next((Fallback(Reason.ENGINE_FAILED, failure) for failure in failures if failure), None)
+
+    def _why_it_missed(self, state: State, call: Call) -> Fallback:
+        return self._failure_of(state, call) or state.family.signature_of(call).progress(self._patience(state, call))
+
+    def _begin_build(
+        self, module: Module, state: State, snapshot: Snapshot, call: Call, serving: CompiledEngine | None
+    ) -> Build | None:
+        """Begins one if it is due, or if the cache has its engine. With a `serving` one, it is for a fixed profile."""
+        signature = state.family.signature_of(call)
+        if not signature.may_build or (serving and not signature.wants_fixed_profile(call.key)):
+            return None
+        if not serving and len(state.engines()) >= MOST_ENGINES:
+            return None
+        cached = None if serving else self.builds.cached_for(module, state, snapshot, call)
+        if not (serving or cached or signature.is_due(self._patience(state, call))):
+            return None
+        build = self.builds.begin(module, state, snapshot, call, replaces=serving)
+        if build:
+            self.builds.prepare(build, module, call, partial(self._candidates, build, call, serving), cached)
+        return build if build and build.work else None
+
+    def _candidates(self, build: Build, call: Call, serving: CompiledEngine | None) -> list[Any]:
+        """Lists the `shapes=` of each build to try for a call, until one succeeds."""
+        latest, example = build.named(call.key[1]), self.config.example_for(call)
+        if serving:
+            return [with_fixed(serving.inputs.signature.profiles, latest)]
+        if example:
+            return [list(example.signature.profiles) or None]
+        if self.config.options.get("shapes") is not None:
+            return [self.config.options["shapes"]]
+        return build.signature.candidates(latest, list(map(build.named, build.signature.shapes.copy())))
+
+    def _compare(
+        self, module: Module, state: State, snapshot: Snapshot, call: Call, eager: EagerCall, compiled: CompiledEngine
+    ) -> Outcome:
+        """Gives the call's key a cache entry, if the engine agrees with torch."""
+        is_its_own = [lies_within(snapshot.attribute_of(change), compiled.writes) for change in eager.changes]
+        if not all(is_its_own) or any(change.table is None for change in eager.changes):  # another thread's, say
+            return Outcome(eager.result, Fallback(Reason.COMPARING))
+        try:
+            if not compiled.is_shown_right_by(call):
+                return Outcome(eager.result, Fallback(Reason.CONSTANT_INPUTS))
+            entry = CacheEntry(compiled, eager.result)
+            entry.require_agreement(call, eager.result, partial(_disturbed, module, call))
+        except Exception as error:  # whatever it is, torch's result stands
+            failure = f"At the shapes {call}: {error}"
+            after = eager.after.snapshot
+            if after and after.holds() and not as_transient(error):
+                remember(state.failures, (call.key, compiled.token), failure)
+            return Outcome(eager.result, Fallback(Reason.ENGINE_FAILED, failure))
+        if eager.after is not state:
+            entry.writes, entry.after = eager.changes, eager.after
+        with lock:
+            if compiled.replaces:  # each of its calls is then compared anew
+                self.states.drop(state.family, compiled.replaces)
+                compiled.calls, compiled.replaces = compiled.replaces.calls, None
+            state.family.signature_of(call).note_agreement()
+            remember(state.entries, call.key, entry)
+        queue.announce_serving(compiled.token)
+        return Outcome(eager.result, Fallback(Reason.COMPARING), entry)
+
+
+def _outline(value: object) -> object:
+    """Returns all of an argument but its tensors' values."""
+    return Call((value,), {}).key
+
+
+def _disturbed(module: Module, call: Call, noise: tuple[int, float]) -> list[Array]:
+    """Repeats a call that has no effects, with the rounding errors of a lower precision."""
+    with torch.inference_mode(False), torch.no_grad():
+        args, kwargs = copies.copy_of((call.args, call.kwargs))
+        with Supervisor(Call(args, kwargs).tensors, noise):
+            result = wrapper_of(module).in_torch(args, kwargs)
+    return [to_host(tensor) for _, tensor in trees.flatten(result)[1]]

@@ -1,0 +1,278 @@
+"""Stands in a module's `forward`, and sends each call to an engine that has agreed with it, or else to torch."""
+
+from __future__ import annotations
+
+import logging
+import sys
+import threading
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any, Iterator
+
+from ... import trees
+from ...errors import TrtsafeError
+from ...kinds import Args, Kwargs
+from ...optional import torch
+from ...torch_private import is_compiling
+from ..reasons import PASSING, RULE_OUT_PARTS, Fallback, Reason
+from ..state.objects import ForwardWrapper
+from . import calls, signatures
+from .calls import Call, ambient_obstacle, mode_obstacle
+from .config import Config
+from .controller import Controller
+from .entries import CacheEntry
+from .shared import lock
+from .states import State
+from .submodules import Approvals, Whole
+
+_MISSED, _ALL_IN_TORCH = object(), object()
+REPEATS_FOR_A_PREDICTION = 16  # a wrong one costs a run of the engine
+_is_grad_enabled = torch.is_grad_enabled
+
+
+class _Thread(threading.local):
+    outer: Any = None  # the call that this thread is within: a `Whole`, or `_ALL_IN_TORCH`
+    is_quiet = False
+
+
+_thread = _Thread()
+
+
+@contextmanager
+def within(outer: object) -> Iterator[None]:
+    """Meanwhile this thread's calls are parts of `outer`."""
+    before, _thread.outer = _thread.outer, outer
+    try:
+        yield
+    finally:
+        _thread.outer = before
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Meanwhile this thread's calls log nothing. `compile` says in one message what its own calls have shown."""
+    before, _thread.is_quiet = _thread.is_quiet, True
+    try:
+        yield
+    finally:
+        _thread.is_quiet = before
+
+
+class Dispatcher(ForwardWrapper):
+    """Serves the calls of the whole model, or of a submodule. A submodule's engine runs only if its parent has none.
+
+    Attributes:
+        fallbacks: For each reason why torch has run, its first particulars and a count of calls.
+        engine_calls: Of the calls that came from outside the model, those in which an engine ran.
+        torch_calls: The others.
+    """
+
+    __slots__ = ("_approvals", "_last", "_repeats", "controller", "engine_calls", "fallbacks", "torch_calls")
+
+    def __init__(self, config: Config) -> None:
+        self.controller = Controller(config)
+        self.fallbacks: dict[Reason, tuple[str, int]] = {}
+        if config.refusal:  # `compile` has logged it
+            self.fallbacks[config.refusal.reason] = config.refusal.detail, 0
+        self.engine_calls = self.torch_calls = 0
+        self._approvals = Approvals()  # for as long as the module changes at every call
+        self._last: tuple[State, CacheEntry] | None = None
+        self._repeats = 0  # of the last entry
+
+    def release(self) -> None:
+        with lock:
+            self._last, self._repeats = None, 0
+        self.controller.builds.cancel_all()
+        self.controller.states.release()
+
+    def detach(self) -> None:
+        self.release()
+        super().detach()
+
+    def lasting_fallbacks(self) -> list[Fallback]:
+        return [
+            Fallback(reason, detail) for reason, (detail, _) in self.fallbacks.copy().items() if reason not in PASSING
+        ]
+
+    def forget_calls(self) -> None:
+        """Sets the counts back, after the calls that `compile` has made."""
+        with lock:
+            self.engine_calls = self.torch_calls = 0
+            self.fallbacks = {reason: (detail, 0) for reason, detail in self.lasting_fallbacks()}
+            for compiled in self.controller.states.engines():
+                compiled.calls = 0
+
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
+        if is_compiling():
+            return self.torch_forward(*args, **kwargs)
+        outer = _thread.outer
+        if outer is _ALL_IN_TORCH:  # each part comes by here at each step of `generate`, so it is spelled out
+            module = self.module
+            return self.replaced(*args, **kwargs) if self.replaced else type(module).forward(module, *args, **kwargs)
+        shadows = outer and outer.shadows
+        reason = ambient_obstacle() or mode_obstacle(1 if shadows else 0)
+        state, last, predicted, result = self.controller.states.current, self._last, None, _MISSED
+        is_repeating = last and self._repeats >= REPEATS_FOR_A_PREDICTION and last[0] is state
+        if last and is_repeating and not (reason or outer or last[1].is_being_captured()):
+            try:  # the call that keeps coming is launched at once, and looked at while the GPU works
+                predicted, result = last[1], last[1].run(args, kwargs)
+            except Exception:  # it is another kind of call
+                predicted = None
+        called = self.called_module(sys._getframe(1))
+        if called is not self.module:
+            return self.forward_of(called)(*args, **kwargs)
+        stateful = self.controller.builds.stateful_types
+        if stateful and not stateful.isdisjoint(map(type, (*args, *kwargs.values()))):
+            reason = Reason.STATEFUL_ARGUMENT
+        if reason:
+            self.note(Fallback(reason), outer)
+            return self.in_torch(args, kwargs)
+        if shadows:
+            with shadows.paused():
+                return self._attend(Call(args, kwargs), outer)
+        call = Call(args, kwargs)
+        entry = state and state.entries.get(call.key)
+        if state and entry and (outer is None or outer.allows(entry)) and not call.needs_torch():
+            result = result if entry is predicted else self._launch(entry, call)
+            if result is not _MISSED and self._confirm(entry, state, outer):
+                return result
+        return self._attend(call, outer)
+
+    def _launch(self, entry: CacheEntry, call: Call) -> object:
+        try:
+            return entry.run(call.args, call.kwargs)
+        except TrtsafeError as error:
+            with lock:
+                self.fallbacks.setdefault(Reason.ENGINE_FAILED, (str(error), 0))
+            return _MISSED
+
+    def _confirm(self, entry: CacheEntry, state: State, outer: Whole | None) -> bool:
+        """Checks the guards while the GPU works. If the module is still in `state`, the engine's call counts."""
+        snapshot, compiled = state.snapshot, entry.compiled
+        if not (snapshot and snapshot.holds()) or (_is_grad_enabled() and snapshot.wants_gradient()):
+            return False
+        if entry.writes and not self.controller.states.repeat(entry, state):
+            return False
+        with lock:
+            entry.calls += 1
+            compiled.calls += 1
+            if self._last and self._last[1] is entry:
+                self._repeats += 1
+            else:
+                self._last, self._repeats = (state, entry), 0
+            if outer is None:
+                self.engine_calls += 1
+            else:
+                outer.has_used_an_engine = True
+            if not compiled.calls % signatures.CALLS_PER_REVIEW:
+                self.controller.review(state, compiled)
+        return True
+
+    def _attend(self, call: Call, outer: Whole | None) -> object:
+        """Serves a call that the latest state has no cache entry for."""
+        with lock:
+            self._last, self._repeats = None, 0
+        controller, reason = self.controller, call.needs_torch() or self._lasting_obstacle(call)
+        if reason:
+            controller.states.pause()
+            return self._decline(call, outer, Fallback(reason))
+        if outer and outer.recorded is not None and self not in outer.recorded:
+            return self.torch_forward(*call.args, **call.kwargs)
+        try:
+            state = controller.states.state_for(self.module, call)
+        except Exception as error:  # an attribute may be any object, and do anything when it is looked at
+            return self._decline(call, outer, Fallback(Reason.UNREADABLE_STATE, repr(error)))
+        controller.builds.cancel_outdated()
+        if not state:
+            return self._in_parts(call, outer, Fallback(Reason.ALWAYS_CHANGING), self._approvals)
+        if _is_grad_enabled() and state.snapshot and state.snapshot.wants_gradient():
+            return self._decline(call, outer, Fallback(Reason.REQUIRES_GRAD))
+        if outer and outer.recorded:
+            return outer.recorded[self](state, call)
+        return self._attend_in(state, call, outer)
+
+    def _attend_in(self, state: State, call: Call, outer: Whole | None) -> object:
+        entry, refusal = state.entries.get(call.key), self.controller.refusal(state, call)
+        if entry and (outer is None or outer.allows(entry)):
+            result = self._launch(entry, call)
+            is_served = result is not _MISSED and self._confirm(entry, state, outer)
+            fallback = Fallback(Reason.ENGINE_FAILED if result is _MISSED else Reason.COMPARING)
+            return result if is_served else self._decline(call, outer, fallback)
+        if entry and outer:
+            return self._follow(entry, call, self._run_beside(call, outer, is_compared=True), outer)
+        if refusal and refusal.reason in RULE_OUT_PARTS:
+            return self._decline(call, outer, refusal)
+        if refusal and not state.family.signature_of(call).may_keep_state:
+            return self._in_parts(call, outer, refusal, state.family.approvals)
+        outcome = self.controller.observe(self.module, state, call, partial(self._run_beside, call, outer))
+        self.note(outcome.fallback, outer)
+        if outer and outcome.entry:
+            return self._follow(outcome.entry, call, outcome.result, outer)
+        return outcome.result
+
+    def _lasting_obstacle(self, call: Call) -> Reason | None:
+        if not calls.is_on_gpu(self.module, call) and not self.controller.config.takes_cpu_calls:
+            return Reason.ON_CPU
+        if _is_grad_enabled() and any(weight.requires_grad for weight in self.module.parameters()):
+            return Reason.REQUIRES_GRAD
+        return None
+
+    def _follow(self, entry: CacheEntry, call: Call, result: object, whole: Whole) -> object:
+        try:
+            whole.follow(entry, entry.compiled.inputs.tensors_in(call), [each for _, each in trees.flatten(result)[1]])
+        except TrtsafeError:
+            whole.is_complete = False
+        return result
+
+    def _decline(self, call: Call, outer: Whole | None, fallback: Fallback) -> object:
+        self.note(fallback, outer)
+        return self._run_beside(call, outer, is_compared=False)
+
+    def _run_beside(self, call: Call, outer: Whole | None, is_compared: bool) -> object:
+        """Runs it all in torch. Shadows go through it too, unless an engine is to give those of its result."""
+        with outer.shadows if outer and outer.shadows and not is_compared else nullcontext():
+            return self.in_torch(call.args, call.kwargs)
+
+    def _in_parts(self, call: Call, outer: Whole | None, fallback: Fallback, approvals: Approvals) -> object:
+        """Runs the module's own code, with engines for those of its parts that are approved at these shapes."""
+
+        def run(whole: Whole) -> object:
+            with whole.shadows or nullcontext(), within(whole):
+                return self.torch_forward(*call.args, **call.kwargs)
+
+        if outer:
+            self.note(fallback, outer)
+            return run(outer)
+        if fault := approvals.fault_at(call):
+            return self._decline(call, None, fault)
+        result, whole = approvals.run(call.key[1], run)
+        self.note(fallback, None, counts=not whole.has_used_an_engine)
+        with lock:
+            self.engine_calls += whole.has_used_an_engine
+        if whole.shadows or whole.has_waiting_engines:
+            self.note(approvals.fault_at(call) or Fallback(Reason.CHECKING_PARTS), None, counts=False)
+        return result
+
+    def in_torch(self, args: Args, kwargs: Kwargs) -> object:
+        """Calls the module's own `forward`, with no engine for any part either."""
+        outer, _thread.outer = _thread.outer, _ALL_IN_TORCH
+        try:
+            return self.torch_forward(*args, **kwargs)
+        finally:
+            _thread.outer = outer
+
+    def note(self, fallback: Fallback, outer: Whole | None, counts: bool = True) -> None:
+        """Records that torch runs, and logs each reason once."""
+        with lock:
+            is_first = fallback.reason not in self.fallbacks
+            detail, count = self.fallbacks.get(fallback.reason, (fallback.detail, 0))
+            self.fallbacks[fallback.reason] = fallback.detail if fallback.reason in PASSING else detail, count + 1
+            self.torch_calls += counts and outer is None
+        if is_first and not _thread.is_quiet:
+            level = logging.INFO if fallback.reason in PASSING else logging.WARNING
+            logging.getLogger("trtsafe").log(level, "trtsafe: torch runs %s. %s", self.label, fallback)
+
+    @property
+    def label(self) -> str:
+        name, kind = self.controller.config.name, type(self.module).__name__
+        return f"{name!r} ({kind})" if name else kind

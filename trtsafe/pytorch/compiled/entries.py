@@ -1,0 +1,158 @@
+"""An engine that stands in for a module's `forward`, and the cache entries of the calls on which it has agreed."""
+
+from __future__ import annotations
+
+import os
+from typing import Any, Callable, NamedTuple, Sequence
+
+from ... import trees
+from ...builder.batches import to_host
+from ...builder.check.comparison import compare
+from ...builder.check.inputs import is_constant
+from ...builder.check.rule import Rule
+from ...errors import InputError
+from ...foreign import Arrays, DType, Tensor, TorchDevice
+from ...optional import torch
+from ...runtime import torch_gpu
+from ...runtime.engine import Engine
+from ...runtime.results import pack, unpack
+from ...runtime.signature import Shape, Signature
+from ..state.snapshot import Change
+from .binding import Interface, bind, callers_own, input_reader
+from .calls import Call
+
+
+class Inputs(NamedTuple):
+    """The calls that an engine takes: their arguments, their tensors' types and devices, and their shapes."""
+
+    interface: Interface
+    kinds: Sequence[tuple[DType, TorchDevice]]
+    signature: Signature
+
+    def tensors_in(self, call: Call) -> list[Tensor]:
+        return input_reader(self.interface, len(self.kinds))(call.args, call.kwargs)
+
+    def fit(self, call: Call, in_any_type: bool = False, at_any_shape: bool = False) -> bool:
+        try:
+            tensors = self.tensors_in(call)
+            if not all(map(torch.is_tensor, tensors)):
+                return False
+        except InputError:
+            return False
+        has_types = in_any_type or [(tensor.dtype, tensor.device) for tensor in tensors] == list(self.kinds)
+        return has_types and (at_any_shape or covers(self.signature, tensors))
+
+
+def covers(signature: Signature, tensors: Sequence[Any]) -> bool:
+    """Whether an engine's profiles take these inputs."""
+    values = {spec.name: tuple(each.view(-1).tolist()) for spec, each in zip(signature.inputs, tensors) if spec.on_host}
+    try:
+        signature._replace(profiles=signature.profiles or ({},)).choose_profile(
+            [tuple(tensor.shape) for tensor in tensors], values
+        )
+    except InputError:
+        return False
+    return True
+
+
+class CompiledEngine:
+    """An engine, with the calls and the state of the module that it was built for.
+
+    Attributes:
+        outputs: The names of the result's tensors.
+        rule: What its results are held to. None if they are not to be compared.
+        writes: The attributes that the module's call sets, from the shapes alone, as YOLO's does its anchors.
+        fingerprint: Of the module's state, without those attributes.
+        checked_shapes: The inputs' shapes at which its build has checked it on random values.
+        replaces: The engine that it takes the place of, once it has agreed on a call.
+        token: Names it without keeping it alive.
+        calls: How many it has served.
+    """
+
+    def __init__(
+        self, engine: Engine, inputs: Inputs, outputs: Sequence[str], rule: Rule | None, writes: Sequence[str] = ()
+    ) -> None:
+        self.engine, self.inputs, self.outputs, self.rule = engine, inputs, list(outputs), rule
+        self.writes, self.fingerprint = tuple(writes), b""
+        self.checked_shapes: Sequence[Shape] = ()
+        self.replaces: CompiledEngine | None = None
+        self.token, self.calls = os.urandom(8), 0
+
+    def is_shown_right_by(self, call: Call) -> bool:
+        """Whether agreeing on a call is evidence for its shapes. On constant inputs, a frozen size may not show."""
+        tensors, signature = self.inputs.tensors_in(call), self.inputs.signature
+        is_checked = not any(signature.profiles) or [tensor.shape for tensor in tensors] == list(self.checked_shapes)
+        return is_checked or not self.rule or not is_constant(signature.inputs, list(map(to_host, tensors)))
+
+
+class CacheEntry:
+    """Serves the calls of one key, with results of the very form that torch gave for such a call.
+
+    Attributes:
+        writes: The entries of the module's dicts that such a call sets.
+        after: The state that they lead to.
+        calls: How many it has served since its engine's last review.
+    """
+
+    def __init__(self, compiled: CompiledEngine, result: object) -> None:
+        """Raises `InputError` if the engine's outputs cannot make up torch's `result`."""
+        tree, named = trees.flatten(result)
+        if [name for name, _ in named] != compiled.outputs:
+            raise InputError(f"It returns {[name for name, _ in named]}, and the engine {compiled.outputs}.")
+        tensors = [tensor for _, tensor in named]
+        self.compiled = compiled
+        self.writes: list[Change] = []
+        self.after: Any = None
+        self.calls = 0
+        devices = [device for _, device in compiled.inputs.kinds]
+        self._device = next((device for device in devices if device.type != "cpu"), devices[0])
+        self._is_on_gpu = self._device.type == "cuda"
+        self._layouts = [_layout_of(tensor, self._device) for tensor in tensors]
+        is_plain = not any(self._layouts) and len(set(devices)) == 1
+        interface = compiled.inputs.interface._replace(result=own_tree(tree, tensors))
+        self.run = bind(interface, len(devices), compiled.engine if is_plain else self._arranged)
+
+    def is_being_captured(self) -> bool:
+        return self._is_on_gpu and torch_gpu.is_capturing()
+
+    def _arranged(self, *tensors: Tensor) -> object:
+        return pack(self.compiled.outputs, self.outputs_for(tensors))
+
+    def outputs_for(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Runs the engine. Each output lies where torch's did, with its axes in the same order in memory."""
+        outputs = unpack(self.compiled.engine(*(tensor.to(self._device) for tensor in tensors)))
+        for place, layout in enumerate(self._layouts):
+            if layout:
+                device, order = layout
+                restored = sorted(range(len(order)), key=order.__getitem__)
+                outputs[place] = outputs[place].to(device).permute(order).contiguous().permute(restored)
+        return outputs
+
+    def require_agreement(self, call: Call, result: object, disturbed: Callable[[tuple[int, float]], Arrays]) -> None:
+        """Raises a `TrtsafeError` unless the engine gives torch's `result`. `disturbed` repeats the call with noise."""
+        names, rule = self.compiled.outputs, self.compiled.rule
+        got = self.outputs_for(self.compiled.inputs.tensors_in(call))
+        exact = [tensor for _, tensor in trees.flatten(result)[1]]
+        faults = {
+            name: f"is {ours.dtype}, and torch's is {theirs.dtype}"
+            for name, ours, theirs in zip(names, got, exact)
+            if ours.dtype != theirs.dtype
+        }
+        if rule and not faults:
+            findings = compare(dict(zip(names, map(to_host, got))), list(map(to_host, exact)), disturbed, rule)
+            faults = {name: finding.fault for name, finding in findings.items() if finding.fault}
+        for name, fault in faults.items():
+            raise InputError(f"The result {name!r} {fault}." if name else f"The result {fault}.")
+
+
+def own_tree(tree: trees.Tree, tensors: Sequence[Tensor]) -> trees.Tree:
+    """Returns a result's tree with values of its own, as the caller may change theirs."""
+    return trees.flatten(trees.filler(tree, callers_own)(tensors))[0]
+
+
+def _layout_of(tensor: Tensor, usual_device: TorchDevice) -> tuple[TorchDevice, list[int]] | None:
+    """Returns a tensor's device, and its axes from the outermost in memory. None if an engine's output is like that."""
+    order = list(range(tensor.ndim))
+    if not tensor.is_contiguous() and 0 not in tensor.stride():
+        order.sort(key=lambda axis: -tensor.stride(axis))
+    return None if tensor.device == usual_device and order == sorted(order) else (tensor.device, order)

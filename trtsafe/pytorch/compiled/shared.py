@@ -1,0 +1,29 @@
+"""The one lock under which all that compiled modules share between threads is written.
+
+It is never held while a model's own code runs, or a build. Readers take no lock.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+from typing import TypeVar
+
+Key = TypeVar("Key")
+Value = TypeVar("Value")
+MOST_KEYS = 8192
+lock = threading.RLock()
+
+if hasattr(os, "register_at_fork"):
+    # The child's thread has another identity than the owner's, so it cannot release the lock.
+    _renew = getattr(lock, "_at_fork_reinit", lock.release)
+    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=_renew)
+
+
+def remember(table: dict[Key, Value], key: Key, value: Value, most: int = MOST_KEYS) -> Value:
+    """Adds to a table, from which the oldest entry goes if it is full. Returns `value`."""
+    with lock:
+        if len(table) >= most and key not in table:
+            del table[next(iter(table))]
+        table[key] = value
+    return value

@@ -1,0 +1,214 @@
+"""The states that a module has been in, each with its engines and cache entries."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Sequence
+
+from ...foreign import Module
+from ..state.snapshot import Snapshot
+from .calls import Call, CallKey
+from .entries import CacheEntry, CompiledEngine
+from .shared import lock, remember
+from .signatures import CallSignature
+from .submodules import Approvals
+
+_MOST_STATES, _MOST_FAMILIES, _MOST_SIGNATURES = 256, 8, 256
+MOST_ENGINES = 8  # in one family
+_NEW_STATES_IN_A_ROW, _LONGEST_REST = 3, 64
+
+
+class Family:
+    """A state, and those to which the module's own calls lead from it by setting attributes.
+
+    Attributes:
+        index: The engines that earlier runs of the program have left in the cache for it, once that has been read.
+    """
+
+    def __init__(self) -> None:
+        self.engines: list[CompiledEngine] = []
+        self.signatures: dict[object, CallSignature] = {}  # by a call's layout
+        self.approvals = Approvals()
+        self.index: Any = None
+
+    def signature_of(self, call: Call) -> CallSignature:
+        layout = call.key[0]
+        if layout in self.signatures:
+            return self.signatures.get(layout) or self.signature_of(call)
+        new = CallSignature(call)
+        with lock:
+            return remember(self.signatures, layout, self.signatures.get(layout, new), _MOST_SIGNATURES)
+
+    def release(self) -> None:
+        for compiled in self.engines:
+            compiled.engine.unload()
+
+
+class State:
+    """One set of weights and attributes.
+
+    Attributes:
+        snapshot: Its guards. None while it is not among the latest.
+        entries: By a call's key.
+        failures: Why an engine has disagreed, by a call's key and the engine's token.
+    """
+
+    def __init__(self, family: Family) -> None:
+        self.family = family
+        self.snapshot: Snapshot | None = None
+        self.entries: dict[CallKey, CacheEntry] = {}
+        self.failures: dict[tuple[CallKey, bytes], str] = {}
+        self.is_new = True
+        self._fingerprints: dict[tuple[str, ...], bytes] = {}  # by the attributes that are left out
+
+    def engines(self) -> list[CompiledEngine]:
+        """Lists those of its family's that were built for this state, with the latest first."""
+        return [each for each in self.family.engines[::-1] if each.fingerprint == self._fingerprint(each.writes)]
+
+    def _fingerprint(self, ignoring: tuple[str, ...]) -> bytes | None:
+        snapshot = self.snapshot
+        if snapshot and ignoring not in self._fingerprints:
+            remember(self._fingerprints, ignoring, snapshot.fingerprint(ignoring))
+        return self._fingerprints.get(ignoring)
+
+    def untried(self, call: Call) -> CompiledEngine | None:
+        """Returns the latest engine that takes the call, and has not failed on one like it."""
+        fresh = (compiled for compiled in self.engines() if (call.key, compiled.token) not in self.failures)
+        return next((compiled for compiled in fresh if compiled.inputs.fit(call)), None)
+
+    def release(self) -> None:
+        """Lets go of the module's objects, and with them of tensors that it may no longer hold."""
+        self.snapshot = None
+        self.keep_entries(lambda entry: not entry.writes)
+
+    def keep_entries(self, condition: Callable[[CacheEntry], bool]) -> None:
+        with lock:
+            self.entries = {key: entry for key, entry in self.entries.items() if condition(entry)}
+
+
+class States:
+    """A module's states by their fingerprints, with the latest last.
+
+    Attributes:
+        current: The state whose engines are launched without looking first. The module may have left it.
+        latest: The one in which it was last seen.
+        saved: Engines from a file, each group with a function that recognises the snapshots that it is for.
+    """
+
+    def __init__(self) -> None:
+        self.current: State | None = None
+        self.latest: State | None = None
+        self.saved: list[tuple[Callable[[Snapshot], bool], Sequence[CompiledEngine]]] = []
+        self._states: dict[tuple[bytes, object], State] = {}
+        self._previous: State | None = None  # the latest of another family
+        self._keys: dict[CallKey, None] = {}
+        self._new_in_a_row = self._rest = 0
+
+    def state_for(self, module: Module, call: Call) -> State | None:
+        """Returns the state that the module is in. None if it is in a new one at every call, which no engine serves."""
+        with lock:
+            if self._rest:  # looking costs milliseconds each time
+                self._rest, self.current = self._rest - 1, None
+                return None
+        state = self.find(module)
+        with lock:
+            self._new_in_a_row = self._new_in_a_row + 1 if state.is_new and call.key in self._keys else 0
+            state.is_new = False
+            remember(self._keys, call.key, None)
+            if self._new_in_a_row < _NEW_STATES_IN_A_ROW:
+                return state
+            if self._new_in_a_row % 2:  # it takes two looks in a row to see that it has settled
+                self._rest = min(2 ** (self._new_in_a_row // 2), _LONGEST_REST)
+        return None
+
+    def find(self, module: Module, family: Family | None = None) -> State:
+        """Returns the state that the module is in. One that is not known yet joins `family`, or begins its own."""
+        latest = self.latest
+        for state in (latest, self._previous):
+            snapshot = state and state.snapshot
+            if state and snapshot and snapshot.holds():
+                return self._enter(state, snapshot)
+        snapshot = Snapshot(module)
+        snapshot.checksums(latest.snapshot if latest else None)
+        key = snapshot.fingerprint(), snapshot.devices()
+        saved = [group for group in self.saved if group[0](snapshot)]
+        with lock:
+            elsewhere = (other.family for (fingerprint, _), other in self._states.items() if fingerprint == key[0])
+            state = self._states.pop(key, None) or State(next(elsewhere, None) or family or Family())
+            self._states[key] = state
+            for group in (group for group in saved if group in self.saved):
+                self.saved.remove(group)
+                for compiled in group[1]:
+                    self.add(state.family, snapshot, compiled)
+            self._trim()
+        return self._enter(state, snapshot)
+
+    def add(self, family: Family, snapshot: Snapshot, compiled: CompiledEngine) -> None:
+        """Gives a family an engine for the snapshot's state. If it has too many, the oldest goes."""
+        compiled.fingerprint = snapshot.fingerprint(compiled.writes)
+        with lock:
+            family.engines = [*family.engines, compiled]
+            for old in family.engines[:-MOST_ENGINES]:
+                self.drop(family, old)
+
+    def drop(self, family: Family, old: CompiledEngine) -> None:
+        with lock:
+            family.engines = [other for other in family.engines if other is not old]
+            for state in self._states.values():
+                state.keep_entries(lambda entry: entry.compiled is not old)
+
+    def repeat(self, entry: CacheEntry, state: State) -> bool:
+        """Sets the attributes that the entry's call would have set. False if they are no longer known."""
+        before, after = state.snapshot, entry.after.snapshot
+        tables: list[Any] = [change.table for change in entry.writes]
+        if not (before and after and all(before.copy_of(table) and after.copy_of(table) for table in tables)):
+            state.keep_entries(lambda other: not other.writes)
+            return False
+        with lock:
+            for table, change in zip(tables, entry.writes):
+                table[change.key] = after.copy_of(table)[change.key]
+            self.current = self.latest = entry.after
+        return True
+
+    def _enter(self, state: State, snapshot: Snapshot) -> State:
+        with lock:
+            left = self.latest if self.latest and self.latest.family is not state.family else None
+            state.snapshot, self._previous = snapshot, left or self._previous
+            self.current = self.latest = state
+        if left:
+            self.release(keeping=(state.family, left.family))
+        return state
+
+    def pause(self) -> None:
+        """Keeps the current state's engines from being launched in vain."""
+        with lock:
+            self.current = None
+
+    def release(self, keeping: tuple[Family, ...] = ()) -> None:
+        """Frees what the other families hold on the GPU. Their plans stay, so that going back needs no build."""
+        with lock:
+            others = [state for state in self._states.values() if state.family not in keeping]
+            others = [state for state in others if state.snapshot or not keeping]
+            for state in others:
+                state.release()
+            self.current = self.current if keeping else None
+        for family in {state.family for state in others}:  # which waits for the GPU
+            family.release()
+
+    def _trim(self) -> None:
+        in_order = dict.fromkeys(state.family for state in reversed(self._states.values()))
+        dropped = [family for family in in_order if family.engines][_MOST_FAMILIES:]
+        idle = [key for key, state in self._states.items() if not state.family.engines]
+        for key in (*idle, *self._states)[: max(len(self._states) - _MOST_STATES, 0)]:
+            self._states.pop(key, None)
+        self._states = {key: state for key, state in self._states.items() if state.family not in dropped}
+
+    def families(self) -> list[Family]:
+        """Lists them, with the latest first."""
+        with lock:
+            states = [*self._states.values(), *filter(None, [self.latest])]
+        return list(dict.fromkeys(state.family for state in reversed(states)))
+
+    def engines(self) -> list[CompiledEngine]:
+        """Lists those of all states, with the latest state's first."""
+        own = [compiled for family in self.families() for compiled in family.engines]
+        return own + [compiled for _, group in self.saved for compiled in group]

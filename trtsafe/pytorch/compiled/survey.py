@@ -1,0 +1,139 @@
+"""Runs a model on its examples, to learn what its ranges and its calibration data amount to for each submodule."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack, nullcontext, suppress
+from dataclasses import dataclass, field
+from functools import partial, wraps
+from itertools import product
+from typing import Any, Callable, Iterable, Mapping, Sequence
+
+from ... import trees
+from ...builder import shapes
+from ...builder.batches import to_host
+from ...builder.ranges import NamedShapes
+from ...errors import BuildError, InputError
+from ...foreign import Array, Module, Operator, Tensor
+from ...kinds import Args, Kwargs
+from ...optional import torch
+from ...torch_private import DispatchMode
+from ..export.subject import Arguments, Subject, named_arguments
+from ..export.watch import Watch
+from ..state import copies
+from ..state.objects import submodule
+from .calls import Call
+
+
+@dataclass
+class PartInputs:
+    """What one submodule gets.
+
+    Attributes:
+        shapes: At the corners of the whole model's ranges.
+        calibration: For the whole model's calibration data.
+        follows_a_selection: Whether its inputs are picked by value, so that other data gives them other shapes.
+    """
+
+    shapes: list[NamedShapes] = field(default_factory=list)
+    calibration: list[dict[str, Array]] = field(default_factory=list)
+    follows_a_selection: bool = False
+
+
+def survey(
+    subject: Subject, parts: Iterable[str], samples: Sequence[Sequence[Tensor]], options: Mapping[str, Any]
+) -> dict[str, PartInputs]:
+    """Returns what each of the named submodules gets."""
+    found = {name: PartInputs() for name in parts}
+    names, real = options.get("input_names") or subject.input_names, [subject.examples, *samples]
+    profiles = shapes.profiles_for(options.get("shapes"), names, real, bool(samples), subject.label)
+    corners = [
+        [
+            shapes.resized(tensor.cpu(), profile[name][end]) if name in profile else tensor
+            for name, tensor in zip(names, subject.examples)
+        ]
+        for profile, end in product(filter(None, profiles), range(3))
+    ]
+    watch = Watch()
+
+    def note_selection(name: str, tensors: dict[str, Tensor]) -> None:
+        found[name].follows_a_selection |= watch.follows_a_selection(list(tensors.values()))
+
+    def note_shapes(name: str, tensors: dict[str, Tensor]) -> None:
+        found[name].shapes.append({key: tuple(tensor.shape) for key, tensor in tensors.items()})
+
+    def note_calibration(name: str, tensors: dict[str, Tensor]) -> None:
+        found[name].calibration.append({key: to_host(tensor.clone()) for key, tensor in tensors.items()})
+
+    _record(subject, found, note_selection, [subject.examples], watch=watch)
+    _record(subject, found, note_shapes, corners)
+    _record(subject, found, note_calibration, [subject.tensors_of(batch) for batch in options.get("calibration") or ()])
+    return found
+
+
+def _record(
+    subject: Subject,
+    names: Iterable[str],
+    note: Callable[[str, dict[str, Tensor]], None],
+    batches: Sequence[Sequence[Tensor]],
+    watch: Watch | None = None,
+) -> None:
+    """Runs a copy of the model on the batches, and shows `note` the tensors that each named part gets."""
+
+    def recorded(name: str, part: Module, forward: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+        with suppress(InputError):  # then it cannot be built anyway
+            note(name, dict(trees.flatten(named_arguments(part, Arguments(args, kwargs))[0])[1]))
+        return forward(*args, **kwargs)
+
+    def run(module: Module, /, *args: object, **kwargs: object) -> None:
+        with watch.over(Call(args, kwargs).tensors) if watch else nullcontext():
+            module(*args, **kwargs)
+
+    if not batches:
+        return
+    with subject.running() as reference:
+        for name in names:
+            part = submodule(reference.module, name)
+            vars(part)["forward"] = wraps(part.forward)(partial(recorded, name, part, part.forward))
+        reference.module = partial(run, reference.module)
+        for batch in batches:
+            try:
+                reference(list(map(to_host, batch)))
+            except Exception as error:
+                where = [tuple(tensor.shape) for tensor in batch]
+                raise BuildError(f"{subject.label} fails at the shapes {where}: {error}") from error
+
+
+def call_with(subject: Subject, module: Module, tensors: Sequence[Tensor]) -> None:
+    """Calls the module on copies of the tensors, and turns its failure into a `BuildError`."""
+    args, kwargs = subject.arguments_with([tensor.detach().clone() for tensor in tensors])
+    try:
+        module(*args, **{name: kwargs[name] for name in subject.keywords})
+    except Exception as error:
+        what = (
+            "its examples"
+            if tensors is subject.examples
+            else f"the shapes {[tuple(tensor.shape) for tensor in tensors]}"
+        )
+        raise BuildError(f"{subject.label} fails on {what}: {type(error).__name__}: {error}") from error
+
+
+def weights_used_outside(model: Module, names: Iterable[str], subject: Subject) -> set[int]:
+    """Returns the ids of the tensors that the code around the named parts computes with."""
+    used: set[int] = set()
+    within: list[Module] = []  # the parts that are running
+
+    class Uses(DispatchMode):
+        def __torch_dispatch__(
+            self, operator: Operator, types: object, args: Args = (), kwargs: Kwargs | None = None
+        ) -> object:
+            used.update(() if within else map(id, trees.tensors_in((args, kwargs))))
+            return operator(*args, **(kwargs or {}))
+
+    with ExitStack() as stack:
+        stack.enter_context(copies.private_hooks(model))
+        for part in (submodule(model, name) for name in names):
+            stack.callback(part.register_forward_pre_hook(lambda module, _: within.append(module)).remove)
+            stack.callback(part.register_forward_hook(lambda *_: within.__delitem__(-1)).remove)
+        with torch.no_grad(), Uses():
+            call_with(subject, model, subject.examples)
+    return used

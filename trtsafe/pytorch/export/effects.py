@@ -1,0 +1,162 @@
+"""Finds what a module's call does besides computing its result, by running a copy several times."""
+
+from __future__ import annotations
+
+import pickle
+import random
+from contextlib import ExitStack, suppress
+from typing import Any, Mapping, NamedTuple, Sequence
+
+import numpy as np
+
+from ... import trees
+from ...builder.batches import to_host
+from ...builder.check.rule import TOLERANCES, Rule
+from ...errors import BuildError
+from ...foreign import Array, Arrays, Module
+from ...optional import torch
+from ..reasons import Fallback, Reason
+from ..state import objects
+from ..state.snapshot import Snapshot
+from .subject import Subject
+from .watch import Watch
+
+_REPEATABLE = 1e-5  # the error between two calls with the same input, on the CPU
+
+
+class Effects(NamedTuple):
+    """What the runs have shown.
+
+    Attributes:
+        result: The outputs for the examples.
+        is_repeatable: Whether the same input gave the same result again, after other calls.
+        writes: The paths of the attributes that the calls have changed.
+        obstacle: Why an engine could not stand in for such a call, even by setting those attributes.
+        stateful_arguments: The names of the objects among the arguments that it has changed.
+    """
+
+    result: Arrays
+    is_repeatable: bool
+    writes: tuple[str, ...]
+    obstacle: Fallback | None
+    stateful_arguments: tuple[str, ...]
+
+    def require_repeatable(self, label: str) -> None:
+        if not self.is_repeatable:
+            cause = "It draws random numbers, or keeps state outside itself. Pass such values as inputs."
+            if self.writes:
+                cause = f"It keeps state in {_named(self.writes)}. Take that as an input and return it."
+            raise BuildError(f"{label} gives another result when it is called again with the same input. {cause}")
+
+
+def find_effects(subject: Subject, batches: Sequence[Arrays]) -> Effects:
+    """Runs the examples, which come first among the batches, then the others, and then the examples again."""
+    with subject.copied() as module, torch.no_grad():
+        runs, dice = _Runs(subject, module), _other_random_states()
+        result, error = runs.drift(batches)
+        obstacle, writes = runs.obstacle(batches[0]), tuple(sorted(runs.writes))
+        if all(runs.draws):
+            random.setstate(dice[0])
+            np.random.set_state(pickle.loads(dice[1]))
+        # Some of the GPU's kernels add up in another order each time. So there, a small drift is put to the CPU.
+        is_on_gpu = any(tensor.is_cuda for tensor in subject.examples)
+        if _REPEATABLE < error <= TOLERANCES["fp32"] and is_on_gpu and not runs.state:
+            error = 0.0
+            with suppress(Exception):  # it runs only on a GPU
+                error = _Runs(subject, module.cpu(), "cpu").drift(batches)[1]
+    return Effects(result, error <= _REPEATABLE, writes, obstacle, tuple(runs.stateful_arguments))
+
+
+def is_state_object(argument: object) -> bool:
+    """Whether a change to an argument would be what it is made for, as with a cache of keys and values."""
+    return not isinstance(argument, (*objects.VALUES, torch.Tensor, list, tuple, Mapping))
+
+
+class _Runs:
+    """Calls one copy of the module, and collects what the calls do.
+
+    Attributes:
+        writes: The attributes that they have set or changed.
+        state: Those among them that do not follow from the shapes alone.
+        draws: For each call, whether Python's or NumPy's generator has moved. Another thread would miss some.
+    """
+
+    def __init__(self, subject: Subject, module: Module, device: str | None = None) -> None:
+        self._subject, self._module, self._device = subject, module, device
+        self.writes: set[str] = set()
+        self.state: set[str] = set()
+        self.stateful_arguments: dict[str, None] = {}
+        self._has_mutated = self._has_nested = self._returns_code = False
+        self.draws: list[bool] = []
+
+    def drift(self, batches: Sequence[Arrays]) -> tuple[Arrays, float]:
+        """Returns the examples' result, and its relative error at another call after the other batches."""
+        first = self._call(batches[0], "its examples")
+        for number, batch in enumerate(batches[1:], 1):
+            self._call(batch, f"batch {number}")
+        with suppress(Exception):  # zeros may leave a state as it was
+            self._run([array + 1 if array.dtype.kind == "f" else array for array in batches[0]], is_watched=True)
+        again = self._call(batches[0], "its examples")
+        errors = (Rule("fp32", _REPEATABLE).judge(*pair).error for pair in zip(again, first))
+        return first, max(errors, default=0) if len(again) == len(first) else np.inf
+
+    def obstacle(self, examples: Arrays) -> Fallback | None:
+        """Repeats the last call, unwatched as in the program, and sums up. Now no attribute may get a new value."""
+        before = Snapshot(self._module) if self.writes else None
+        fingerprint = before and before.fingerprint()
+        self._call(examples, "its examples", is_watched=False)
+        if before and Snapshot(self._module).fingerprint() != fingerprint:
+            self.state.update(change.path for change in before.changes())
+        found = [
+            (self.stateful_arguments, Fallback(Reason.STATEFUL_ARGUMENT)),
+            (self._has_mutated, Fallback(Reason.MUTATES_ARGUMENT)),
+            (self._subject.draws_random or all(self.draws), Fallback(Reason.RANDOM)),
+            (self.state, Fallback(Reason.KEEPS_STATE, f"{_named(sorted(self.state))}.")),
+            (self._returns_code, Fallback(Reason.UNSUPPORTED_RESULT, "A function or a module may hold tensors.")),
+            (self._has_nested, Fallback(Reason.NESTED_TENSORS)),
+        ]
+        return next((fallback for is_found, fallback in found if is_found), None)
+
+    def _call(self, arrays: Arrays, what: str, is_watched: bool = True) -> list[Array]:
+        with self._subject.failing_on(what):
+            return self._run(arrays, is_watched)
+
+    def _run(self, arrays: Arrays, is_watched: bool) -> list[Array]:
+        """Makes one call. Under a watch, torch's transformer layers leave their fused path, as they do when traced."""
+        subject, watch = self._subject, Watch()
+        tensors = subject.tensors_from(arrays, self._device)
+        args, kwargs = subject.arguments_with(tensors)
+        arguments = dict(zip(subject.arguments, (*args, *kwargs.values())))
+        given = {name: Snapshot(value) for name, value in arguments.items() if not isinstance(value, objects.VALUES)}
+        before, dice = Snapshot(self._module), _other_random_states()
+        with ExitStack() as stack:
+            supervisor = stack.enter_context(subject.supervised())
+            if is_watched:
+                stack.enter_context(watch.over(tensors))
+            result = subject.entry(self._module)(*args, **kwargs)
+        self.draws.append(_other_random_states() != dice)
+        self._note_changes(before, watch)
+        changed = [name for name, snapshot in given.items() if snapshot.changes()]
+        self.stateful_arguments.update(dict.fromkeys(name for name in changed if is_state_object(arguments[name])))
+        self._has_mutated |= bool(changed)
+        self._has_nested |= supervisor.has_nested
+        outputs = subject.name_outputs(result)
+        constants = trees.constants(subject.result_tree)
+        self._returns_code |= any(callable(value) and not isinstance(value, type) for value in constants)
+        return [to_host(tensor).copy() for _, tensor in outputs]
+
+    def _note_changes(self, before: Snapshot, watch: Watch) -> None:
+        changes = before.changes()
+        self.writes.update(map(before.attribute_of, changes))
+        reads_values = any(not place.is_guard for place in watch.frozen)
+        follows_values = changes and (reads_values or watch.derived.any(Snapshot(self._module).tensors))
+        self.state.update(change.path for change in changes if follows_values or change.table is None)
+
+
+def _named(paths: Sequence[str]) -> str:
+    return ", ".join(map(repr, paths[:3]))
+
+
+def _other_random_states() -> tuple[Any, bytes]:
+    """Returns the states of Python's and NumPy's generators."""
+    return random.getstate(), pickle.dumps(np.random.get_state())
