@@ -1,7 +1,8 @@
 """What a service notices of a build: requests of changing shapes, back to back, through `compile` with no examples.
 
 Each model's service starts twice, in processes of their own: with an empty cache, and then with the one that it left,
-and other first requests. The model itself serves the same requests before and after, for the eager mean.
+and other first requests. The model itself serves the same requests before and after, for the eager mean. It also
+repeats every seventh request, which tells the builder's use of the machine from the module's own overhead.
 """
 
 import argparse
@@ -39,10 +40,12 @@ def serve(name, seed):
     model, requests = pretrained(name), requests_for(name, seed)
     milliseconds(model, requests, REQUESTS)
     eager, start = milliseconds(model, requests, EAGER_CALLS), time.perf_counter()
-    fast, times = trtsafe.compile(model, precision="fp16"), []
+    fast, times, beside = trtsafe.compile(model, precision="fp16"), [], []
     for request in cycle(requests):
         times.append(seconds_of(partial(fast, **request)) * 1e3)
-        if len(times) % 8 == 0 and trtsafe.report(fast).engine_calls:
+        if len(times) % 7 == 0:
+            beside += milliseconds(model, [request], 1)
+        if len(times) % 49 == 0 and trtsafe.report(fast).engine_calls:
             break
         if time.perf_counter() > start + LONGEST_SECONDS:
             raise RuntimeError(trtsafe.report(fast))
@@ -56,7 +59,9 @@ def serve(name, seed):
         "its number": int(np.argmax(times[1:] + later)) + 2,
         "mean until then, ms": round(np.mean(times), 2),
         "eager mean, ms": round(np.mean(eager), 2),
-        "their ratio": round(np.mean(times) / np.mean(eager), 3),
+        "eager mean beside the build, ms": round(np.mean(beside), 2),
+        "until then, over eager": round(np.mean(times) / np.mean(eager), 3),
+        "medians until then and eager, ms": np.round([np.median(times), np.median(eager)], 2).tolist(),
         "mean in the end, ms": round(np.mean(later[-2 * REQUESTS :]), 2),
         "error": error(fast(**requests[0]), model(**requests[0])),
     }

@@ -20,10 +20,11 @@ _LEAN = "tensorrt-lean-cu12-{}=={}"
 WHEELS = {
     "windows-support": (
         *_WINDOWS,
-        *("numpy==1.26.4", "pefile", "packaging", "tomlkit", "filelock", "cloudpickle", "typing_extensions"),
+        *("numpy==1.26.4", "pefile", "packaging", "tomlkit", "filelock", "typing_extensions"),
         *("sympy", "mpmath", "fsspec", "jinja2", "markupsafe", "networkx"),
     ),
     "windows-torch": (*_WINDOWS, "torch==2.9.1"),
+    "windows-cloudpickle": (*_WINDOWS, "cloudpickle"),
     "windows-rtx": (*_WINDOWS, "tensorrt-rtx-cu12-libs==1.7.1.116", "tensorrt-rtx-cu12-bindings==1.7.1.116"),
     "windows-onnx": (*_WINDOWS, "onnx==1.17.0", "protobuf", "tqdm", "colorama"),
     "windows-pyqt5": (*_WINDOWS, "PyQt5==5.15.11", "PyQt5-Qt5==5.15.2", "PyQt5-sip"),

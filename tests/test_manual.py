@@ -65,11 +65,23 @@ WITHOUT_A_GPU = {
         """,
         "trtsafe.report(yolo.predictor.model.model).torch_calls",
     ),
+    "recipes.md 5": (
+        """
+        import asyncio
+        from concurrent.futures import ThreadPoolExecutor
+        device, batches = x.device, [torch.randn(1 + size % 4, 3, 32, 32) for size in range(9)]
+        """,
+        "not asyncio.run(warm_up(batches)) and not health()['building'] and health()['torch_calls'] == 9",
+    ),
+    "recipes.md 6": (
+        "model = nn.Conv2d(3, 4, 3).to(x.device)",
+        "trtsafe.engines(fast)[''].profiles[0]['input'][2][0] == 32",
+    ),
 }
 WITH_A_GPU = {
     "building.md 2": (SAVED, "trtsafe.verify('m.engine', model, batches).worst < 1e-3"),
     "recipes.md 3": ("import transformers; sound = np.zeros(16000, np.float32)", "isinstance(text, str)"),
-    "recipes.md 5": (
+    "recipes.md 7": (
         """
         camera = list(np.random.default_rng(0).integers(0, 256, (5, 32, 32, 3), np.uint8))
         net, first_frame, shown = model.cpu(), camera[0], []
@@ -77,7 +89,7 @@ WITH_A_GPU = {
         """,
         "len(shown) == 5",
     ),
-    "recipes.md 6": (
+    "recipes.md 8": (
         "trtsafe.build(model, [x]).save('classifier.engine'); bad_request = str",
         "handle(x[0].cpu().numpy()) == model(x).argmax().item() and 'shape' in handle(np.zeros(3, np.float32))",
     ),

@@ -35,7 +35,7 @@ print([name for name in os.listdir(tempfile.gettempdir()) if name.startswith("tr
 
 @pytest.fixture
 def run(windows):
-    windows.extra_sites += map(rigs.wheels, ("windows-rtx", "windows-onnx", "windows-torch"))
+    windows.extra_sites += map(rigs.wheels, ("windows-rtx", "windows-onnx", "windows-torch", "windows-cloudpickle"))
     start = START.format(driver=windows.native(windows.driver_without_a_gpu(rigs.wheels("windows-rtx"))))
     windows.write(f"{FOLDER}/temp/keep", "")
     windows.env["TRTSAFE_CACHE"] = windows.native(f"{FOLDER}/cache")

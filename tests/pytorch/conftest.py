@@ -1,3 +1,4 @@
+from trtsafe.builder import subprocesses
 from trtsafe.pytorch.compiled.building import queue
 
 import on_the_cpu
@@ -13,6 +14,7 @@ def builds(monkeypatch, tmp_path, tmp_path_factory):
     monkeypatch.setattr(queue, "_queue", queue._Queue())  # a subprocess keeps the environment that it began with
     yield on_the_cpu.install(monkeypatch.setattr)
     queue._stop()
+    assert not subprocesses._running
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 
 import trtsafe
+from trtsafe.pytorch.compiled import signatures
 from trtsafe.pytorch.compiled.building import queue
 
 import psutil
@@ -47,7 +48,7 @@ def test_from_the_first_call_to_the_engine(gate, builds, caplog, capfd):
 
 
 def test_the_range_goes_on_serving_while_a_fixed_profile_is_built(gate, monkeypatch, tmp_path):
-    monkeypatch.setattr("trtsafe.pytorch.compiled.signatures.CALLS_PER_REVIEW", 20)
+    monkeypatch.setattr(signatures, "CALLS_PER_REVIEW", 20)
     model, x = mlp(), rows(7, 64)
     fast = compiled(model)
     gate.open()
@@ -147,7 +148,7 @@ def test_new_weights_stop_the_build_for_the_old_ones(gate):
     for _ in range(3):
         fast(x)
     builder = gate.reached()
-    fast[0].weight.zero_(), fast(x)
+    fast[0].weight.zero_(), time.sleep(signatures.SECONDS_BETWEEN_GUARDS), fast(x)
     assert trtsafe.wait(fast, 0)
     until(lambda: not psutil.pid_exists(builder))
 

@@ -43,12 +43,13 @@ def test_sentence_transformers_on_mixed_lengths(what):
         fast[0] = trtsafe.compile(fast[0], **OPTIONS)
 
     def encode_new_texts():
-        texts = [" ".join(dice.choice(WORDS, dice.integers(2, 18))) for _ in range(102)]
-        assert relative_error(fast.encode(texts, batch_size=4), model.encode(texts, batch_size=4)) < 0.01
+        for _ in range(26):
+            texts = [" ".join(dice.choice(WORDS, dice.integers(2, 18))) for _ in range(4)]
+            assert relative_error(fast.encode(texts), model.encode(texts)) < 0.01
+            trtsafe.wait(fast)
 
-    for _ in range(5):
+    for _ in range(4):
         encode_new_texts()
-        trtsafe.wait(fast)
     with served(fast, 0.9):
         encode_new_texts()
     assert len(trtsafe.engines(fast)) == 1

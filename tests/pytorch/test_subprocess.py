@@ -138,8 +138,10 @@ def test_an_interrupt_of_compile_ends_the_builder_and_leaves_no_file(gate, monke
     folder, builders = tmp_path_factory.mktemp("temp"), []
     monkeypatch.setattr(tempfile, "tempdir", str(folder))
     threading.Thread(target=lambda: (builders.append(gate.reached()), _thread.interrupt_main())).start()
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
     with pytest.raises(KeyboardInterrupt):
         compiled(mlp(), [rows()])
+    signal.signal(signal.SIGINT, handler)
     until(lambda: not psutil.pid_exists(builders[0]) and not list(folder.glob("trtsafe*")))
 
 

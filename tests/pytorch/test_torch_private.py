@@ -37,6 +37,7 @@ def test_no_other_module_uses_one():
     samples = (torch, torch._C, torch.Tensor, torch.nn.Module(), torch.jit, torch.onnx, torch.ops.aten.relu.default)
     torchs = {name for sample in samples for name in dir(sample)}
     torchs = {name for name in torchs if not hasattr(torch.ops.aten, name)}  # an operator's is only compared
+    torchs -= {"_assert", "_check"}  # as are these, with a frame's function
     checked = set(" ".join(torch_private.ATTRIBUTES.values()).split())
     sources = [
         path for path in ROOT.glob("trtsafe/**/*.py") if path != OWN and "import torch" in path.read_text("utf-8")

@@ -111,6 +111,8 @@ class Controller:
         if not changes:
             return EagerCall(result, changes, state)
         sets_attributes = all(change.table is not None for change in changes)
+        with lock:
+            state.family.sets_attributes |= sets_attributes
         return EagerCall(result, changes, self.states.find(module, state.family if sets_attributes else None))
 
     def review(self, state: State, compiled: CompiledEngine) -> None:

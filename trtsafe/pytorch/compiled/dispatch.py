@@ -136,6 +136,8 @@ class Dispatcher(ForwardWrapper):
             result = result if entry is predicted else self._launch(entry, call)
             if result is not _MISSED and self._confirm(entry, state, outer):
                 return result
+        if state and not (outer and outer.recorded) and state.family.only_waits(call):
+            return self._decline(call, outer, Fallback(Reason.BUILDING))
         return self._attend(call, outer)
 
     def _launch(self, entry: CacheEntry, call: Call) -> object:

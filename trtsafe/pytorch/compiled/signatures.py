@@ -17,6 +17,7 @@ from .calls import Call, CallKey, CallShapes
 BUILD_SECONDS = 30.0  # what a build is taken to cost. A constant, so that a second run decides as the first did
 RETRY_SECONDS = 30.0  # after a transient failure, and twice as long after each further one
 CALLS_PER_REVIEW = 1000  # of an engine. A shape that had most of them gets a fixed profile
+SECONDS_BETWEEN_GUARDS = 0.2  # during a first build. torch is right in any state, and guards cost it a tenth
 _CALLS_FOR_ONE_SHAPE, _CALLS_FOR_A_RANGE = 3, 8
 _BUILDS_WITHOUT_DELAY = 4
 _MOST_FIXED_PROFILES = 3
@@ -57,7 +58,7 @@ class CallSignature:
         self._missed: set[CallShapes] = set()  # since the last build
         self._wants_fixed: dict[CallKey, bool] = {}  # the keys that have had most calls. False once it has been built
         self._seconds, self._in_a_row, self._served = 0.0, 0, 0
-        self._failures, self._retry_at = 0, 0.0
+        self._failures, self._retry_at, self._guards_at = 0, 0.0, 0.0
 
     def begin_build(self, key: CallKey, is_for_a_fixed_profile: bool) -> None:
         self.status = Status.BUILDING
@@ -103,9 +104,15 @@ class CallSignature:
     def may_build(self) -> bool:
         return self.status is not Status.BUILDING and not self.refusal and time.monotonic() >= self._retry_at
 
+    def only_waits(self, shapes: CallShapes) -> bool:
+        """Whether such a call has nothing to show while the first engine is being built."""
+        is_waiting = self.status is Status.BUILDING and not self._has_an_engine
+        return is_waiting and shapes in self.shapes and time.monotonic() < self._guards_at
+
     def note_miss(self, shapes: CallShapes, served: int) -> None:
         """Counts a call that no engine takes. `served` is the running total of those that engines took."""
         self._in_a_row, self._served = self._in_a_row + 1 if served == self._served else 1, served
+        self._guards_at = time.monotonic() + SECONDS_BETWEEN_GUARDS
         if shapes in self.shapes or len(self.shapes) < _MOST_SHAPES:
             self.shapes[shapes] = None
             self._missed.add(shapes)

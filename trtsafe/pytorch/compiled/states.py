@@ -22,6 +22,7 @@ class Family:
 
     Attributes:
         index: The engines that earlier runs of the program have left in the cache for it, once that has been read.
+        sets_attributes: Whether a call has been seen to.
     """
 
     def __init__(self) -> None:
@@ -29,6 +30,7 @@ class Family:
         self.signatures: dict[object, CallSignature] = {}  # by a call's layout
         self.approvals = Approvals()
         self.index: Any = None
+        self.sets_attributes = False
 
     def signature_of(self, call: Call) -> CallSignature:
         layout = call.key[0]
@@ -37,6 +39,11 @@ class Family:
         new = CallSignature(call)
         with lock:
             return remember(self.signatures, layout, self.signatures.get(layout, new), _MOST_SIGNATURES)
+
+    def only_waits(self, call: Call) -> bool:
+        """Whether torch may serve the call unobserved."""
+        signature = self.signatures.get(call.key[0])
+        return bool(signature and signature.only_waits(call.key[1])) and not self.sets_attributes
 
     def release(self) -> None:
         for compiled in self.engines:

@@ -89,7 +89,7 @@ class Builds:
             records = family.index.matching(snapshot, call)
             tensors = Forward(module, Arguments(call.args, call.kwargs)).examples if records else ()
             return next((record for record in records if covers(record.decoded(), tensors)), None)
-        except TrtsafeError:  # its build will say why
+        except Exception:  # its build will say why
             return None
 
     def begin(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import hashlib
 import logging
 import os
@@ -62,7 +63,7 @@ class Code:
             yield value.fget
         elif isinstance(value, (staticmethod, classmethod)):
             yield value.__func__
-        elif isinstance(value, (dict, list, tuple, set, frozenset, partial, MethodType)):
+        elif type(value) in (dict, list, set) or isinstance(value, (tuple, frozenset, partial, MethodType)):
             yield from (item for pair in objects.members(value) for item in pair)
         elif callable(value) and hasattr(value, "__wrapped__"):  # as by `lru_cache`
             yield value.__wrapped__
@@ -124,7 +125,7 @@ def _real(file: str) -> str:
 @lru_cache(maxsize=None)
 def _installed_folders() -> tuple[str, ...]:
     standard = [sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib")]
-    on_path = [entry for entry in sys.path if os.path.basename(entry) in ("site-packages", "dist-packages")]
+    on_path = [entry for entry in sys.path if entry and glob.glob(os.path.join(glob.escape(entry), "*.dist-info"))]
     ours = [os.path.dirname(str(sys.modules[name].__file__)) for name in (_PACKAGE, "torch", "numpy")]
     return tuple(_real(folder) + os.sep for folder in (*standard, *on_path, *ours, site.getusersitepackages()))
 

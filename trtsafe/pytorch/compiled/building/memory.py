@@ -14,7 +14,7 @@ from ....runtime import driver
 
 _FIXED_NEED = 1 << 30  # bytes, for a CUDA context and TensorRT's builder
 _COPIES_OF_WEIGHTS = 4  # the module's, the builder's two, and the engine's
-_POLL_SECONDS = 0.01
+_POLL_SECONDS = 0.05
 
 
 class Share(NamedTuple):
