@@ -2,7 +2,7 @@
 
 `python tests/builder/operators.py [PATTERN ...]` prints a verdict for each operator, and then the counts. Without a
 GPU, the graph that TensorRT got runs on the CPU in the engine's place. With `--precisions`, it tells instead whether
-each builds in fp16 and bf16 too.
+each builds in fp16 and bf16 too. With `--types`, it tries the pointwise ones on half and on mixed types.
 """
 
 import sys
@@ -31,12 +31,41 @@ NO_REPEATED_INDICES = ("scatter", "index_copy", "index_put", "put", "nn.function
 UNINITIALIZED = ("*empty*", "resize*")
 
 
+ALSO_POINTWISE = (
+    "clamp",
+    "addcmul",
+    "addcdiv",
+    "lerp",
+    "where",
+    "masked_fill",
+    "cat",
+    "stack",
+    "nn.functional.threshold",
+)
+# For a sample's first float tensor, and for its others: a type, or a Python number in the tensor's place.
+TYPES = {
+    "half": (torch.half, torch.half),
+    "integers": (torch.int64, torch.int64),
+    "integers and floats": (torch.int64, torch.float32),
+    "floats and integers": (torch.float32, torch.int64),
+    "half and floats": (torch.half, torch.float32),
+    "bools and floats": (torch.bool, torch.float32),
+    "integers and a number": (torch.int64, 0.6),
+    "half and a number": (torch.half, 0.6),
+}
+
+
 @lru_cache(maxsize=None)
 def operators():
     from torch.testing._internal.common_methods_invocations import op_db
 
     named = {f"{info.name}.{info.variant_test_name}".rstrip("."): info for info in op_db}
     return {name: info for name, info in named.items() if not matches(name, UNINITIALIZED)}
+
+
+def pointwise():
+    kinds = ("UnaryUfuncInfo", "BinaryUfuncInfo")
+    return [name for name, info in operators().items() if type(info).__name__ in kinds or name in ALSO_POINTWISE]
 
 
 def matches(name, patterns):
@@ -54,6 +83,19 @@ class Sample(torch.nn.Module):
         self.examples = lambda: [tensor.to_dense().contiguous() for tensor in tensors]  # out of the module's state
         self.leaves = [None if torch.is_tensor(leaf) else leaf for leaf in self.leaves]
         self.operator = lambda *args, **kwargs: info.op(*args, **kwargs)
+
+    def retype(self, first, others):
+        """Returns whether that has made a difference beyond the first tensor's."""
+        tensors = dict(zip(self.places, self.examples()))
+        floats = [place for place, tensor in tensors.items() if tensor.is_floating_point()]
+        for place, kind in zip(floats, (first, *[others] * len(floats))):
+            if isinstance(kind, float):
+                self.leaves[place] = kind
+                del tensors[place]
+            else:
+                tensors[place] = tensors[place] > 0 if kind is torch.bool else tensors[place].to(kind)
+        self.places, self.examples = list(tensors), lambda: [tensor.clone() for tensor in tensors.values()]
+        return len(floats) > 1
 
     def forward(self, *tensors):
         leaves = list(self.leaves)
@@ -105,9 +147,12 @@ def other_values(name, tensors):
 def difference(got, expected):
     """Where torch itself gives NaN or infinity, the values are outside the operator's domain."""
     got, expected = np.asarray(got), expected.detach().cpu()
-    expected = (expected.float() if expected.dtype == torch.bfloat16 else expected).numpy()
+    is_bf16 = expected.dtype == torch.bfloat16
+    expected = (expected.float() if is_bf16 else expected).numpy()
     if got.shape != expected.shape:
         return f"the shape is {got.shape}, not {expected.shape}"
+    if got.dtype != expected.dtype and not is_bf16:
+        return f"the type is {got.dtype}, not {expected.dtype}"
     if expected.dtype.kind != "f":
         return f"{np.sum(got != expected)} of {got.size} values differ" if np.any(got != expected) else None
     defined = np.isfinite(expected)
@@ -120,7 +165,8 @@ def is_well_conditioned(model, tensors, expected):
     """Whether torch agrees with itself in float64, so that nothing has overflowed or cancelled."""
     with suppress(Exception):
         wide = model(*(tensor.double() if tensor.dtype == tensors[0].dtype else tensor for tensor in tensors))
-        return not any(map(difference, (each.detach().numpy() for each in wide), (each.double() for each in expected)))
+        pairs = ((ours.detach().double().numpy(), theirs.double()) for ours, theirs in zip(wide, expected))
+        return not any(difference(*pair) for pair in pairs)
     return True
 
 
@@ -149,7 +195,16 @@ def precisions_that_fail(name):
     return None
 
 
-def verdict(name, dtype=None):
+def retyped_samples(info, types):
+    """One that torch takes in these types, if those are not the same to it as others that are tried."""
+    for model in samples_of(info, torch.float32) if torch.float32 in info.supported_dtypes("cpu") else ():
+        with suppress(Exception):
+            if (model.retype(*TYPES[types]) or types in ("half", "integers")) and model(*model.examples()):
+                return [model]
+    return []
+
+
+def verdict(name, dtype=None, types=None):
     """ "right", "refused", "wrong" or "untried", with the reason. An operator is right if any sample builds."""
     info = operators()[name]
     kinds = [dtype] if dtype else [torch.float32, torch.int64, torch.bool]
@@ -157,7 +212,7 @@ def verdict(name, dtype=None):
     outcome = "untried", ""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        for model in samples_of(info, dtype) if dtype else ():
+        for model in retyped_samples(info, types) if types else samples_of(info, dtype) if dtype else ():
             try:
                 run = runner_for(model)
             except trtsafe.BuildError as error:
@@ -165,6 +220,8 @@ def verdict(name, dtype=None):
                 continue
             outcome = "right", ""
             for kind, tensors in other_values(name, model.examples()):
+                if types and not all(tensor.isfinite().all() for tensor in tensors):  # they do not fit a half
+                    continue
                 try:
                     expected = model(*tensors)
                 except Exception:  # they are no inputs of this operator
@@ -181,13 +238,15 @@ def verdict(name, dtype=None):
 
 if __name__ == "__main__":
     counts = Counter()
-    patterns = [argument for argument in sys.argv[1:] if argument != "--precisions"] or ["*"]
-    for name in (name for name in operators() if matches(name, patterns)):
-        if "--precisions" in sys.argv:
-            reason = precisions_that_fail(name)
-            state = "untried" if reason is None else "fails" if reason else "builds"
-        else:
-            state, reason = verdict(name)
-        counts[state] += 1
-        print(name, state, reason, flush=True)
+    patterns = [argument for argument in sys.argv[1:] if not argument.startswith("--")] or ["*"]
+    with_types = "--types" in sys.argv
+    for name in (name for name in (pointwise() if with_types else operators()) if matches(name, patterns)):
+        for types in TYPES if with_types else [None]:
+            if "--precisions" in sys.argv:
+                reason = precisions_that_fail(name)
+                state = "untried" if reason is None else "fails" if reason else "builds"
+            else:
+                state, reason = verdict(name, types=types)
+            counts[state] += 1
+            print(name, f"on {types}:" if types else "", state, reason, flush=True)
     print(dict(counts))

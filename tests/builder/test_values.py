@@ -230,3 +230,12 @@ def test_torchs_own_samples(patterns, dtype, least_right):
     print(verdicts)
     assert {name: reason for name, (state, reason) in verdicts.items() if state == "wrong"} == {}
     assert sum(state == "right" for state, _ in verdicts.values()) >= least_right
+
+
+@pytest.mark.parametrize("types", operators.TYPES)
+def test_pointwise_operators_follow_torchs_type_promotion(types):
+    pytest.importorskip("expecttest")
+    names = ["clamp", "clamp_min", "addcmul", "log10", "round.decimals_3", "sinc", "floor_divide", "where", "tanh"]
+    verdicts = {name: operators.verdict(name, types=types) for name in names}
+    assert {name: reason for name, (state, reason) in verdicts.items() if state == "wrong"} == {}
+    assert verdicts["clamp"][0] == verdicts["clamp_min"][0] == "right"

@@ -74,7 +74,7 @@ def test_where_no_subprocess_can_build_a_call_waits_and_the_log_says_why(monkeyp
     for _ in range(3):
         fast(x)
     until(lambda: any("one of its calls waits" in message and why in message for message in caplog.messages), 60)
-    assert (builds, trtsafe.wait(fast, 0)) == ([], False)
+    assert (builds, trtsafe.wait(fast, signatures.SECONDS_BETWEEN_GUARDS)) == ([], False)
     settle(fast, model, x, calls=2)
     assert len(builds) == 1
 

@@ -20,6 +20,7 @@ class Reason(Enum):
     CAPTURING = "It is captured in a CUDA graph, whose replays could not notice a change."
     GLOBAL_HOOK = "A hook is registered for all modules."
     ON_CPU = "It runs on the CPU."
+    RECORDED = "The model around it collects its inner results, as for output_hidden_states."
     REQUIRES_GRAD = "An input or a weight requires grad."
     TORCH_MODE = "It runs under a TorchDispatchMode or a TorchFunctionMode."
     TRACING = "It is being traced or transformed."
@@ -40,6 +41,7 @@ class Reason(Enum):
         "Make it with enable_nested_tensor=False."
     )
     RANDOM = "It draws random numbers."
+    SHARED_MEMORY = "Its result is a view that cannot be made again, as of one of several arguments in one storage."
     STATEFUL_ARGUMENT = "It keeps state in an argument, as a model that generates does."
     UNSUPPORTED_RESULT = "An engine cannot give its result."
     # What came of its build.

@@ -28,10 +28,11 @@ from ..state import objects
 from ..state.weights import ORDINARY_TENSORS
 
 CallShapes = Tuple[Shape, ...]
-CallKey = Tuple[Tuple[object, ...], CallShapes]
+CallKey = Tuple[Tuple[object, ...], CallShapes, CallShapes]
 _PLAIN = frozenset((type(None), bool, int, float, str))
 _TENSORS = frozenset(ORDINARY_TENSORS)
 _STRIDED = torch.strided
+_shape_of, _strides_of = attrgetter("shape"), torch.Tensor.stride
 _is_grad_enabled, _wants_gradient = torch.is_grad_enabled, attrgetter("requires_grad")
 
 
@@ -40,7 +41,7 @@ class Call:
 
     Attributes:
         tensors: Those among the arguments, at any depth.
-        key: Equal for calls that differ only in their tensors' values. It is their layout, and then the shapes.
+        key: Equal for calls that differ only in their tensors' values. It is their layout, shapes and strides.
         obstacle: Why no engine could take these arguments, if there is a reason.
     """
 
@@ -57,7 +58,7 @@ class Call:
             self.obstacle, layout, self.tensors = _unsupported("One contains itself."), [], []
         if not self.tensors:
             self.obstacle, layout = self.obstacle or _unsupported("None is a tensor."), []
-        self.key = tuple(layout), tuple([tensor.shape for tensor in self.tensors])
+        self.key = tuple(layout), tuple(map(_shape_of, self.tensors)), tuple(map(_strides_of, self.tensors))
 
     def _describe(self, values: Iterable[Any], layout: list[object]) -> None:
         """Adds the values' types and constants to `layout`, and their tensors to the call's. It runs at every call."""

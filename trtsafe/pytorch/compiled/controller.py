@@ -26,6 +26,7 @@ from .entries import CacheEntry, CompiledEngine
 from .shared import lock, remember
 from .signatures import CallSignature
 from .states import MOST_ENGINES, State, States
+from .views import Irreproducible
 
 Run = Callable[[bool], object]  # makes a call in torch, and is told whether an engine will be held to its result
 
@@ -202,8 +203,10 @@ class Controller:
         try:
             if not compiled.is_shown_right_by(call):
                 return Outcome(eager.result, Fallback(Reason.CONSTANT_INPUTS))
-            entry = CacheEntry(compiled, eager.result)
+            entry = CacheEntry(compiled, call, eager.result, eager.after)
             entry.require_agreement(call, eager.result, partial(_disturbed, module, call))
+        except Irreproducible:
+            return Outcome(eager.result, Fallback(Reason.SHARED_MEMORY))
         except Exception as error:  # whatever it is, torch's result stands
             failure = f"At the shapes {call}: {error}"
             after = eager.after.snapshot
@@ -211,7 +214,7 @@ class Controller:
                 remember(state.failures, (call.key, compiled.token), failure)
             return Outcome(eager.result, Fallback(Reason.ENGINE_FAILED, failure))
         if eager.after is not state:
-            entry.writes, entry.after = eager.changes, eager.after
+            entry.writes = eager.changes
         with lock:
             if compiled.replaces:  # each of its calls is then compared anew
                 self.states.drop(state.family, compiled.replaces)
@@ -224,7 +227,7 @@ class Controller:
 
 def _outline(value: object) -> object:
     """Returns all of an argument but its tensors' values."""
-    return Call((value,), {}).key
+    return Call((value,), {}).key[:2]
 
 
 def _disturbed(module: Module, call: Call, noise: tuple[int, float]) -> list[Array]:

@@ -151,7 +151,7 @@ class Dispatcher(ForwardWrapper):
     def _confirm(self, entry: CacheEntry, state: State, outer: Whole | None) -> bool:
         """Checks the guards while the GPU works. If the module is still in `state`, the engine's call counts."""
         snapshot, compiled = state.snapshot, entry.compiled
-        if not (snapshot and snapshot.holds()) or (_is_grad_enabled() and snapshot.wants_gradient()):
+        if not (snapshot and snapshot.holds()) or snapshot.needs_torch():
             return False
         if entry.writes and not self.controller.states.repeat(entry, state):
             return False
@@ -187,8 +187,8 @@ class Dispatcher(ForwardWrapper):
         controller.builds.cancel_outdated()
         if not state:
             return self._in_parts(call, outer, Fallback(Reason.ALWAYS_CHANGING), self._approvals)
-        if _is_grad_enabled() and state.snapshot and state.snapshot.wants_gradient():
-            return self._decline(call, outer, Fallback(Reason.REQUIRES_GRAD))
+        if state.snapshot and (reason := state.snapshot.needs_torch()):
+            return self._decline(call, outer, Fallback(reason))
         if outer and outer.recorded:
             return outer.recorded[self](state, call)
         return self._attend_in(state, call, outer)

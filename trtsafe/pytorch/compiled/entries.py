@@ -10,6 +10,7 @@ from ...builder.batches import to_host
 from ...builder.check.comparison import compare
 from ...builder.check.inputs import is_constant
 from ...builder.check.rule import Rule
+from ...builder.transient import TransientFailure
 from ...errors import InputError
 from ...foreign import Arrays, DType, Tensor, TorchDevice
 from ...optional import torch
@@ -20,6 +21,7 @@ from ...runtime.signature import Shape, Signature
 from ..state.snapshot import Change
 from .binding import Interface, bind, callers_own, input_reader
 from .calls import Call
+from .views import Views
 
 
 class Inputs(NamedTuple):
@@ -90,43 +92,42 @@ class CacheEntry:
 
     Attributes:
         writes: The entries of the module's dicts that such a call sets.
-        after: The state that they lead to.
+        after: The state in which such a call leaves the module.
         calls: How many it has served since its engine's last review.
     """
 
-    def __init__(self, compiled: CompiledEngine, result: object) -> None:
-        """Raises `InputError` if the engine's outputs cannot make up torch's `result`."""
+    def __init__(self, compiled: CompiledEngine, call: Call, result: object, after: Any) -> None:
+        """Raises `InputError` or `Irreproducible` if the engine's outputs cannot make up torch's `result`."""
         tree, named = trees.flatten(result)
         if [name for name, _ in named] != compiled.outputs:
             raise InputError(f"It returns {[name for name, _ in named]}, and the engine {compiled.outputs}.")
         tensors = [tensor for _, tensor in named]
-        self.compiled = compiled
+        self.compiled, self.after = compiled, after
         self.writes: list[Change] = []
-        self.after: Any = None
         self.calls = 0
         devices = [device for _, device in compiled.inputs.kinds]
         self._device = next((device for device in devices if device.type != "cpu"), devices[0])
         self._is_on_gpu = self._device.type == "cuda"
-        self._layouts = [_layout_of(tensor, self._device) for tensor in tensors]
-        is_plain = not any(self._layouts) and len(set(devices)) == 1
+        self._views = Views(tensors, compiled.inputs.tensors_in(call), self._weights(), self._device)
+        is_plain = self._views.are_plain and len(set(devices)) == 1
         interface = compiled.inputs.interface._replace(result=own_tree(tree, tensors))
         self.run = bind(interface, len(devices), compiled.engine if is_plain else self._arranged)
 
     def is_being_captured(self) -> bool:
         return self._is_on_gpu and torch_gpu.is_capturing()
 
+    def _weights(self) -> Sequence[Tensor]:
+        snapshot = self.after.snapshot
+        if not snapshot:
+            raise TransientFailure("The module has left the state in which it was compared.")
+        return snapshot.tensors
+
     def _arranged(self, *tensors: Tensor) -> object:
-        return pack(self.compiled.outputs, self.outputs_for(tensors))
+        return pack(self.compiled.outputs, self._views.arrange(self.outputs_for(tensors), tensors, self._weights))
 
     def outputs_for(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """Runs the engine. Each output lies where torch's did, with its axes in the same order in memory."""
-        outputs = unpack(self.compiled.engine(*(tensor.to(self._device) for tensor in tensors)))
-        for place, layout in enumerate(self._layouts):
-            if layout:
-                device, order = layout
-                restored = sorted(range(len(order)), key=order.__getitem__)
-                outputs[place] = outputs[place].to(device).permute(order).contiguous().permute(restored)
-        return outputs
+        """Runs the engine, for the values alone."""
+        return unpack(self.compiled.engine(*(tensor.to(self._device) for tensor in tensors)))
 
     def require_agreement(self, call: Call, result: object, disturbed: Callable[[tuple[int, float]], Arrays]) -> None:
         """Raises a `TrtsafeError` unless the engine gives torch's `result`. `disturbed` repeats the call with noise."""
@@ -148,11 +149,3 @@ class CacheEntry:
 def own_tree(tree: trees.Tree, tensors: Sequence[Tensor]) -> trees.Tree:
     """Returns a result's tree with values of its own, as the caller may change theirs."""
     return trees.flatten(trees.filler(tree, callers_own)(tensors))[0]
-
-
-def _layout_of(tensor: Tensor, usual_device: TorchDevice) -> tuple[TorchDevice, list[int]] | None:
-    """Returns a tensor's device, and its axes from the outermost in memory. None if an engine's output is like that."""
-    order = list(range(tensor.ndim))
-    if not tensor.is_contiguous() and 0 not in tensor.stride():
-        order.sort(key=lambda axis: -tensor.stride(axis))
-    return None if tensor.device == usual_device and order == sorted(order) else (tensor.device, order)

@@ -136,7 +136,7 @@ class States:
                 return self._enter(state, snapshot)
         snapshot = Snapshot(module)
         snapshot.checksums(latest.snapshot if latest else None)
-        key = snapshot.fingerprint(), snapshot.devices()
+        key = snapshot.fingerprint(), snapshot.placement()
         saved = [group for group in self.saved if group[0](snapshot)]
         with lock:
             elsewhere = (other.family for (fingerprint, _), other in self._states.items() if fingerprint == key[0])

@@ -5,11 +5,13 @@ That happens on this thread alone, so the exporter's own registry stays as the u
 
 from __future__ import annotations
 
+from functools import partial
 from types import FunctionType
 from typing import Any, Callable, Sequence
 
 from ...kinds import Args, Kwargs
 from ...optional import torch
+from .promotion import with_promotion
 from .spellings import SPELLINGS, Unfaithful, with_plain_indices
 
 _COMPOSITES = ("torch.nn.functional", "torch.functional")
@@ -39,6 +41,9 @@ class Corrections(torch.overrides.TorchFunctionMode):
             index, count = with_plain_indices(args[0], args[1], is_a_list=not name.startswith("__"))
             args = (args[0], index, *args[2:])
             self._mended_lookups += count > 1
+        return with_promotion(name, partial(self._call, name, function), args, kwargs)
+
+    def _call(self, name: str, function: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
         result = SPELLINGS[name](*args, **kwargs) if name in SPELLINGS else None
         if result is not None:
             return result

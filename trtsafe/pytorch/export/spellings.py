@@ -229,7 +229,15 @@ def _adaptive_average(axes: int) -> Spelling:
     return pool
 
 
+def _add_product(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Any = 1) -> Tensor | None:
+    """Keeps integers exact. The exporter's `addcmul` goes through floats."""
+    has_floats = any(tensor.is_floating_point() for tensor in (input, tensor1, tensor2))
+    return None if has_floats else input + tensor1 * tensor2 * int(value)
+
+
 def _floor_divide(input: Tensor, other: Tensor) -> Tensor:
+    if isinstance(other, float) and input.dtype in (torch.float16, torch.bfloat16):  # torch keeps the number in fp32
+        return _divmod(input.float(), other)[0].to(input.dtype)
     return _divmod(input, other)[0]
 
 
@@ -243,6 +251,7 @@ def _divide(input: Tensor, other: Tensor, *, rounding_mode: str | None = None, *
 
 SPELLINGS: dict[str, Spelling] = {
     "data": lambda tensor: tensor.detach(),  # the tracer loses sight of `.data`
+    "addcmul": _add_product,
     "narrow": _narrow,
     "embedding": _embedding,
     "scaled_dot_product_attention": _attention,

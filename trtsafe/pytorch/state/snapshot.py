@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import hashlib
+import pickle
+import random
 import zlib
 from collections import deque
+from contextvars import ContextVar
 from functools import partial
 from itertools import compress
 from operator import attrgetter, is_, ne
-from types import BuiltinFunctionType, CellType, CodeType, FunctionType
+from types import BuiltinFunctionType, CellType, FunctionType
 from typing import Any, Callable, Collection, NamedTuple, Sequence
 
 import numpy as np
@@ -19,10 +22,13 @@ from ...runtime.engine import Engine
 from ...torch_private import FakeTensor, script_attributes
 from ..reasons import Fallback, Reason
 from . import objects, weights
+from .own_code import class_members, code_mark, mark_of, own_classes
 
 # Hooks from these modules only help to compute the result, so they may go into an engine.
 _LIBRARY_HOOKS = ("torch.nn.utils.", "torch.export.", "torch._export.", "transformers.utils.output_capturing")
 _version_of, _wants_gradient = attrgetter("_version"), attrgetter("requires_grad")
+_is_grad_enabled = torch.is_grad_enabled
+_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 _ABSENT = object()
 ANY_ATTRIBUTE = "*"
 
@@ -55,7 +61,9 @@ class Snapshot:
         self._modules = [value for _, value, _ in self.walk if isinstance(value, torch.nn.Module)]
         containers = [value for _, value, _ in self.walk if isinstance(value, (dict, list, set, deque))]
         self.hooks = [table for module in self._modules if module is not root for table in self._hook_tables(module)]
-        containers += self.hooks
+        containers += [*self.hooks, *self._watch_classes()]
+        hooks = [hook for table in self.hooks for hook in table.values()]
+        self._collectors = {variable for hook in hooks for variable in _context_variables(hook)}
         for path, value, _ in self.walk:
             self._note(path, value, watch)
         self._empty = [container for container in containers if not container]
@@ -67,6 +75,20 @@ class Snapshot:
         # Dicts are equal in any order, and a Sequential's order counts.
         self._sequences = [module._modules for module in self._modules if isinstance(module, torch.nn.Sequential)]
         self._orders = list(map(list, self._sequences))
+
+    def _watch_classes(self) -> list[Any]:
+        """Copies the attributes of the program's own classes, and returns the containers among them."""
+        self._own_classes = own_classes(type(value) for _, value, _ in self.walk)
+        self._class_tables = list(map(vars, self._own_classes))
+        self._class_copies = list(map(dict, self._class_tables))
+        containers = {
+            f"{kind.__name__}.{name}": member
+            for kind, table in zip(self._own_classes, self._class_copies)
+            for name, member in class_members(table).items()
+            if type(member) in (dict, list, set) and id(member) not in self._paths
+        }
+        self._paths.update({id(member): path for path, member in containers.items()})
+        return list(containers.values())
 
     def _hook_tables(self, module: Module) -> list[dict[int, object]]:
         tables = [vars(module)[name] for name in objects.FORWARD_HOOKS]
@@ -88,6 +110,8 @@ class Snapshot:
             self.obstacle = Fallback(Reason.HOLDS_ENGINE)
         elif isinstance(value, np.ndarray):
             self._probe(path, partial(_array_mark, value))
+        elif isinstance(value, _GENERATORS):
+            self._probe(path, partial(_generator_mark, value))
         elif isinstance(value, torch.jit.ScriptModule):
             for tensor in (*value.parameters(recurse=False), *value.buffers(recurse=False)):
                 self._paths[id(tensor)] = path
@@ -109,6 +133,7 @@ class Snapshot:
                 and self._filled == self._copies
                 and self.weights_hold()
                 and list(map(type, self._modules)) == self._classes
+                and self._class_tables == self._class_copies
                 and list(map(list, self._sequences)) == self._orders
                 and not (self._probes and any(read() != seen for _, read, seen in self._probes))
             )
@@ -122,11 +147,22 @@ class Snapshot:
     def wants_gradient(self) -> bool:
         return any(map(_wants_gradient, self.tensors))
 
+    def needs_torch(self) -> Reason | None:
+        """Tells why torch has to serve this thread's call, although an engine may serve the same state."""
+        if _is_grad_enabled() and self.wants_gradient():
+            return Reason.REQUIRES_GRAD
+        if self._collectors and any(variable.get(None) for variable in self._collectors):
+            return Reason.RECORDED
+        return None
+
     def changes(self) -> list[Change]:
         """Lists what differs now. Unlike in `holds`, an equal object in the place of another counts."""
         written = compress(self.tensors, map(ne, map(_version_of, self._counters), self._versions))
         found = [Change(self._paths[id(tensor)]) for tensor in written]
         found += [Change(path) for path, read, seen in self._probes if read() != seen]
+        for kind, table in zip(self._own_classes, self._class_copies):
+            names = _changed_keys(class_members(dict(vars(kind))), class_members(table))
+            found += [Change(f"{kind.__name__}.{name}") for name in names]
         emptied: Any = (
             (container, {} if isinstance(container, dict) else ()) for container in self._empty if container
         )
@@ -136,7 +172,7 @@ class Snapshot:
                 is_same = now == before if isinstance(now, set) else _are_identical(now, before)
                 found += [] if is_same else [Change(path)]
             elif not (now.keys() == before.keys() and _are_identical(now.values(), before.values())):
-                for key in (key for key in {**before, **now} if now.get(key, _ABSENT) is not before.get(key, _ABSENT)):
+                for key in _changed_keys(now, before):
                     found.append(Change(objects.join(path, key), now if key in now else None, key))
         return found
 
@@ -144,8 +180,9 @@ class Snapshot:
         """Returns what a dict held. It is empty for one that this snapshot does not know."""
         return next(compress(self._copies, map(partial(is_, table), self._filled)), {})
 
-    def devices(self) -> frozenset[TorchDevice]:
-        return frozenset(tensor.device for tensor in self.tensors)
+    def placement(self) -> tuple[tuple[TorchDevice, Sequence[int]], ...]:
+        """Returns each tensor's device and strides. They show in the results' form, and not in their values."""
+        return tuple((tensor.device, tensor.stride()) for tensor in self.tensors)
 
     def attribute_of(self, change: Change) -> str:
         """Returns the path of what has changed. For an entry of a plain dict, that is the dict's."""
@@ -154,10 +191,14 @@ class Snapshot:
         return change.path if is_a_modules else holder
 
     def checksums(self, earlier: Snapshot | None = None) -> list[int]:
-        """Returns one for each tensor. `earlier` lends those of the tensors that have not been written since."""
+        """Returns one for each tensor. `earlier` lends those of the parameters that have not been written since.
+
+        A buffer is summed again, as a kernel may update it without a word, as batch norm's does.
+        """
         if len(self._checksums) < len(self.tensors):
             lent = zip(earlier.tensors, earlier._counters, earlier._versions) if earlier else ()
-            unchanged = {id(tensor) for tensor, counter, version in lent if counter._version == version}
+            unwritten = (tensor for tensor, counter, version in lent if counter._version == version)
+            unchanged = {id(tensor) for tensor in unwritten if isinstance(tensor, torch.nn.Parameter)}
             sums = {key: value for key, value in (earlier._checksums if earlier else {}).items() if key in unchanged}
             missing = [tensor for tensor in self.tensors if id(tensor) not in sums]
             sums.update(zip(map(id, missing), weights.checksums(missing)))
@@ -200,7 +241,8 @@ class Snapshot:
             (value, type(value) if type(value) is dict else identity_of(value, members), members)
             for _, value, members in self.walk
         ]
-        return [
+        classes = zip(self._own_classes, map(class_members, self._class_copies))
+        return [("", (kind, mark_of(table)), []) for kind, table in classes] + [
             (self._paths[id(value)], identity, [(key, reference(member)) for key, member in members])
             for value, identity, members in described
         ]
@@ -216,8 +258,19 @@ def is_library_hook(hook: object) -> bool:
     return any(str(getattr(owner, "__module__", "")).startswith(_LIBRARY_HOOKS) for owner in owners)
 
 
+def _context_variables(hook: object) -> list[ContextVar[Any]]:
+    """Lists those that a hook reads. Whoever sets one outside the module expects the hook to report there."""
+    named = map(hook.__globals__.get, hook.__code__.co_names) if isinstance(hook, FunctionType) else ()
+    held = (each for value in named for each in (value, *getattr(value, "__dict__", {}).values()))
+    return [value for value in held if type(value) is ContextVar]
+
+
 def _shallow_copy(container: Any) -> Any:
     return next(kind for kind in (dict, list, set, deque) if isinstance(container, kind))(container)
+
+
+def _changed_keys(now: dict[Any, Any], before: dict[Any, Any]) -> list[Any]:
+    return [key for key in {**before, **now} if now.get(key, _ABSENT) is not before.get(key, _ABSENT)]
 
 
 def _are_identical(now: Collection[object], before: Collection[object]) -> bool:
@@ -226,6 +279,14 @@ def _are_identical(now: Collection[object], before: Collection[object]) -> bool:
 
 def _array_mark(array: Array) -> object:
     return array.dtype, array.shape, zlib.crc32(array.tobytes())
+
+
+def _generator_mark(generator: Any) -> object:
+    """Returns a digest of its state. The system's generator has none, and never repeats."""
+    if isinstance(generator, random.SystemRandom):
+        return generator.random()
+    is_torchs = isinstance(generator, torch.Generator)
+    return zlib.crc32(generator.get_state().numpy() if is_torchs else pickle.dumps(generator))
 
 
 def _member_identities(value: object) -> list[int]:
@@ -250,14 +311,3 @@ def identity_of(value: object, members: Sequence[object]) -> object:
     if isinstance(value, BuiltinFunctionType):  # whose `repr` has an address
         return type(value), value.__module__, value.__name__
     return repr(value)
-
-
-def code_mark(code: CodeType) -> object:
-    """Returns what a function's code does, alike in any process of one Python."""
-
-    def mark(value: object) -> object:
-        if isinstance(value, frozenset):  # whose order differs between processes
-            return sorted(map(repr, value))
-        return code_mark(value) if isinstance(value, CodeType) else value
-
-    return code.co_code, code.co_names, list(map(mark, code.co_consts))

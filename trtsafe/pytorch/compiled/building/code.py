@@ -2,23 +2,18 @@
 
 from __future__ import annotations
 
-import glob
 import hashlib
 import logging
 import os
-import site
 import sys
-import sysconfig
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import partial
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, Iterator
 
 from ....foreign import Module
 from ...state import objects
-from ...state.snapshot import code_mark
-
-_PACKAGE = __name__.partition(".")[0]
+from ...state.own_code import class_members, code_mark, is_own_file
 
 
 class Code:
@@ -75,12 +70,12 @@ class Code:
         is_own = self._is_own(kind.__module__)
         self._marks.append(kind.__qualname__)
         yield from kind.__bases__
-        for name, member in list(vars(kind).items()):
+        for name, member in class_members(dict(vars(kind))).items():
             is_function = isinstance(member, FunctionType)
             if not is_own and is_function and is_own_file(member.__code__.co_filename):
                 self.patches.append((kind, name, member))
                 yield from (name, member)
-            elif is_own and (is_function or not name.startswith(("__", "_abc_"))):
+            elif is_own:
                 yield from (name, member)
 
     def _within_function(self, function: FunctionType) -> Iterator[object]:
@@ -108,26 +103,6 @@ class Code:
         with suppress(OSError, TypeError):
             self._marks.append((name, os.path.getsize(file), os.path.getmtime(file)))  # type: ignore[arg-type]
         return False
-
-
-def is_own_file(file: str) -> bool:
-    """Whether code is the program's own: typed at a prompt, or in a Python file that is not installed."""
-    if file.startswith("<"):
-        return not file.startswith(("<frozen", "<string>")) or (file == "<string>" and sys.argv[:1] == ["-c"])
-    return not file.endswith((".so", ".pyd")) and not _real(file).startswith(_installed_folders())
-
-
-@lru_cache(maxsize=4096)
-def _real(file: str) -> str:
-    return os.path.normcase(os.path.abspath(file))
-
-
-@lru_cache(maxsize=None)
-def _installed_folders() -> tuple[str, ...]:
-    standard = [sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib")]
-    on_path = [entry for entry in sys.path if entry and glob.glob(os.path.join(glob.escape(entry), "*.dist-info"))]
-    ours = [os.path.dirname(str(sys.modules[name].__file__)) for name in (_PACKAGE, "torch", "numpy")]
-    return tuple(_real(folder) + os.sep for folder in (*standard, *on_path, *ours, site.getusersitepackages()))
 
 
 def _names_in(code: CodeType) -> set[str]:

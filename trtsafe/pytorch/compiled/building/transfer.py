@@ -22,9 +22,10 @@ from ....builder.transient import raise_if_transient
 from ....optional import torch
 from ....torch_private import custom_onnx_symbolics
 from ...state import copies, objects
+from ...state.own_code import is_own_file
 from ...state.snapshot import is_library_hook
 from . import memory, request
-from .code import Code, is_own_file
+from .code import Code
 from .request import Built, Refused, Request
 
 _RENEWED = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}

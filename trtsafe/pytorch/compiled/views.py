@@ -1,0 +1,125 @@
+"""Gives an engine's outputs the form of torch's results: their devices, their strides, and the memory they share."""
+
+from __future__ import annotations
+
+from typing import Callable, NamedTuple, Sequence
+
+from ...errors import InputError
+from ...foreign import DType, Tensor, TorchDevice
+from ...optional import torch
+from ..export.operators import storage_of
+
+
+class Irreproducible(Exception):
+    """One call does not show how the results share memory, or no view could."""
+
+
+class Operand(NamedTuple):
+    """One of the call's inputs, or of the module's tensors."""
+
+    is_a_weight: bool
+    place: int
+    strides: tuple[int, ...]
+
+
+class Storage(NamedTuple):
+    """New memory, in which one or more results lie."""
+
+    number: int
+    size: int
+    dtype: DType
+    device: TorchDevice
+
+
+class View(NamedTuple):
+    """A result within its base. `geometry` is None for the base itself."""
+
+    base: Operand | Storage
+    geometry: tuple[Sequence[int], Sequence[int], int] | None
+
+
+class Views:
+    """How torch's results for one call lay in memory.
+
+    Attributes:
+        are_plain: Whether an engine's outputs are like that already: contiguous, apart, and on its device.
+    """
+
+    def __init__(
+        self, results: Sequence[Tensor], inputs: Sequence[Tensor], weights: Sequence[Tensor], device: TorchDevice
+    ) -> None:
+        """Raises `Irreproducible`."""
+        first: dict[int, int] = {}
+        self._firsts = [first.setdefault(id(tensor), place) for place, tensor in enumerate(results)]
+        groups: dict[object, dict[int, Tensor]] = {}
+        for place in first.values():
+            groups.setdefault(_address(results[place]), {})[place] = results[place]
+        operands: dict[object, list[tuple[Operand, Tensor]]] = {}
+        for is_a_weight, tensors in ((False, inputs), (True, weights)):
+            for place, tensor in enumerate(tensors):
+                if (address := _address(tensor)) in groups:
+                    operands.setdefault(address, []).append((Operand(is_a_weight, place, tensor.stride()), tensor))
+        self._views: dict[int, View] = {}
+        for number, (address, group) in enumerate(groups.items()):
+            if address in operands:
+                self._views.update({place: _view_of(operands[address], tensor) for place, tensor in group.items()})
+            elif len(group) > 1 or not all(each.is_contiguous() and each.device == device for each in group.values()):
+                self._views.update(zip(group, _views_in_new_memory(number, list(group.values()))))
+        self.are_plain = not self._views and len(first) == len(results)
+
+    def arrange(
+        self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], weights: Callable[[], Sequence[Tensor]]
+    ) -> list[Tensor]:
+        """Raises `InputError` if an operand no longer lies as it did."""
+        results, storages = list(outputs), {}
+        for place, (base, geometry) in self._views.items():
+            if isinstance(base, Operand):
+                within = (weights() if base.is_a_weight else inputs)[base.place]
+                if within.stride() != base.strides:
+                    raise InputError("A result is a view of a tensor whose strides have changed.")
+            else:
+                if base not in storages:
+                    storages[base] = torch.empty(base.size, dtype=base.dtype, device=base.device)
+                within = storages[base]
+            if geometry:
+                within = within.as_strided(geometry[0], geometry[1], within.storage_offset() + geometry[2])
+            if isinstance(base, Storage):
+                _copy(outputs[place], within)
+            results[place] = within
+        return [results[place] for place in self._firsts]
+
+
+def _address(tensor: Tensor) -> object:
+    """Tells storages apart. An empty tensor shares nothing."""
+    storage = storage_of(tensor) if tensor.numel() else None
+    return storage.cdata if storage else ("empty", id(tensor))
+
+
+def _view_of(operands: Sequence[tuple[Operand, Tensor]], result: Tensor) -> View:
+    (operand, base), *others = [pair for pair in operands if pair[1] is result] or operands
+    if others or base.dtype != result.dtype:
+        raise Irreproducible
+    offset = result.storage_offset() - base.storage_offset()
+    return View(operand, None if base is result else (result.shape, result.stride(), offset))
+
+
+def _views_in_new_memory(number: int, results: Sequence[Tensor]) -> list[View]:
+    if len({tensor.dtype for tensor in results}) > 1:
+        raise Irreproducible
+    start = min(tensor.storage_offset() for tensor in results)
+    end = max(
+        tensor.storage_offset() + 1 + sum(max(size - 1, 0) * step for size, step in zip(tensor.shape, tensor.stride()))
+        for tensor in results
+    )
+    storage = Storage(number, end - start, results[0].dtype, results[0].device)
+    return [View(storage, (tensor.shape, tensor.stride(), tensor.storage_offset() - start)) for tensor in results]
+
+
+def _copy(values: Tensor, view: Tensor) -> None:
+    """Writes each item of an expanded view only once."""
+    if values.shape != view.shape:
+        raise InputError(f"A result has the shape {tuple(values.shape)}, and torch's had {tuple(view.shape)}.")
+    if 0 in view.stride():
+        once = tuple(slice(None if step else 1) for step in view.stride())
+        values, view = values[once], view[once]
+    view.copy_(values)
