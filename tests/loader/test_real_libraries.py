@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import rigs
+from support import output_of, python
 
 CHECK_TORCH = "; assert torch.ones(2).sum() == 2"
 
@@ -150,3 +151,9 @@ def test_onnxruntime_over_onnxruntime_gpu(linux):
     report = linux.trtsafe("doctor")
     assert (report.returncode, "onnxruntime 1.32.0 has overwritten onnxruntime-gpu" in report.stdout) == (1, True)
     assert "install --force-reinstall --no-deps onnxruntime-gpu==1.32.0" in report.stdout
+
+
+def test_a_second_status_parses_none_of_the_libraries_that_torch_needs(tmp_path):
+    code = "import trtsafe, sys; trtsafe.status(); print(not sys.modules.keys().isdisjoint(['elftools', 'pefile']))"
+    runs = [python("-c", code, env={"TRTSAFE_CACHE": str(tmp_path)}) for _ in range(2)]
+    assert [output_of(run).strip() for run in runs] == ["True", "False"]

@@ -51,7 +51,7 @@ def test_the_program_outlives_the_builder(monkeypatch, builds, failure, reason):
 
 class FollowsTorchsSetting(Scaled):
     def forward(self, x):
-        return self.net(x) * (2 if torch.backends.cudnn.benchmark else 1)
+        return self.net(x) * getattr(torch.backends.cudnn, "gain", 1)
 
 
 @pytest.mark.parametrize(
@@ -68,12 +68,12 @@ def test_where_no_subprocess_can_build_a_call_waits_and_the_log_says_why(monkeyp
         monkeypatch.setattr(sys, "executable", "PythonDemo.exe")
     if obstacle == "another TensorRT":
         in_subprocesses(f"{PRELUDE}; cache._software = lambda: 'another'", monkeypatch.setattr)
-    monkeypatch.setattr(torch.backends.cudnn, "benchmark", obstacle == "a library's global")
+    monkeypatch.setattr(torch.backends.cudnn, "gain", 2 if obstacle == "a library's global" else 1, raising=False)
     model, x = FollowsTorchsSetting(), rows()
     fast = compiled(model, hook=(lambda *_: None) if obstacle == "a hook" else None, progress=None)
     for _ in range(3):
         fast(x)
-    until(lambda: any("one of its calls waits" in message and why in message for message in caplog.messages), 60)
+    until(lambda: any("one of its calls waits" in message and why in message for message in caplog.messages))
     assert (builds, trtsafe.wait(fast, signatures.SECONDS_BETWEEN_GUARDS)) == ([], False)
     settle(fast, model, x, calls=2)
     assert len(builds) == 1
@@ -166,7 +166,7 @@ def test_without_room_for_both_it_builds_in_the_program(builds, caplog):
     model, x = mlp(), rows()
     fast = compiled(model, progress=None)
     model(x), torch.cuda.empty_cache()
-    taken = all_but(memory._FIXED_NEED * 3 // 2)
+    taken = all_but(2 * memory._FIXED_NEED - (32 << 20))
     settle(warmed_up(fast, x), model, x, calls=1)
     assert (len(builds), "no room for a second copy" in caplog.text) == (1, True)
     del taken

@@ -63,6 +63,7 @@ def status() -> Status:
 
     found = assess(survey(_flavour_in_use()))
     found.problems += [*contradictions(found.survey), *_too_old_for(found.survey.packages.get("torch"), found)]
+    binaries.save()
     return found
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from contextlib import suppress
+from functools import lru_cache
 from typing import Callable, Iterable, Iterator
 
 from . import linux
@@ -74,11 +75,10 @@ def load_torchs_newer_copies(selection: Selection, flavour: str, torch_follows: 
 
 def missing_versions(torch: Package, read: Read) -> Iterator[Problem]:
     """Yields a problem for each library that lacks a symbol version which torch needs of it, such as GLIBCXX_3.4.32."""
-    named = set()
+    named, loaded_as = set(), lru_cache(maxsize=None)(linux.loaded_as)  # each search covers all of LD_LIBRARY_PATH
     for need in needs_of(_entry_points(torch), read):
-        loaded = linux.loaded_as(need.name)
-        path = loaded or need.path
         wanted = [version for name, version in read(need.by).version_needs if name == need.name]
+        path = (loaded_as(need.name) or need.path) if wanted else None
         lacking = [version for version in wanted if path and version not in read(path).interface]
         if path and lacking and need.name not in named and not read(path).defect:
             named.add(need.name)
