@@ -1,8 +1,8 @@
 """What a service notices of a build: requests of changing shapes, back to back, through `compile` with no examples.
 
 Each model's service starts twice, in processes of their own: with an empty cache, and then with the one that it left,
-and other first requests. The model itself serves the same requests before and after, for the eager mean. It also
-repeats every seventh request, which tells the builder's use of the machine from the module's own overhead.
+and other first requests. A host's speed drifts, so the eager mean is taken in short turns all through the build: the
+builder is suspended, and the model itself serves the same requests.
 """
 
 import argparse
@@ -12,16 +12,18 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import contextmanager, suppress
 from functools import partial
-from itertools import cycle, islice
+from itertools import count
 
 import trtsafe
 
 import numpy as np
+import psutil
 import torch
 from speed import NAMES, error, inputs, pretrained, seconds_of, tokens
 
-REQUESTS, EAGER_CALLS, LONGEST_SECONDS = 48, 480, 900
+REQUESTS, ROUNDS_PER_TURN, LONGEST_SECONDS = 24, 8, 900
 
 
 def requests_for(name, seed):
@@ -32,39 +34,48 @@ def requests_for(name, seed):
     return [inputs(name, batch, number) for number, batch in enumerate(batches)]
 
 
-def milliseconds(module, requests, count):
-    return [seconds_of(partial(module, **request)) * 1e3 for request in islice(cycle(requests), count)]
+def milliseconds(module, requests):
+    return [seconds_of(partial(module, **request)) * 1e3 for request in requests]
+
+
+@contextmanager
+def builder_suspended():
+    builders = psutil.Process().children(recursive=True)
+    for builder in builders:
+        with suppress(psutil.NoSuchProcess):
+            builder.suspend()
+    yield
+    for builder in builders:
+        with suppress(psutil.NoSuchProcess):
+            builder.resume()
 
 
 def serve(name, seed):
     model, requests = pretrained(name), requests_for(name, seed)
-    milliseconds(model, requests, REQUESTS)
-    eager, start = milliseconds(model, requests, EAGER_CALLS), time.perf_counter()
-    fast, times, beside = trtsafe.compile(model, precision="fp16"), [], []
-    for request in cycle(requests):
-        times.append(seconds_of(partial(fast, **request)) * 1e3)
-        if len(times) % 7 == 0:
-            beside += milliseconds(model, [request], 1)
-        if len(times) % 49 == 0 and trtsafe.report(fast).engine_calls:
+    milliseconds(model, requests)
+    start, fast = time.perf_counter(), trtsafe.compile(model, precision="fp16")
+    times, building, eager = [], [], []
+    for number in count(1):
+        times += milliseconds(fast, requests)
+        if not trtsafe.wait(fast, 0):
+            building += times[-REQUESTS:]
+        elif trtsafe.report(fast).engine_calls:
             break
+        if number % ROUNDS_PER_TURN == 0:
+            with builder_suspended():
+                eager += milliseconds(model, requests)
         if time.perf_counter() > start + LONGEST_SECONDS:
             raise RuntimeError(trtsafe.report(fast))
-    seconds, later = time.perf_counter() - start, milliseconds(fast, requests, EAGER_CALLS)
-    eager += milliseconds(model, requests, EAGER_CALLS)
-    return {
-        "until an engine serves, s": round(seconds, 1),
-        "requests until then": len(times),
-        "the first, ms": round(times[0]),
-        "the slowest other, ms": round(max(times[1:] + later)),
-        "its number": int(np.argmax(times[1:] + later)) + 2,
-        "mean until then, ms": round(np.mean(times), 2),
-        "eager mean, ms": round(np.mean(eager), 2),
-        "eager mean beside the build, ms": round(np.mean(beside), 2),
-        "until then, over eager": round(np.mean(times) / np.mean(eager), 3),
-        "medians until then and eager, ms": np.round([np.median(times), np.median(eager)], 2).tolist(),
-        "mean in the end, ms": round(np.mean(later[-2 * REQUESTS :]), 2),
-        "error": error(fast(**requests[0]), model(**requests[0])),
-    }
+    figures = {"until an engine serves, s": round(time.perf_counter() - start, 1), "requests until then": len(times)}
+    times += milliseconds(fast, requests * 10)
+    figures.update({"the first, ms": round(times[0]), "the slowest other, ms": round(max(times[1:]))})
+    if not seed:
+        for kind, average in (("mean", np.mean), ("median", np.median)):
+            figures[f"{kind} during the build, and eager, ms"] = np.round(
+                [average(building), average(eager)], 2
+            ).tolist()
+    figures["mean in the end, ms"] = round(np.mean(times[-2 * REQUESTS :]), 2)
+    return {**figures, "error": error(fast(**requests[0]), model(**requests[0]))}
 
 
 def main():
