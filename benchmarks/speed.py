@@ -86,7 +86,7 @@ def until_an_engine_serves(fast, arguments):
     served = trtsafe.report(fast).engine_calls
     for _ in range(100):
         fast(**arguments)
-        trtsafe.wait(fast)
+        getattr(trtsafe, "wait", id)(fast)  # a checkout of 0.3.0 builds within the call
         if trtsafe.report(fast).engine_calls > served:
             return
     raise RuntimeError(trtsafe.report(fast))
@@ -171,7 +171,7 @@ def work(entry, is_timed):
 
     kind, name, batch = entry.split(":")
     with torch.no_grad():
-        figures = {"trtsafe": ours, "torch.compile": peer, "shapes": shapes, "weights": weights}[kind](
+        figures = {"trtsafe": ours, "other": ours, "torch.compile": peer, "shapes": shapes, "weights": weights}[kind](
             name, int(batch), wait
         )
     print(entry, json.dumps(figures), flush=True)
@@ -198,6 +198,7 @@ def main():
         "entries", nargs="*", default=[*entries, "shapes:minilm:0", "weights:minilm:1", "weights:resnet50:1"]
     )
     parser.add_argument("--peer-python", default=sys.executable, help="the Python for torch.compile")
+    parser.add_argument("--other", default="", help="another checkout of trtsafe, for entries such as other:vit:1")
     parser.add_argument("--jobs", type=int, default=1, help="how many fill the caches at once; 0 if they are full")
     parser.add_argument("--worker", choices=("cold", "timed"), help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -206,7 +207,8 @@ def main():
 
     def command(entry, stage):
         python = options.peer_python if entry.startswith("torch.compile") else sys.executable
-        return [python, __file__, entry, "--worker", stage]
+        checkout = ["env", f"PYTHONPATH={options.other}"] if entry.startswith("other") else []
+        return [*checkout, python, __file__, entry, "--worker", stage]
 
     print(torch.cuda.get_device_name(), trtsafe.status().versions(), flush=True)
     with ThreadPoolExecutor(options.jobs or 1) as pool:

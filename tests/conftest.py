@@ -55,6 +55,13 @@ def private_cache(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
+def no_audits(monkeypatch):
+    """They come by the clock, so counts of calls would depend on the machine's speed."""
+    if "torch" in sys.modules:
+        monkeypatch.setattr("trtsafe.pytorch.compiled.audits.LEAST_SECONDS", 1e9)
+
+
+@pytest.fixture(autouse=True)
 def no_child_builds(request, monkeypatch):
     """Starting TensorRT anew for each of hundreds of small models would take minutes."""
     if not request.node.get_closest_marker("child"):

@@ -16,7 +16,7 @@ def convolutions():
 
 class RootMeanSquare(nn.Module):
     def forward(self, x):
-        return x / (x * x).mean(-1, keepdim=True).sqrt()
+        return x / (x * x).abs().mean(-1, keepdim=True).sqrt()  # a plain sum of squares would be in fp32 from the start
 
 
 class Overflowing(nn.Module):

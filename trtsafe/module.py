@@ -18,7 +18,7 @@ from .pytorch.compiled import dispatch
 from .pytorch.compiled.binding import Interface as Interface
 from .pytorch.compiled.config import Config
 from .pytorch.compiled.entries import CompiledEngine, Inputs
-from .pytorch.compiled.no_fallback import DroppedWeight, EnginesOnly, RefuseStateDict
+from .pytorch.compiled.no_fallback import DroppedWeight, EnginesOnly, Form, RefuseStateDict
 from .pytorch.state import objects
 from .pytorch.state.snapshot import ANY_ATTRIBUTE, Snapshot, identity_of
 from .runtime.engine import require_known_format
@@ -55,7 +55,7 @@ class EngineModule(torch.nn.Module):
             inner._modules.pop("trtsafe_engine", None)
         for weight in _whole_model(owner, modules).parameters():  # format 1 left them wanting gradients
             weight.requires_grad = False
-        wrapper = EnginesOnly([(self.runner, self.interface)])
+        wrapper = EnginesOnly([Form(self.runner, self.interface)])
         wrapper.attach(owner)
         return wrapper
 
@@ -83,7 +83,7 @@ class Sealed(EnginesOnly):
     def __setstate__(self, state: dict[str, Any]) -> None:
         require_known_format(state["format"], 2, "compiled module")
         self.__class__ = EnginesOnly  # type: ignore[assignment]
-        EnginesOnly.__init__(self, state["forms"])
+        EnginesOnly.__init__(self, [Form(*form) for form in state["forms"]])
         finish_engines_only(self, state)
 
 
@@ -131,7 +131,8 @@ def _inputs_of(substitute: Any) -> Inputs:
 def _engine_of(substitute: Any, sets_attributes: bool) -> CompiledEngine:
     """Format 2 does not say which attributes a call sets, only that a family has several states."""
     writes = [ANY_ATTRIBUTE] if sets_attributes else []
-    return CompiledEngine(substitute.engine, _inputs_of(substitute), substitute.outputs, substitute.rule, writes)
+    inputs, is_lowered = _inputs_of(substitute), substitute.signature.precision == "fp16"  # even a half model's was
+    return CompiledEngine(substitute.engine, inputs, substitute.outputs, substitute.rule, writes, is_lowered)
 
 
 def _has_one_of(fingerprints: Collection[bytes], snapshot: Snapshot) -> bool:

@@ -18,7 +18,9 @@ from .pytorch.compiled.binding import Interface
 from .pytorch.compiled.config import Config
 from .pytorch.compiled.dispatch import Dispatcher
 from .pytorch.compiled.entries import CompiledEngine, Inputs
-from .pytorch.compiled.no_fallback import DroppedWeight, EnginesOnly, RefuseStateDict
+from .pytorch.compiled.extents import Extent
+from .pytorch.compiled.no_fallback import DroppedWeight, EnginesOnly, Form, RefuseStateDict
+from .pytorch.compiled.views import Operand, Storage, View, Views
 from .pytorch.reasons import Fallback, Reason
 from .pytorch.state.objects import ForwardWrapper
 from .pytorch.state.snapshot import Snapshot
@@ -97,12 +99,14 @@ def _save_engine(compiled: CompiledEngine) -> dict[str, Any]:
         "rule": compiled.rule and tuple(compiled.rule),
         "writes": compiled.writes,
         "checked_shapes": compiled.checked_shapes,
+        "is_lowered": compiled.guard.is_lowered,
     }
 
 
 def _load_engine(data: Mapping[str, Any]) -> CompiledEngine:
     rule = data["rule"] and Rule(*data["rule"])
-    compiled = CompiledEngine(data["engine"], _load_inputs(data["inputs"]), data["outputs"], rule, data["writes"])
+    inputs = _load_inputs(data["inputs"])
+    compiled = CompiledEngine(data["engine"], inputs, data["outputs"], rule, data["writes"], data["is_lowered"])
     compiled.checked_shapes = data["checked_shapes"]
     return compiled
 
@@ -184,17 +188,44 @@ def _load_tree(data: Sequence[Any]) -> trees.Tree:
     return trees.Branch(data[1], items, attributes)
 
 
+def _save_form(form: Form) -> dict[str, Any]:
+    return {
+        "engine": form.engine,
+        "interface": _save_interface(form.interface),
+        "views": list(map(_save_views, form.views)),
+        "outputs": form.outputs and list(map(tuple, form.outputs)),
+    }
+
+
+def _load_form(data: Mapping[str, Any]) -> Form:
+    outputs = data["outputs"] and list(map(Extent._make, data["outputs"]))
+    return Form(data["engine"], _load_interface(data["interface"]), list(map(_load_views, data["views"])), outputs)
+
+
+def _save_views(views: Views) -> dict[str, Any]:
+    saved = {place: (isinstance(base, Operand), tuple(base), where) for place, (base, where) in views.views.items()}
+    return {"firsts": views.firsts, "views": saved, "layout": views.layout}
+
+
+def _load_views(data: Mapping[str, Any]) -> Views:
+    views = {
+        place: View(Operand(*base) if is_an_operand else Storage(*base), where)
+        for place, (is_an_operand, base, where) in data["views"].items()
+    }
+    return Views(data["firsts"], views, data["layout"])
+
+
 def _save_engines_only(wrapper: EnginesOnly) -> dict[str, Any]:
     return {
         "module": wrapper.module,
         "replaced": wrapper.replaced,
-        "engines": [{"engine": engine, "interface": _save_interface(interface)} for engine, interface in wrapper.forms],
+        "engines": list(map(_save_form, wrapper.forms)),
         "has_changed": wrapper.has_changed(),
     }
 
 
 def _load_engines_only(data: dict[str, Any]) -> EnginesOnly:
-    wrapper = EnginesOnly([(each["engine"], _load_interface(each["interface"])) for each in data["engines"]])
+    wrapper = EnginesOnly(list(map(_load_form, data["engines"])))
     finish_engines_only(wrapper, data)
     return wrapper
 

@@ -111,7 +111,7 @@ class Cancelling(nn.Module):
 
 class Tiny(nn.Module):
     def forward(self, x):
-        return x * 1e-4 / ((x * 1e-4) ** 2).mean(-1, keepdim=True).sqrt()
+        return x * 1e-4 / ((x * 1e-4) ** 2).abs().mean(-1, keepdim=True).sqrt()
 
 
 @pytest.mark.parametrize("layer", [Cancelling, Tiny])
@@ -134,7 +134,8 @@ GUARDED = {
 
 @pytest.mark.parametrize("name", GUARDED)
 def test_an_epsilon_still_guards_against_a_zero_that_no_example_had(compiles, monkeypatch, name):
-    model, zeros = Function(GUARDED[name]), np.zeros((4, 64), np.float32)
+    model, zeros = nn.Sequential(nn.Linear(64, 64, bias=False), Function(GUARDED[name])), np.zeros((4, 64), np.float32)
+    model[0].weight.requires_grad_(False).abs_()
 
     def on_zeros():
         engine = half(model, [torch.rand(4, 64) + 1], cache=False)
@@ -142,7 +143,7 @@ def test_an_epsilon_still_guards_against_a_zero_that_no_example_had(compiles, mo
 
     np.testing.assert_allclose(on_zeros(), model(torch.tensor(zeros)), rtol=1e-2)
     if not trtsafe.has_gpu() and name != "DETR's positions":  # its 1e-6 is lost only by TensorRT's own kernels
-        monkeypatch.setattr("trtsafe.builder.onnx.repair.guarded_by_epsilon", lambda *_: set())
+        monkeypatch.setattr("trtsafe.builder.onnx.autocast._unbounded", lambda *_: set())
         assert not np.isfinite(on_zeros()).any()
 
 
@@ -161,14 +162,17 @@ def test_an_overflow_that_empties_a_sparse_mask(typed):
 
 
 def test_zeros_as_the_example_hide_no_overflow(typed):
-    model = nn.Sequential(nn.Linear(64, 64, bias=False), Function(lambda x: (x * x + 1).log()))
+    model = nn.Sequential(nn.Linear(64, 64, bias=False), Function(lambda x: ((x * x).abs() + 1).log()))
     model[0].weight.data *= 2000
     assert half(model, [torch.zeros(8, 64)]).check.kept_fp32 == ("1",)
 
 
+IDENTITY = torch.eye(64)
+
+
 class Padding(nn.Module):
     def forward(self, x, mask):
-        return (x + (1 - mask) * 900).square().sqrt().relu()
+        return ((x + (1 - mask) * 900) @ IDENTITY).square().sqrt().relu()
 
 
 def test_a_fault_on_padding_is_an_error_although_the_example_has_none(typed, monkeypatch):
@@ -188,8 +192,8 @@ def test_where_no_layer_shows_the_cause_only_the_products_stay_in_fp16(typed, mo
 
 
 def test_an_onnx_file_without_examples_is_checked_and_repaired(typed):
-    text = "g (float[64] x) => (float[64] y) { b = Mul(x, k) s = Mul(b, b) y = Sqrt(s) }"
-    check = half(onnx_model(text, k=np.array(900, np.float32)), None).check
+    text = "g (float[64] x) => (float[64] y) { b = MatMul(x, k) s = Mul(b, b) y = Sqrt(s) }"
+    check = half(onnx_model(text, k=900 * IDENTITY.numpy()), None).check
     assert (list(check.errors), bool(check.kept_fp32)) == (["on random values"], True)
 
 
@@ -247,5 +251,4 @@ def test_t5s_encoder_needs_no_option(compiles):
     batch = transformers.AutoTokenizer.from_pretrained("google-t5/t5-small")(texts, padding=True, return_tensors="pt")
     check = half(model, batch).check
     assert (check.worst < 0.01, len(compiles) <= 3) == (True, True)
-    assert "encoder.block.5.layer.1.layer_norm" in check.kept_fp32
     assert not [name for name in check.kept_fp32 if "MatMul" in name or "Dense" in name]

@@ -64,8 +64,9 @@ UNARY += " LpNormalization Mish Reciprocal Round Selu Shrink Sign Sin Softplus S
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
 def test_onnxs_own_activations_build_in_one_graph(typed, precision):
     names = UNARY.split()
-    nodes = " ".join(f"y{name} = {name}(x)" for name in names)
-    model = onnx_model(f"g (float[2,64] x) => ({', '.join(f'float[2,64] y{name}' for name in names)}) {{ {nodes} }}")
+    nodes = "h = MatMul(x, w) " + " ".join(f"y{name} = {name}(h)" for name in names)
+    outputs = ", ".join(f"float[2,64] y{name}" for name in names)
+    model = onnx_model(f"g (float[2,64] x) => ({outputs}) {{ {nodes} }}", w=np.eye(64, dtype=np.float32))
     model.opset_import[0].version = 18
     kept = trtsafe.build(model, precision=precision, check=False).check.kept_fp32
     assert (len(kept) < len(names) / 2, any("Mish" in name for name in kept)) == (True, precision == "bf16"), kept
@@ -84,7 +85,8 @@ NAMED = (
 
 
 @pytest.mark.parametrize("share", range(4))
-def test_every_precision_builds_what_fp32_builds(typed, share):
+def test_every_precision_builds_what_fp32_builds(typed, monkeypatch, share):
+    monkeypatch.setattr("trtsafe.builder.onnx.autocast.nodes_in_fp32", lambda _: set())  # as after a layer
     names = [f"nn.functional.{name}" for name in NAMED] + random.Random(0).sample(sorted(operators.operators()), 52)
     failures = {name: operators.precisions_that_fail(name) for name in names[share::4]}
     assert {name: each for name, each in failures.items() if each} == {}

@@ -269,6 +269,17 @@ def test_attributes_that_tensorrt_ignores(text, message):
         build(onnx_model(text), check=False)
 
 
+def test_padding_to_the_longest_sequence():
+    def pooled(x, lengths, lstm, to_the_end=False):
+        packed = lstm(nn.utils.rnn.pack_padded_sequence(x, lengths, batch_first=True))[0]
+        return nn.utils.rnn.pad_packed_sequence(packed, True, total_length=x.size(1) if to_the_end else None)[0].mean(1)
+
+    lstm, examples = nn.LSTM(8, 8, batch_first=True), [torch.randn(3, 6, 8), torch.tensor([6, 4, 2])]
+    with pytest.raises(trtsafe.BuildError, match=r"(?s)wrong with shorter lengths.*total_length="):
+        build(Function(pooled, lstm), examples)
+    assert "with shorter lengths" in build(Function(lambda *given: pooled(*given, True), lstm), examples).check.errors
+
+
 def test_messages_name_the_cause():
     with pytest.raises(trtsafe.BuildError, match=r"'x' of the ONNX model holds strings"):
         build(onnx_model("g (string[2] x) => (string[2] y) { y = Identity(x) }"))

@@ -68,7 +68,7 @@ class Net(nn.Module):
 
     def forward(self, x):
         hidden = self.first(x)
-        hidden = hidden * torch.rsqrt((hidden * hidden).mean(1, keepdim=True) + 1e-3)
+        hidden = hidden * torch.rsqrt((hidden * hidden).abs().mean(1, keepdim=True) + 1e-3)
         return self.ending(x, self.last(self.activation(self.middle(hidden))))
 
 

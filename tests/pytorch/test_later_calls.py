@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from models import Function
 from torch import nn
-from twins import DEVICE, Scaled, assert_agree, compiled, in_range, mlp, rows, served, settle
+from twins import DEVICE, Scaled, assert_agree, compiled, in_range, mlp, reloaded, rows, served, settle
 
 pytestmark = pytest.mark.usefixtures("any_engine_pays")
 
@@ -68,6 +68,26 @@ def test_results_share_memory_as_the_models_do():
                 assert_same_form(fast, model, x)
 
     check()
+
+
+class Views(Scaled):
+    def forward(self, x):
+        y = self.net(x)
+        return y, y, x, y[:, :2], (y + 1).t()
+
+
+def test_results_without_a_fallback():
+    model = Views()
+    fast = compiled(model, [rows()], shapes={"*": ((1,), (4,), (8,))}, fallback=False)
+    for module in (fast, reloaded(fast)):
+        ours, theirs = module(x := rows()), model(x)
+        for results in (ours, theirs):
+            results[3].mul_(640)
+        assert_agree(ours, theirs)
+        assert list(map(strides, ours)) == list(map(strides, theirs))
+        results = module(x := rows(7, 64))
+        assert_agree(results, model(x))
+        assert (results[0] is results[1], results[2] is x) == (True, True)
 
 
 def test_a_result_that_is_a_weight_or_a_view_of_one():
@@ -214,6 +234,14 @@ def test_a_change_to_the_models_own_class(name):
     settle(fast, model, x, calls=30)
     CLASS_CHANGES[name](Base)
     settle(fast, model, x)
+
+
+def test_a_class_that_has_changed_since_the_module_was_saved(monkeypatch):
+    model, x = Scaled(), rows()
+    loaded = reloaded(compiled(model, [x]))
+    monkeypatch.setattr(Scaled, "forward", lambda self, x: self.net(x.clamp(-6, 6)))
+    for gain in (1, 1, 20, 20):
+        assert_agree(loaded(x * gain), model(x * gain))
 
 
 def test_the_call_that_tries_to_build_a_padded_encoder():

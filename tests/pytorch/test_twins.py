@@ -26,7 +26,7 @@ class Model(nn.Module):
         if self.config["notes"]:
             self.note = y.mean(0)
         y = y * (1 + self.calls / 8) * (1 if mask is None else mask)
-        return {"y": -y if flip else y}
+        return {"y": -y if flip else y, "columns": y[:, :8], "x": x}
 
 
 def shift(module, given, result):
@@ -49,6 +49,7 @@ def random_state(module, number):
 CHANGES = {
     "in place": lambda module, number: module.last[0].weight.detach().mul_(1 + number / 50),
     "data": lambda module, number: module.first.net[2].bias.data.fill_(number),
+    "uncounted": lambda module, number: torch.from_dlpack(module.last[2].weight.detach()).mul_(1 + number / 50),
     "state": random_state,
     "attribute": lambda module, number: setattr(module.first, "scale", 1 + number / 50),
     "counts": lambda module, number: module.config.update(counts=number == 1),
@@ -64,14 +65,23 @@ arguments = st.fixed_dictionaries(
     {"size": st.sampled_from([4, 4, 4, 6]), "masked": st.booleans(), "flip": st.booleans()}
 )
 plain = st.just({"size": 4, "masked": False, "flip": False})
-calls = st.tuples(plain | arguments, st.sampled_from([1, 5, 9]), st.sampled_from(["plain", "no_grad", "inference"]))
+values = st.fixed_dictionaries(
+    {"scale": st.sampled_from([1, 1, 0, 1e-3, 30, 1e6]), "transposed": st.booleans(), "writes": st.booleans()}
+)
+calls = st.tuples(
+    plain | arguments, values, st.sampled_from([1, 5, 9]), st.sampled_from(["plain", "no_grad", "inference"])
+)
 MODES = {"plain": torch.enable_grad, "no_grad": torch.no_grad, "inference": torch.inference_mode}
 
 
-def call(module, seed, size, masked, flip):
+def call(module, seed, size, masked, flip, scale, transposed, writes):
     torch.manual_seed(seed)
-    x = torch.randn(size, 64, device=DEVICE)
+    x = (torch.randn(64, size, device=DEVICE).t() if transposed else torch.randn(size, 64, device=DEVICE)) * scale
     result = module(x, **({"mask": x > 0} if masked else {}), flip=flip)
+    if writes:
+        result["columns"].detach().mul_(3)
+        result["x"].add_(1)
+    result.update(given=x, strides=[tensor.stride() for tensor in result.values()])
     return result, module.calls, module.length, getattr(module, "note", x).detach(), dict(module.named_buffers())
 
 
@@ -86,7 +96,7 @@ def test_they_always_agree():
         model = Model()
         examples = {"x": torch.randn(4, 64, device=DEVICE), "flip": False}
         fast = compiled(model, examples if with_examples else None)
-        for seed, ((name, number), (how, count, mode)) in enumerate(steps):
+        for seed, ((name, number), (how, which, count, mode)) in enumerate(steps):
             if name in CHANGES:
                 for module in (model, fast):
                     CHANGES[name](module, number)
@@ -94,7 +104,7 @@ def test_they_always_agree():
                 fast = copy.deepcopy(fast) if name == "copy" else reloaded(fast)
             with MODES[mode]():
                 for index in range(count):
-                    assert_agree(*(call(module, seed * 10 + index, **how) for module in (fast, model)), 1e-4)
+                    assert_agree(*(call(module, seed * 10 + index, **how, **which) for module in (fast, model)), 1e-4)
         engine_calls.append(trtsafe.report(fast).engine_calls)
 
     agree()

@@ -86,3 +86,9 @@ def warmed_up(fast, *args):
 def states(fast):
     """Lists those of the whole model's call signatures."""
     return [each["state"] for each in trtsafe.report(fast).as_dict()["signatures"] if not each["module"]]
+
+
+def fallback_calls(fast, code):
+    """Counts the calls that torch has run for one reason."""
+    found = (each for each in trtsafe.report(fast).as_dict()["fallbacks"] if each["reason"] == code)
+    return sum(count for each in found for count in each["calls"].values())

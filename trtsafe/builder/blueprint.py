@@ -15,7 +15,7 @@ from . import calibration, networks, precision
 from .apart import require_no_callers_code
 from .check.rule import Rule
 from .job import Job, Original
-from .onnx import fusions, repair, rewrite
+from .onnx import autocast, fusions, overflow, rewrite
 from .onnx.skeleton import skeleton
 from .onnx.source import Source
 from .subprocesses import is_a_subprocess
@@ -30,7 +30,7 @@ class Blueprint:
         gpu: None where TensorRT-RTX builds without one.
         specs: The inputs. A shape tensor is `on_host`.
         batches: The calibration data.
-        wanted: The nodes that stay in fp32 in any attempt: the user's, those that a rewrite asks for, and epsilons.
+        wanted: The nodes that stay in fp32 in any attempt: the user's, those that a rewrite asks for, and autocast's.
         can_be_tuned: Whether TensorRT may get a tuned copy of the graph.
         key: Names this graph, with its weights and options, in the cache. None if it is not to be cached.
     """
@@ -54,8 +54,12 @@ class Blueprint:
         if not needs_its_layers:
             fusions.rearrange(source, folder)
         self.can_be_tuned = not (needs_its_layers or self.settings.has_users_hook) and tuning.applies_to(source)
-        epsilons = repair.guarded_by_epsilon(source) if self.settings.precision == "fp16" else set()
-        self.wanted = source.select(self.settings.keep_fp32) | source.needs_fp32 | epsilons
+        is_narrow = self.settings.precision in ("fp16", "bf16") or source.is_half()
+        self.wanted = source.select(self.settings.keep_fp32) | (autocast.nodes_in_fp32(source) if is_narrow else set())
+        job.is_lowered = precision.lowers_to_fp16(source, self.settings)
+        if job.is_lowered and job.shows_overflow:
+            overflow.add_output(source)
+        self.wanted |= source.needs_fp32
         self._is_readable = False
         self.key = self._key([source.data], source.external_files) if self._can_be_cached() else None
 

@@ -46,7 +46,7 @@ def _first_wrong_node(attempt: Attempt, arrays: Arrays) -> NodeProto | None:
     try:
         with ExitStack() as stack:
             run = Attempt(blueprint, attempt.repaired, is_a_probe=True).runners(stack)[0]
-            seen = dict(zip((value.name for value in graph.output), run(arrays)))
+            seen = dict(zip((spec.name for spec in source.outputs), run(arrays)))
     finally:
         del graph.output[len(own) :]
     limits = blueprint.rule.tolerance, blueprint.rule.tolerance / GAIN  # an engine can be refused within the tolerance

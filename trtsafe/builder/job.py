@@ -43,7 +43,9 @@ class Job:
         part: The submodule that is built. Like blocks of one model are then not taken for one with new weights.
         isolates_builder: Whether TensorRT's builder runs in a subprocess, so that this one outlives its crash.
         most_workspace: Bytes to which TensorRT is held, without `settings.workspace`, while it shares the GPU.
+        shows_overflow: Whether an engine that is lowered to fp16 gets an output that tells of a hidden overflow.
         plan_name: Set by the build, to its plan's name in the cache.
+        is_lowered: Set by the build, to whether it has lowered the model to fp16.
     """
 
     settings: Settings
@@ -56,7 +58,9 @@ class Job:
     part: str = ""
     isolates_builder: bool = False
     most_workspace: int | None = None
+    shows_overflow: bool = False
     plan_name: str | None = None
+    is_lowered: bool = False
 
     @classmethod
     def of(cls, **options: Any) -> Job:

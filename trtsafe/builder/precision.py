@@ -72,7 +72,12 @@ def needs_conversion(source: Source, settings: Settings) -> bool:
         return False
     if settings.precision == "int8":
         return not source.is_quantized()
-    return _DTYPES[str(settings.precision)] not in source.float_types() or "float32" in source.weight_types()
+    return not source.is_half()
+
+
+def lowers_to_fp16(source: Source, settings: Settings) -> bool:
+    """Whether the engine may overflow where the model would not."""
+    return settings.precision == "fp16" and not source.is_half()
 
 
 def loosest(source: Source, settings: Settings) -> str:

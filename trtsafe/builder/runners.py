@@ -10,6 +10,7 @@ from ..foreign import Arrays
 from ..runtime import driver, tensorrt
 from ..runtime.engine import Engine
 from ..runtime.results import unpack
+from ..runtime.signature import OVERFLOW_OUTPUT
 from .check.comparison import Run
 from .onnx.evaluate import Evaluator
 from .onnx.source import Source
@@ -31,7 +32,7 @@ def graph_runner(graph: Source) -> Run:
             kind = InputError if has_run else CannotRun
             raise kind(str(error).rpartition("Status Message:")[2].strip()[:300]) from error
         has_run = True
-        return results
+        return [result for result, value in zip(results, graph.model.graph.output) if value.name != OVERFLOW_OUTPUT]
 
     return run
 

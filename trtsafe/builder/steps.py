@@ -13,7 +13,7 @@ from ..runtime.results import Check
 from . import fp32, precision
 from .attempt import Attempt
 from .blueprint import Blueprint
-from .check.inputs import Case, is_constant, is_within, numbered, propose
+from .check.inputs import Case, is_constant, is_within, numbered, propose, with_shorter_lengths
 from .check.rule import Rule
 from .explanation import explain
 from .onnx import repair
@@ -63,6 +63,8 @@ def _cases(blueprint: Blueprint) -> list[Case]:
     if blueprint.batches and all(is_constant(specs, batch) for batch in original.batches):
         given["on the calibration data"] = blueprint.batches[0]
     cases = propose(specs, profiles, given, original.checks_sizes)
+    if original.batches and blueprint.source.has_packed_sequences():
+        cases.append(with_shorter_lengths(specs, original.batches[0]))
     return [case for case in cases if case.shapes or is_within(specs, profiles, case.values)]
 
 

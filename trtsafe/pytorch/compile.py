@@ -23,7 +23,7 @@ from .compiled.building.request import Borrowing, names_an_operator
 from .compiled.config import FOR_THE_WHOLE, Config
 from .compiled.dispatch import Dispatcher
 from .compiled.examples import build_from
-from .compiled.no_fallback import EnginesOnly, drop_weights
+from .compiled.no_fallback import EnginesOnly, Form, drop_weights
 from .compiled.submodules import worthwhile
 from .compiled.survey import weights_used_outside
 from .export.subject import in_eval_mode
@@ -163,7 +163,8 @@ def _without_fallback(fast: Module, dispatchers: Mapping[str, Dispatcher], examp
         is_inner = any(name.startswith(f"{outer}.") or not outer for outer in wrappers_by_name)
         compiled = () if is_inner else dispatcher.controller.sufficient_engines(dispatcher.module)
         if compiled:
-            wrappers_by_name[name] = EnginesOnly([(each.engine, each.inputs.interface) for each in compiled])
+            entries = dispatcher.controller.states.find(dispatcher.module).entries.values()
+            wrappers_by_name[name] = EnginesOnly([Form.of(each, entries) for each in compiled])
     if not wrappers_by_name or Reason.PARTS_IMPRECISE in dispatchers[""].fallbacks:
         raise BuildError(f"{type(fast).__name__} cannot be compiled with fallback=False. {_why(dispatchers[''])}")
     for dispatcher in dispatchers.values():

@@ -15,11 +15,15 @@ class Reason(Enum):
     COMPARING = "It is compared with its engine, as at the first call with each shape."
     CHECKING_PARTS = "Its result is checked, as after each new shape or engine."
     CONSTANT_INPUTS = "Its inputs are constant, so agreeing on them would not show that the engine is right."
+    AUDIT = "It is compared with its engine, as one call is now and then."
+    NEW_VALUES = "Its inputs hold NaN, or values far beyond those on which its engine has agreed."
+    CHANGED = "It has changed during the call."
     # How it is called.
     AUTOCAST = "It runs under autocast."
     CAPTURING = "It is captured in a CUDA graph, whose replays could not notice a change."
     GLOBAL_HOOK = "A hook is registered for all modules."
     ON_CPU = "It runs on the CPU."
+    OVERFLOW = "Its fp16 engine has given NaN or infinity for a call."
     RECORDED = "The model around it collects its inner results, as for output_hidden_states."
     REQUIRES_GRAD = "An input or a weight requires grad."
     TORCH_MODE = "It runs under a TorchDispatchMode or a TorchFunctionMode."
@@ -53,13 +57,20 @@ class Reason(Enum):
     OPTION_NOT_SAVED = "No engine takes the call, and a build needs an option that was not saved with the module:"
     PARTS_IMPRECISE = "With its parts' engines, it would be too far off."
     UNKNOWN_LAYER = "keep_fp32= names a layer that it lacks."
+    WITHDRAWN = "An audit has found its engine wrong, so the engine is withdrawn. Earlier results may have been wrong."
+    WITHDRAWN_AGAIN = "Its build has given an engine that an audit withdrew before."
 
     @property
     def code(self) -> str:
         return self.name.lower()
 
 
-PASSING = frozenset((Reason.WARMING_UP, Reason.BUILDING, Reason.COMPARING, Reason.CHECKING_PARTS))
+PASSING = frozenset(
+    (
+        *(Reason.WARMING_UP, Reason.BUILDING, Reason.COMPARING, Reason.CHECKING_PARTS),
+        *(Reason.CONSTANT_INPUTS, Reason.AUDIT, Reason.NEW_VALUES, Reason.CHANGED),
+    )
+)
 # Engines for the submodules would not help with these, or would hide the fault.
 RULE_OUT_PARTS = frozenset((Reason.IMPRECISE, Reason.NO_FASTER, Reason.STATEFUL_ARGUMENT, Reason.UNKNOWN_LAYER))
 

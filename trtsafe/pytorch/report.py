@@ -83,7 +83,7 @@ def report(module: ModuleLike) -> Report:
         if (compiled := dispatcher.controller.states.engines())
     }
     for name, wrapper in fixed.items():
-        takes = " or ".join(_takes(engine.signature) for engine, _ in wrapper.forms)
+        takes = " or ".join(_takes(form.engine.signature) for form in wrapper.forms)
         described[name] = [f"An engine in {takes} served {wrapper.engine_calls} calls, without a fallback."]
     described.update({name: [_describe_converted(part)] for name, part in converted.items()})
     counts = [wrapper.engine_calls for wrapper in fixed.values()]
@@ -178,7 +178,7 @@ def engines(module: ModuleLike) -> dict[str, Engine]:
     """
     dispatchers, fixed, found = wrappers(module, Dispatcher), wrappers(module, EnginesOnly), {}
     for name, part in module.named_modules():
-        own = [engine for engine, _ in fixed[name].forms] if name in fixed else [vars(part).get("runner")]
+        own = [form.engine for form in fixed[name].forms] if name in fixed else [vars(part).get("runner")]
         if name in dispatchers:
             own = [compiled.engine for compiled in dispatchers[name].controller.states.engines()]
         for number, engine in enumerate((candidate for candidate in own if isinstance(candidate, Engine)), 1):
@@ -190,5 +190,5 @@ def whole_engine(module: ModuleLike) -> tuple[Engine, Interface] | None:
     """Returns the first engine that stands for a compiled module's whole `forward`, with how it is called."""
     wrapper = wrapper_of(module)
     if not isinstance(wrapper, Dispatcher):
-        return wrapper.forms[0] if wrapper else None
+        return wrapper.forms[0][:2] if wrapper else None
     return next(((each.engine, each.inputs.interface) for each in wrapper.controller.states.engines()), None)

@@ -34,6 +34,7 @@ _SIGNATURES = """
     cuEventCreate:pi cuEventDestroy_v2:p cuEventRecord:pp cuEventQuery:p cuEventSynchronize:p cuEventElapsedTime:ppp
     cuStreamBeginCapture_v2:pi cuStreamEndCapture:pp cuThreadExchangeStreamCaptureMode:p
     cuGraphInstantiateWithFlags:pps cuGraphDestroy:p cuGraphExecDestroy:p cuGraphLaunch:pp
+    cuModuleLoadData:pp cuModuleGetFunction:ppp cuLaunchKernel:piiiiiiippp
     cuDeviceGetDevResource:ipi cuDevResourceGenerateDesc:ppi cuGreenCtxCreate:ppii cuGreenCtxStreamCreate:ppii
 """
 _started_in: int | None = None
@@ -93,6 +94,10 @@ def create(name: str, *arguments: object, kind: Any = c_void_p) -> Any:
     return result.value or 0
 
 
+def current_context() -> int:
+    return create("cuCtxGetCurrent")
+
+
 def forked() -> bool:
     return _started_in not in (None, os.getpid())
 
@@ -143,7 +148,7 @@ class Device:
 
     def has_rival_context(self) -> bool:
         """Whether another context on this GPU is current, as after `import pycuda.autoinit`."""
-        if create("cuCtxGetCurrent") in (0, self.context):
+        if current_context() in (0, self.context):
             return False
         return create("cuCtxGetDevice", kind=c_int) == self._ordinal
 

@@ -78,7 +78,7 @@ def _source(spec: TensorSpec, value: Any, device: driver.Device) -> Any:
         array = view_device_array(spec.name, value, device)
         if array.strides is None and not spec.on_host and array.dtype == dtypes.for_numpy(spec.stored):
             return array
-        value = _download(array, device)  # we have no kernels of our own, so the host converts
+        value = _download(array, device)  # no kernel of ours converts, so the host does
     return inputs.as_array(spec, value)
 
 

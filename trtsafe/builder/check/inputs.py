@@ -15,6 +15,7 @@ from .values import Role
 
 LARGEST = 1 << 27  # items in one case's inputs; beyond that the source may not fit in memory
 _MOST_AXES_APART = 16
+SHORTER_LENGTHS = "with shorter lengths"
 
 
 class Case(NamedTuple):
@@ -70,6 +71,13 @@ def propose(
             seen.append(shapes)
             cases.append(template._replace(where=f"at the shapes {shapes}", shapes=shapes, is_promised=is_promised))
     return cases
+
+
+def with_shorter_lengths(specs: Sequence[TensorSpec], example: Arrays) -> Case:
+    """Makes a case in which no sequence fills its batch, as the longest of real ones does."""
+    are_lengths = (role.is_counts and not spec.on_host for spec, role in zip(specs, values.roles_of(specs, example)))
+    shorter = [np.asarray(array - (array > 1)) if is_so else array for array, is_so in zip(example, are_lengths)]
+    return Case(SHORTER_LENGTHS, shorter, is_constant=is_constant(specs, example), is_made_up=True)
 
 
 def numbered(batches: Sequence[Arrays], first: str) -> dict[str, Arrays]:

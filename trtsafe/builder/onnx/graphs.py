@@ -12,6 +12,7 @@ from ...foreign import GraphProto, ModelProto, NodeProto, TensorProto, TensorTyp
 from ...runtime import dtypes
 
 PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum")
+RECURRENT = ("GRU", "LSTM", "RNN")
 _SMALL = 1024
 
 

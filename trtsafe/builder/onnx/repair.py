@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-from math import prod
 from typing import Collection, Iterable
 
 import numpy as np
 
-from ...foreign import Array, Arrays, NodeProto, TensorProto
+from ...foreign import Array, Arrays, NodeProto
 from ..check.rule import Rule
 from . import graphs
 from .evaluate import Evaluator
 from .half import LARGEST_HALF, is_beyond_fp16
 from .source import Source
 
-_SMALLEST_HALF = 2.0**-14  # below it, a GPU's kernel may take a value for zero, and its inverse overflows
-_CARRY_ON = ("Sqrt", "Reciprocal", "Pow", "Expand", "Reshape", "Unsqueeze", "Squeeze", "Transpose", "Identity", "Cast")
 _MASKED = -1e4  # a value this low only has to stay low
 # For each attempt: the error that one node may add, and how near to overflow a cheap node and a product may come.
 _ATTEMPTS = ((1e-2, 0.25, 1.0), (2e-3, 0.05, 0.25))
@@ -59,33 +56,6 @@ def _error_in_fp16(evaluator: Evaluator, node: NodeProto, inputs: Arrays, output
     narrow_count = 1 if node.op_type == "Resize" else len(inputs)  # its scales stay in fp32
     halves = [_half(value) if graphs.is_fp32(value) else value for value in inputs[:narrow_count]]
     return _local_error(evaluator.compute(node, [*halves, *inputs[narrow_count:]])[0], outputs[0])
-
-
-def guarded_by_epsilon(source: Source) -> set[str]:
-    """Finds the nodes from an epsilon that fp16 cannot hold up to what it guards, as in `x / (total + 1e-6)`.
-
-    No check can be relied on to find them: they fail only on a zero, such as padding gives.
-    """
-    if source.float_types() - {"float32"}:
-        return set()
-    known, found = graphs.constants(source.model.graph), set()
-    extreme: set[str] = set()  # values that may be as small as an epsilon, or as large as its inverse
-    for node in source.model.graph.node:
-        follows = not extreme.isdisjoint(node.input)
-        inverts = node.op_type == "Div" and node.input[0] in known
-        if _applies_an_epsilon(node, source, known) or (follows and (inverts or node.op_type in _CARRY_ON)):
-            extreme.update(node.output)
-            found.add(node.name)
-        elif follows and node.op_type in ("Div", "Mul", "Log"):
-            found.add(node.name)
-    return found
-
-
-def _applies_an_epsilon(node: NodeProto, source: Source, known: dict[str, TensorProto]) -> bool:
-    if node.op_type not in ("Add", "Max", "Clip"):
-        return False
-    scalars = [source.array(known[name]).item() for name in node.input if name in known and prod(known[name].dims) == 1]
-    return any(0 < value < _SMALLEST_HALF for value in (*scalars, graphs.attribute(node, "min", 0)))
 
 
 def all_but_products(source: Source) -> set[str]:

@@ -110,7 +110,7 @@ def _gather_along_the_first_axis(source: Source) -> None:
 
 def _refuse_what_is_ignored(node: NodeProto, source: Source) -> None:
     """Raises for an attribute that TensorRT would ignore without a word."""
-    if node.op_type in ("RNN", "GRU", "LSTM") and attribute(node, "layout"):
+    if node.op_type in graphs.RECURRENT and attribute(node, "layout"):
         fault, fix = "layout=1", "Put the sequence first, and transpose around the layer."
     elif node.op_type in _scatters_without_reduction() and attribute(node, "reduction", b"none") != b"none":
         fault = "its reduction, as of scatter_add or index_add,"

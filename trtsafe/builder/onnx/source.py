@@ -16,7 +16,7 @@ import numpy as np
 from ...errors import BuildError
 from ...foreign import Array, ModelProto, NodeProto, TensorProto, ValueInfoProto
 from ...runtime import plans
-from ...runtime.signature import TensorSpec
+from ...runtime.signature import OVERFLOW_OUTPUT, TensorSpec
 from . import graphs
 from .graphs import import_onnx
 
@@ -96,7 +96,8 @@ class Source:
 
     @property
     def outputs(self) -> list[TensorSpec]:
-        return [_spec(value) for value in self.model.graph.output]
+        """The model's own."""
+        return [_spec(value) for value in self.model.graph.output if value.name != OVERFLOW_OUTPUT]
 
     def array(self, tensor: TensorProto) -> Array:
         """Reads a constant's values."""
@@ -194,8 +195,17 @@ class Source:
         }
         return {name for name in found | {spec.dtype for spec in self.inputs} if "float" in name}
 
+    def is_half(self) -> bool:
+        """Whether the model is in fp16 or bf16 itself, so that what it has in fp32 is meant to be."""
+        weights = self.weight_types()
+        return not {"float16", "bfloat16"}.isdisjoint(weights if "float32" in weights else self.float_types())
+
     def is_quantized(self) -> bool:
         return any(node.op_type == "DequantizeLinear" for node in self.nodes())
+
+    def has_packed_sequences(self) -> bool:
+        """Whether a recurrent layer takes the sequences' lengths."""
+        return any(node.op_type in graphs.RECURRENT and any(node.input[4:5]) for node in self.nodes())
 
     def has_custom_operators(self) -> bool:
         defs, local = import_onnx().defs, {(function.domain, function.name) for function in self.model.functions}

@@ -26,21 +26,28 @@ Bound = Callable[[Args, Kwargs], Any]
 
 def bind(interface: Interface, input_count: int, run: Callable[..., Any]) -> Bound:
     """Makes a function that takes and returns what the module does. `run` is the engine, or a function like it."""
-    read, fill = input_reader(interface, input_count), trees.filler(interface.result, callers_own)
-
-    # Where the arguments are just the engine's inputs, they go straight to it.
-    places = {name: tree.place for name, tree in interface.arguments.items() if isinstance(tree, trees.Slot)}
-    flat = sorted(places, key=places.__getitem__) if len(places) == len(interface.arguments) else None
-    by_position, by_name = input_count if flat == list(interface.positions[:input_count]) else None, set(places)
+    read, fill = quick_reader(interface, input_count), trees.filler(interface.result, callers_own)
 
     def call(args: Args, kwargs: Kwargs) -> object:
-        if not args and flat and kwargs.keys() == by_name:
-            outputs = run(*map(kwargs.__getitem__, flat))
-        else:
-            outputs = run(*(args if len(args) == by_position and not kwargs else read(args, kwargs)))
+        outputs = run(*read(args, kwargs))
         return fill(tuple(outputs) if type(outputs) is Outputs else (outputs,))
 
     return call
+
+
+def quick_reader(interface: Interface, count: int) -> Bound:
+    """Like `input_reader`. Where the arguments are just the engine's inputs, it does not look at them."""
+    read = input_reader(interface, count)
+    places = {name: tree.place for name, tree in interface.arguments.items() if isinstance(tree, trees.Slot)}
+    flat = sorted(places, key=places.__getitem__) if len(places) == len(interface.arguments) else None
+    by_position, by_name = count if flat == list(interface.positions[:count]) else None, set(places)
+
+    def tensors_of(args: Args, kwargs: Kwargs) -> Sequence[Any]:
+        if not args and flat and kwargs.keys() == by_name:
+            return [*map(kwargs.__getitem__, flat)]
+        return args if len(args) == by_position and not kwargs else read(args, kwargs)
+
+    return tensors_of
 
 
 def input_reader(interface: Interface, count: int) -> Bound:

@@ -86,7 +86,7 @@ class Call:
         """Tells why torch has to serve this call, although an engine may serve one with the same key."""
         if _is_grad_enabled() and any(map(_wants_gradient, self.tensors)):
             return Reason.REQUIRES_GRAD
-        if self.tensors and self.tensors[0].is_cuda and torch_gpu.is_capturing():
+        if torch.cuda.is_initialized() and torch_gpu.is_capturing():
             return Reason.CAPTURING
         return None
 

@@ -4,23 +4,18 @@ from __future__ import annotations
 
 import time
 from functools import partial
-from typing import Any, Callable, NamedTuple
+from typing import Any, Callable, NamedTuple, Sequence
 
-from ... import trees
-from ...builder.batches import to_host
 from ...builder.ranges import with_fixed
 from ...builder.transient import as_transient
-from ...foreign import Array, Module
-from ...optional import torch
-from ..export.supervisor import Supervisor
+from ...foreign import Module
 from ..reasons import Fallback, Reason
-from ..state import copies
-from ..state.objects import wrapper_of
 from ..state.snapshot import Change, Snapshot, lies_within
-from . import signatures
+from . import audits, signatures
 from .building import queue
 from .building.builds import Build, Builds
 from .calls import Call
+from .comparison import Comparison
 from .config import Config
 from .entries import CacheEntry, CompiledEngine
 from .shared import lock, remember
@@ -196,44 +191,94 @@ class Controller:
     def _compare(
         self, module: Module, state: State, snapshot: Snapshot, call: Call, eager: EagerCall, compiled: CompiledEngine
     ) -> Outcome:
-        """Gives the call's key a cache entry, if the engine agrees with torch."""
-        is_its_own = [lies_within(snapshot.attribute_of(change), compiled.writes) for change in eager.changes]
-        if not all(is_its_own) or any(change.table is None for change in eager.changes):  # another thread's, say
+        """Gives the call's key a cache entry, and the value guard its values, if the engine agrees with torch."""
+        if not _are_its_own(eager.changes, snapshot, compiled):
             return Outcome(eager.result, Fallback(Reason.COMPARING))
+        present = state.entries.get(call.key)
+        has_approved_shapes = bool(present and present.compiled is compiled)
         try:
-            if not compiled.is_shown_right_by(call):
+            if not (has_approved_shapes or compiled.is_shown_right_by(call)):
                 return Outcome(eager.result, Fallback(Reason.CONSTANT_INPUTS))
             entry = CacheEntry(compiled, call, eager.result, eager.after)
-            entry.require_agreement(call, eager.result, partial(_disturbed, module, call))
+            comparison = Comparison(module, entry, call, eager.result)
+            objection = comparison.approve(has_approved_shapes, self.config.fallback)
         except Irreproducible:
             return Outcome(eager.result, Fallback(Reason.SHARED_MEMORY))
         except Exception as error:  # whatever it is, torch's result stands
             failure = f"At the shapes {call}: {error}"
-            after = eager.after.snapshot
-            if after and after.holds() and not as_transient(error):
+            if _has_stayed(eager) and not as_transient(error):
                 remember(state.failures, (call.key, compiled.token), failure)
             return Outcome(eager.result, Fallback(Reason.ENGINE_FAILED, failure))
+        if objection:
+            if comparison.is_repairable:
+                self._count_towards_a_repair(state, call, compiled)
+            return Outcome(eager.result, objection)
         if eager.after is not state:
             entry.writes = eager.changes
         with lock:
+            if compiled not in state.family.engines:  # another thread has withdrawn it meanwhile
+                return Outcome(eager.result, Fallback(Reason.COMPARING))
             if compiled.replaces:  # each of its calls is then compared anew
                 self.states.drop(state.family, compiled.replaces)
                 compiled.calls, compiled.replaces = compiled.replaces.calls, None
             state.family.signature_of(call).note_agreement()
             remember(state.entries, call.key, entry)
         queue.announce_serving(compiled.token)
-        return Outcome(eager.result, Fallback(Reason.COMPARING), entry)
+        return Outcome(eager.result, Fallback(Reason.NEW_VALUES if has_approved_shapes else Reason.COMPARING), entry)
+
+    def _count_towards_a_repair(self, state: State, call: Call, compiled: CompiledEngine) -> None:
+        """Once the work has moved to values that an engine cannot hold, such a call is the example of another build."""
+        signature = state.family.signature_of(call)
+        if not self._note_miss(state, call, signature) and signature.is_due(self._patience(state, call)):
+            remember(state.failures, (call.key, compiled.token), f"At the shapes {call}, its values outgrow fp16.")
+
+    def audit(self, module: Module, state: State, call: Call, run: Run, audited: CacheEntry) -> Outcome:
+        """Has `run` serve the call in torch, and withdraws the entry's engine if that is wrong."""
+        start, compiled, snapshot = time.perf_counter(), audited.compiled, state.snapshot or Snapshot(module)
+        eager = self.run_eagerly(module, state, snapshot, call, partial(run, True))
+        mismatch, is_certain = None, False
+        try:
+            if _are_its_own(eager.changes, snapshot, compiled):
+                entry = CacheEntry(compiled, call, eager.result, eager.after)
+                mismatch, is_certain = Comparison(module, entry, call, eager.result).audit()
+        except Exception as error:  # whatever it is, torch's result stands
+            mismatch = None if as_transient(error) else str(error)
+        mismatch = mismatch if mismatch and _has_stayed(eager) else None
+        with lock:
+            is_certain |= compiled.audits.note(time.perf_counter() - start, bool(mismatch))
+        if mismatch and is_certain and self._withdraw(state, snapshot, compiled):
+            return Outcome(eager.result, Fallback(Reason.WITHDRAWN, f"At the shapes {call}: {mismatch}"))
+        return Outcome(eager.result, Fallback(Reason.AUDIT))
+
+    def _withdraw(self, state: State, snapshot: Snapshot, compiled: CompiledEngine) -> bool:
+        """Drops an engine, so that later calls earn another build. False if another thread has."""
+        with lock:
+            if compiled not in state.family.engines:
+                return False
+            served = {key[0] for key, entry in state.entries.items() if entry.compiled is compiled}
+            for layout in served & state.family.signatures.keys():
+                state.family.signatures[layout].note_withdrawal()
+            self.states.drop(state.family, compiled)
+            self.states.forget_entries()
+            audits.bring_all_forward()
+        if snapshot.verify():  # or else a write to a few of its weights was the cause, and it is in another state
+            self.builds.rule_out(state.family, compiled.engine)
+        return True
+
+
+def _are_its_own(changes: Sequence[Change], snapshot: Snapshot, compiled: CompiledEngine) -> bool:
+    """Whether an engine's call makes such changes too. Others may be another thread's."""
+    return all(
+        change.table is not None and lies_within(snapshot.attribute_of(change), compiled.writes) for change in changes
+    )
+
+
+def _has_stayed(eager: EagerCall) -> bool:
+    """Whether the module is still as the call has left it."""
+    after = eager.after.snapshot
+    return bool(after and after.holds() and after.samples_hold())
 
 
 def _outline(value: object) -> object:
     """Returns all of an argument but its tensors' values."""
     return Call((value,), {}).key[:2]
-
-
-def _disturbed(module: Module, call: Call, noise: tuple[int, float]) -> list[Array]:
-    """Repeats a call that has no effects, with the rounding errors of a lower precision."""
-    with torch.inference_mode(False), torch.no_grad():
-        args, kwargs = copies.copy_of((call.args, call.kwargs))
-        with Supervisor(Call(args, kwargs).tensors, noise):
-            result = wrapper_of(module).in_torch(args, kwargs)
-    return [to_host(tensor) for _, tensor in trees.flatten(result)[1]]

@@ -24,8 +24,10 @@ from .entries import CacheEntry
 from .shared import lock
 from .states import State
 from .submodules import Approvals, Whole
+from .value_guard import Launch
 
-_MISSED, _ALL_IN_TORCH = object(), object()
+_ALL_IN_TORCH = object()
+_NEED_A_COMPARISON = (Reason.NEW_VALUES, Reason.OVERFLOW, Reason.AUDIT)
 REPEATS_FOR_A_PREDICTION = 16  # a wrong one costs a run of the engine
 _is_grad_enabled = torch.is_grad_enabled
 
@@ -111,11 +113,11 @@ class Dispatcher(ForwardWrapper):
             return self.replaced(*args, **kwargs) if self.replaced else type(module).forward(module, *args, **kwargs)
         shadows = outer and outer.shadows
         reason = ambient_obstacle() or mode_obstacle(1 if shadows else 0)
-        state, last, predicted, result = self.controller.states.current, self._last, None, _MISSED
+        state, last, predicted, launch = self.controller.states.current, self._last, None, None
         is_repeating = last and self._repeats >= REPEATS_FOR_A_PREDICTION and last[0] is state
         if last and is_repeating and not (reason or outer or last[1].is_being_captured()):
             try:  # the call that keeps coming is launched at once, and looked at while the GPU works
-                predicted, result = last[1], last[1].run(args, kwargs)
+                predicted, launch = last[1], last[1].launch(args, kwargs)
             except Exception:  # it is another kind of call
                 predicted = None
         called = self.called_module(sys._getframe(1))
@@ -133,29 +135,36 @@ class Dispatcher(ForwardWrapper):
         call = Call(args, kwargs)
         entry = state and state.entries.get(call.key)
         if state and entry and (outer is None or outer.allows(entry)) and not call.needs_torch():
-            result = result if entry is predicted else self._launch(entry, call)
-            if result is not _MISSED and self._confirm(entry, state, outer):
-                return result
+            launch = launch if entry is predicted else self._launch(entry, call)
+            reason = launch and self._confirm(entry, state, launch, outer)
+            if launch and not reason:
+                return launch.result
+            if reason in _NEED_A_COMPARISON:
+                return self._observe(state, call, outer, entry if reason is Reason.AUDIT else None)
         if state and not (outer and outer.recorded) and state.family.only_waits(call):
             return self._decline(call, outer, Fallback(Reason.BUILDING))
         return self._attend(call, outer)
 
-    def _launch(self, entry: CacheEntry, call: Call) -> object:
+    def _launch(self, entry: CacheEntry, call: Call) -> Launch | None:
         try:
-            return entry.run(call.args, call.kwargs)
+            return entry.launch(call.args, call.kwargs)
         except TrtsafeError as error:
             with lock:
                 self.fallbacks.setdefault(Reason.ENGINE_FAILED, (str(error), 0))
-            return _MISSED
+            return None
 
-    def _confirm(self, entry: CacheEntry, state: State, outer: Whole | None) -> bool:
-        """Checks the guards while the GPU works. If the module is still in `state`, the engine's call counts."""
+    def _confirm(self, entry: CacheEntry, state: State, launch: Launch, outer: Whole | None) -> Reason | None:
+        """Checks the guards while the GPU works. Unless it returns a reason against that, the engine's call counts."""
         snapshot, compiled = state.snapshot, entry.compiled
-        if not (snapshot and snapshot.holds()) or snapshot.needs_torch():
-            return False
-        if entry.writes and not self.controller.states.repeat(entry, state):
-            return False
+        if not (snapshot and snapshot.is_watched and snapshot.holds()) or snapshot.needs_torch():
+            return Reason.CHANGED
+        if reason := compiled.guard.objection(launch, snapshot.samples):
+            return reason
         with lock:
+            if compiled.rule and compiled.audits.is_due():
+                return Reason.AUDIT
+            if entry.writes and not self.controller.states.repeat(entry, state):
+                return Reason.CHANGED
             entry.calls += 1
             compiled.calls += 1
             if self._last and self._last[1] is entry:
@@ -168,7 +177,7 @@ class Dispatcher(ForwardWrapper):
                 outer.has_used_an_engine = True
             if not compiled.calls % signatures.CALLS_PER_REVIEW:
                 self.controller.review(state, compiled)
-        return True
+        return None
 
     def _attend(self, call: Call, outer: Whole | None) -> object:
         """Serves a call that the latest state has no cache entry for."""
@@ -196,19 +205,30 @@ class Dispatcher(ForwardWrapper):
     def _attend_in(self, state: State, call: Call, outer: Whole | None) -> object:
         entry, refusal = state.entries.get(call.key), self.controller.refusal(state, call)
         if entry and (outer is None or outer.allows(entry)):
-            result = self._launch(entry, call)
-            is_served = result is not _MISSED and self._confirm(entry, state, outer)
-            fallback = Fallback(Reason.ENGINE_FAILED if result is _MISSED else Reason.COMPARING)
-            return result if is_served else self._decline(call, outer, fallback)
+            launch = self._launch(entry, call)
+            reason = self._confirm(entry, state, launch, outer) if launch else Reason.ENGINE_FAILED
+            if reason in _NEED_A_COMPARISON:
+                return self._observe(state, call, outer, entry if reason is Reason.AUDIT else None)
+            return self._decline(call, outer, Fallback(reason)) if reason else launch and launch.result
         if entry and outer:
             return self._follow(entry, call, self._run_beside(call, outer, is_compared=True), outer)
         if refusal and refusal.reason in RULE_OUT_PARTS:
             return self._decline(call, outer, refusal)
         if refusal and not state.family.signature_of(call).may_keep_state:
             return self._in_parts(call, outer, refusal, state.family.approvals)
-        outcome = self.controller.observe(self.module, state, call, partial(self._run_beside, call, outer))
+        return self._observe(state, call, outer)
+
+    def _observe(self, state: State, call: Call, outer: Whole | None, audited: CacheEntry | None = None) -> object:
+        """Serves a call in torch, and has it count towards a build, or compared with an engine."""
+        with lock:
+            self._last, self._repeats = None, 0
+        run = partial(self._run_beside, call, outer)
+        if audited:
+            outcome = self.controller.audit(self.module, state, call, run, audited)
+        else:
+            outcome = self.controller.observe(self.module, state, call, run)
         self.note(outcome.fallback, outer)
-        if outer and outcome.entry:
+        if outer and outcome.entry and not outer.allows(outcome.entry):
             return self._follow(outcome.entry, call, outcome.result, outer)
         return outcome.result
 
@@ -270,7 +290,7 @@ class Dispatcher(ForwardWrapper):
             detail, count = self.fallbacks.get(fallback.reason, (fallback.detail, 0))
             self.fallbacks[fallback.reason] = fallback.detail if fallback.reason in PASSING else detail, count + 1
             self.torch_calls += counts and outer is None
-        if is_first and not _thread.is_quiet:
+        if (is_first or fallback.reason is Reason.WITHDRAWN) and not _thread.is_quiet:
             level = logging.INFO if fallback.reason in PASSING else logging.WARNING
             logging.getLogger("trtsafe").log(level, "trtsafe: torch runs %s. %s", self.label, fallback)
 

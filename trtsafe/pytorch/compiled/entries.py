@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 import os
-from typing import Any, Callable, NamedTuple, Sequence
+from typing import Any, Mapping, NamedTuple, Sequence
 
 from ... import trees
 from ...builder.batches import to_host
-from ...builder.check.comparison import compare
 from ...builder.check.inputs import is_constant
-from ...builder.check.rule import Rule
+from ...builder.check.rule import Finding, Rule
 from ...builder.transient import TransientFailure
 from ...errors import InputError
-from ...foreign import Arrays, DType, Tensor, TorchDevice
+from ...foreign import DType, Tensor, TorchDevice
+from ...kinds import Args, Kwargs
 from ...optional import torch
 from ...runtime import torch_gpu
 from ...runtime.engine import Engine
-from ...runtime.results import pack, unpack
+from ...runtime.results import unpack
 from ...runtime.signature import Shape, Signature
 from ..state.snapshot import Change
-from .binding import Interface, bind, callers_own, input_reader
+from .audits import Audits
+from .binding import Interface, callers_own, input_reader, quick_reader
 from .calls import Call
+from .value_guard import Launch, ValueGuard
 from .views import Views
 
 
@@ -69,16 +71,29 @@ class CompiledEngine:
         replaces: The engine that it takes the place of, once it has agreed on a call.
         token: Names it without keeping it alive.
         calls: How many it has served.
+        worst_errors: By output, among the calls on which it was approved.
     """
 
     def __init__(
-        self, engine: Engine, inputs: Inputs, outputs: Sequence[str], rule: Rule | None, writes: Sequence[str] = ()
+        self,
+        engine: Engine,
+        inputs: Inputs,
+        outputs: Sequence[str],
+        rule: Rule | None,
+        writes: Sequence[str],
+        is_lowered: bool,
     ) -> None:
         self.engine, self.inputs, self.outputs, self.rule = engine, inputs, list(outputs), rule
         self.writes, self.fingerprint = tuple(writes), b""
         self.checked_shapes: Sequence[Shape] = ()
         self.replaces: CompiledEngine | None = None
         self.token, self.calls = os.urandom(8), 0
+        self.guard, self.audits = ValueGuard(is_lowered), Audits()
+        self.worst_errors: dict[str, float] = {}
+
+    def note_errors(self, findings: Mapping[str, Finding]) -> None:
+        for name, finding in findings.items():
+            self.worst_errors[name] = max(finding.error, self.worst_errors.get(name, 0))
 
     def is_shown_right_by(self, call: Call) -> bool:
         """Whether agreeing on a call is evidence for its shapes. On constant inputs, a frozen size may not show."""
@@ -107,14 +122,25 @@ class CacheEntry:
         self.calls = 0
         devices = [device for _, device in compiled.inputs.kinds]
         self._device = next((device for device in devices if device.type != "cpu"), devices[0])
-        self._is_on_gpu = self._device.type == "cuda"
-        self._views = Views(tensors, compiled.inputs.tensors_in(call), self._weights(), self._device)
-        is_plain = self._views.are_plain and len(set(devices)) == 1
-        interface = compiled.inputs.interface._replace(result=own_tree(tree, tensors))
-        self.run = bind(interface, len(devices), compiled.engine if is_plain else self._arranged)
+        self._gpu = self._device.index if self._device.type == "cuda" else -1
+        inputs, interface = compiled.inputs.tensors_in(call), compiled.inputs.interface
+        self.views = Views.of(tensors, inputs, self._weights(), self._device)
+        self._are_inputs_plain = len(set(devices)) == 1 and all(tensor.is_contiguous() for tensor in inputs)
+        self._are_results_plain = self.views.are_plain and len(compiled.engine.outputs) == len(tensors)
+        self._read = quick_reader(interface, len(devices))
+        self._fill = trees.filler(own_tree(tree, tensors), callers_own)
 
     def is_being_captured(self) -> bool:
-        return self._is_on_gpu and torch_gpu.is_capturing()
+        return self._gpu >= 0 and torch_gpu.is_capturing()
+
+    def launch(self, args: Args, kwargs: Kwargs) -> Launch:
+        """Runs the engine. The result is not to be handed out before the guards have passed."""
+        given, compiled = self._read(args, kwargs), self.compiled
+        inputs = given if self._are_inputs_plain else self._as_engine_inputs(given)
+        stream = compiled.guard.stream_for_scan(self._gpu)
+        outputs = unpack(compiled.engine(*inputs))
+        results = outputs if self._are_results_plain else self.views.arrange(outputs, given, self._weights)
+        return Launch(self._fill(results), self._gpu, stream, inputs, outputs)
 
     def _weights(self) -> Sequence[Tensor]:
         snapshot = self.after.snapshot
@@ -122,28 +148,12 @@ class CacheEntry:
             raise TransientFailure("The module has left the state in which it was compared.")
         return snapshot.tensors
 
-    def _arranged(self, *tensors: Tensor) -> object:
-        return pack(self.compiled.outputs, self._views.arrange(self.outputs_for(tensors), tensors, self._weights))
+    def _as_engine_inputs(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return [tensor.to(self._device).contiguous() for tensor in tensors]
 
     def outputs_for(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """Runs the engine, for the values alone."""
-        return unpack(self.compiled.engine(*(tensor.to(self._device) for tensor in tensors)))
-
-    def require_agreement(self, call: Call, result: object, disturbed: Callable[[tuple[int, float]], Arrays]) -> None:
-        """Raises a `TrtsafeError` unless the engine gives torch's `result`. `disturbed` repeats the call with noise."""
-        names, rule = self.compiled.outputs, self.compiled.rule
-        got = self.outputs_for(self.compiled.inputs.tensors_in(call))
-        exact = [tensor for _, tensor in trees.flatten(result)[1]]
-        faults = {
-            name: f"is {ours.dtype}, and torch's is {theirs.dtype}"
-            for name, ours, theirs in zip(names, got, exact)
-            if ours.dtype != theirs.dtype
-        }
-        if rule and not faults:
-            findings = compare(dict(zip(names, map(to_host, got))), list(map(to_host, exact)), disturbed, rule)
-            faults = {name: finding.fault for name, finding in findings.items() if finding.fault}
-        for name, fault in faults.items():
-            raise InputError(f"The result {name!r} {fault}." if name else f"The result {fault}.")
+        """Runs the engine, for the values alone. A lowered one may have one output more than the model."""
+        return unpack(self.compiled.engine(*self._as_engine_inputs(tensors)))
 
 
 def own_tree(tree: trees.Tree, tensors: Sequence[Tensor]) -> trees.Tree:

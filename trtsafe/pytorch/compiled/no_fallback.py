@@ -4,34 +4,89 @@ from __future__ import annotations
 
 import sys
 from contextlib import suppress
-from typing import Collection, NoReturn, Sequence
+from typing import Collection, Iterable, NamedTuple, NoReturn, Sequence
 
 from ... import trees
 from ...errors import EngineError, InputError
 from ...foreign import DType, Module, TorchDevice
 from ...kinds import Args, Kwargs
 from ...optional import torch
+from ...runtime import dtypes, torch_gpu
 from ...runtime.engine import Engine
+from ...runtime.results import unpack
 from ..reasons import Reason
 from ..state import objects
+from ..state.samples import Samples
 from ..state.snapshot import Snapshot, is_library_hook
-from .binding import Bound, Interface, bind
+from .binding import Interface, callers_own, quick_reader
 from .calls import Call, ambient_obstacle
+from .entries import CacheEntry, CompiledEngine
+from .extents import ANY_FINITE, Extent
 from .shared import lock
+from .value_guard import Launch, ValueGuard
+from .views import Views, layout_of
 
 _LARGEST_KEPT_BUFFER = 1 << 16  # items. Code around a model often reads its small buffers
 _ADVICE = "It was compiled with fallback=False, so torch cannot run it."
+_OVERFLOW = (
+    "Its fp16 engine has given NaN or infinity. Unless the inputs hold those, it has overflowed: compile it with such "
+    "inputs among samples=, or in another precision."
+)
+_NO_SAMPLES = Samples(())  # its weights are inside the engines
+
+
+class Form(NamedTuple):
+    """An engine, with how it is called.
+
+    Attributes:
+        views: How the results lay in memory for each layout of the examples.
+        outputs: For an engine that was lowered to fp16, what each of its outputs held on the examples.
+    """
+
+    engine: Engine
+    interface: Interface
+    views: Sequence[Views] = ()
+    outputs: Sequence[Extent] | None = None
+
+    @classmethod
+    def of(cls, compiled: CompiledEngine, entries: Iterable[CacheEntry]) -> Form:
+        views = [entry.views.without_weights() for entry in entries if entry.compiled is compiled]
+        guard, engine = compiled.guard, compiled.engine
+        outputs = guard.outputs.extents or [ANY_FINITE] * len(engine.outputs)
+        return cls(engine, compiled.inputs.interface, views, outputs if guard.is_lowered else None)
+
+
+class _Caller:
+    """Calls one form's engine."""
+
+    def __init__(self, form: Form) -> None:
+        self._engine, self._views = form.engine, form.views if any(not each.are_plain for each in form.views) else ()
+        self._read = quick_reader(form.interface, len(form.engine.inputs))
+        self._fill = trees.filler(form.interface.result, callers_own)
+        self.guard = ValueGuard(is_lowered=form.outputs is not None)
+        if form.outputs:
+            self.guard.approve_outputs(form.outputs, [dtypes.for_torch(spec.dtype) for spec in form.engine.outputs])
+
+    def launch(self, args: Args, kwargs: Kwargs) -> Launch:
+        inputs = self._read(args, kwargs)
+        results = outputs = unpack(self._engine(*inputs))
+        if self._views and all(map(torch.is_tensor, inputs)):
+            same = (views for views in self._views if views.layout == layout_of(inputs))
+            results = (next(same, None) or self._views[0].for_any_layout()).arrange(outputs, inputs, tuple)
+        outputs = list(map(torch.as_tensor, outputs)) if self.guard.is_lowered else outputs
+        gpu = outputs[0].get_device() if torch.is_tensor(outputs[0]) else -1
+        return Launch(self._fill(results), gpu, torch_gpu.current_stream(gpu) if gpu >= 0 else 0, (), outputs)
 
 
 class EnginesOnly(objects.ForwardWrapper):
     """Stands in a module's `forward`, with engines for the one state that the module is in."""
 
-    __slots__ = ("_bound", "_fingerprint", "_snapshot", "engine_calls", "forms")
+    __slots__ = ("_callers", "_fingerprint", "_snapshot", "engine_calls", "forms")
     has_weights = False
 
-    def __init__(self, forms: Sequence[tuple[Engine, Interface]]) -> None:
+    def __init__(self, forms: Sequence[Form]) -> None:
         self.forms, self.engine_calls = list(forms), 0
-        self._bound: list[Bound] = []
+        self._callers: list[_Caller] = []
         self._snapshot: Snapshot | None = None
         self._fingerprint: bytes | None = None
 
@@ -48,29 +103,35 @@ class EnginesOnly(objects.ForwardWrapper):
             snapshot = Snapshot(self.module)
             fingerprint = snapshot.fingerprint() if self._fingerprint is None else self._fingerprint
             with lock:
-                self._bound = [bind(interface, len(engine.inputs), engine) for engine, interface in self.forms]
+                self._callers = list(map(_Caller, self.forms))
                 self._fingerprint, self._snapshot = fingerprint, snapshot
 
     def __call__(self, /, *args: object, **kwargs: object) -> object:
         self.seal()
-        obstacle = ambient_obstacle()
-        reason = obstacle and obstacle.value
-        result = None if reason else self._run(args, kwargs)
-        if not reason and torch.is_grad_enabled() and self._wants_gradient(Call(args, kwargs)):
-            reason = Reason.REQUIRES_GRAD.value
+        if obstacle := ambient_obstacle():
+            raise self._refusal(obstacle.value)
+        caller, launch = self._launch(args, kwargs)
+        if torch.is_grad_enabled() and self._wants_gradient(Call(args, kwargs)):
+            raise self._refusal(Reason.REQUIRES_GRAD.value)
         if self.called_module(sys._getframe(1)) is not self.module:
-            reason = "It is a shallow copy, whose changes could not be seen."
-        if reason or not self._is_unchanged():
-            raise EngineError(f"{type(self.module).__name__} cannot be called. {reason or self._change()} {_ADVICE}")
+            raise self._refusal("It is a shallow copy, whose changes could not be seen.")
+        if not self._is_unchanged():
+            raise self._refusal(self._change())
+        is_captured = launch.gpu >= 0 and torch_gpu.is_capturing()  # no value exists yet
+        if not is_captured and caller.guard.objection(launch, _NO_SAMPLES):
+            raise self._refusal(_OVERFLOW)
         with lock:
             self.engine_calls += 1
-        return result
+        return launch.result
 
-    def _run(self, args: Args, kwargs: Kwargs) -> object:
-        for bound in self._bound[:-1]:
+    def _refusal(self, reason: str) -> EngineError:
+        return EngineError(f"{type(self.module).__name__} cannot be called. {reason} {_ADVICE}")
+
+    def _launch(self, args: Args, kwargs: Kwargs) -> tuple[_Caller, Launch]:
+        for caller in self._callers[:-1]:
             with suppress(InputError):
-                return bound(args, kwargs)
-        return self._bound[-1](args, kwargs)
+                return caller, caller.launch(args, kwargs)
+        return self._callers[-1], self._callers[-1].launch(args, kwargs)
 
     def _wants_gradient(self, call: Call) -> bool:
         return any(tensor.requires_grad for tensor in call.tensors) or bool(
@@ -94,8 +155,8 @@ class EnginesOnly(objects.ForwardWrapper):
         return f"It has changed since it was compiled{', in ' if paths else ''}{', '.join(paths)}."
 
     def release(self) -> None:
-        for engine, _ in self.forms:
-            engine.unload()
+        for form in self.forms:
+            form.engine.unload()
 
     def has_changed(self) -> bool:
         self.seal()

@@ -92,6 +92,12 @@ class CallSignature:
         if self.status is not Status.BUILDING:
             self._settle()
 
+    def note_withdrawal(self) -> None:
+        """Notes that it may have lost its engine. Any other has to agree again."""
+        self._has_an_engine = False
+        if self.status is not Status.BUILDING:
+            self._settle()
+
     def _settle(self) -> None:
         self.status = Status.READY if self._has_an_engine else Status.EAGER if self.refusal else Status.WARMING_UP
 

@@ -128,13 +128,18 @@ class States:
         return None
 
     def find(self, module: Module, family: Family | None = None) -> State:
-        """Returns the state that the module is in. One that is not known yet joins `family`, or begins its own."""
-        latest = self.latest
+        """Returns the state that the module is in. One that is not known yet joins `family`, or begins its own.
+
+        Its tensors are watched only once it has an engine, so that torch is as fast as ever during the first build.
+        """
+        latest, needs_watching = self.latest, bool(self.saved or any(family.engines for family in self.families()))
         for state in (latest, self._previous):
             snapshot = state and state.snapshot
-            if state and snapshot and snapshot.holds():
+            is_usable = snapshot and (snapshot.is_watched or not needs_watching)
+            if state and snapshot and is_usable and snapshot.holds() and snapshot.samples_hold():
                 return self._enter(state, snapshot)
-        snapshot = Snapshot(module)
+        snapshot = Snapshot(module, watch=needs_watching)
+        snapshot.take_samples()
         snapshot.checksums(latest.snapshot if latest else None)
         key = snapshot.fingerprint(), snapshot.placement()
         saved = [group for group in self.saved if group[0](snapshot)]
@@ -162,6 +167,12 @@ class States:
             family.engines = [other for other in family.engines if other is not old]
             for state in self._states.values():
                 state.keep_entries(lambda entry: entry.compiled is not old)
+
+    def forget_entries(self) -> None:
+        """Has each kind of call compared anew."""
+        with lock:
+            for state in self._states.values():
+                state.keep_entries(lambda _: False)
 
     def repeat(self, entry: CacheEntry, state: State) -> bool:
         """Sets the attributes that the entry's call would have set. False if they are no longer known."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Callable, NamedTuple, Sequence
+from typing import Callable, Mapping, NamedTuple, Sequence
 
 from ...errors import InputError
 from ...foreign import DType, Tensor, TorchDevice
@@ -38,19 +38,26 @@ class View(NamedTuple):
     geometry: tuple[Sequence[int], Sequence[int], int] | None
 
 
-class Views:
+class Views(NamedTuple):
     """How torch's results for one call lay in memory.
 
     Attributes:
-        are_plain: Whether an engine's outputs are like that already: contiguous, apart, and on its device.
+        firsts: For each result, the place of the first that is the same tensor.
+        views: By place, those that are not contiguous, apart and on the engine's device, as its outputs are.
+        layout: The shapes and strides of that call's inputs.
     """
 
-    def __init__(
-        self, results: Sequence[Tensor], inputs: Sequence[Tensor], weights: Sequence[Tensor], device: TorchDevice
-    ) -> None:
+    firsts: Sequence[int]
+    views: Mapping[int, View]
+    layout: Sequence[tuple[Sequence[int], Sequence[int]]]
+
+    @classmethod
+    def of(
+        cls, results: Sequence[Tensor], inputs: Sequence[Tensor], weights: Sequence[Tensor], device: TorchDevice
+    ) -> Views:
         """Raises `Irreproducible`."""
         first: dict[int, int] = {}
-        self._firsts = [first.setdefault(id(tensor), place) for place, tensor in enumerate(results)]
+        firsts = [first.setdefault(id(tensor), place) for place, tensor in enumerate(results)]
         groups: dict[object, dict[int, Tensor]] = {}
         for place in first.values():
             groups.setdefault(_address(results[place]), {})[place] = results[place]
@@ -59,23 +66,36 @@ class Views:
             for place, tensor in enumerate(tensors):
                 if (address := _address(tensor)) in groups:
                     operands.setdefault(address, []).append((Operand(is_a_weight, place, tensor.stride()), tensor))
-        self._views: dict[int, View] = {}
+        views: dict[int, View] = {}
         for number, (address, group) in enumerate(groups.items()):
             if address in operands:
-                self._views.update({place: _view_of(operands[address], tensor) for place, tensor in group.items()})
+                views.update({place: _view_of(operands[address], tensor) for place, tensor in group.items()})
             elif len(group) > 1 or not all(each.is_contiguous() and each.device == device for each in group.values()):
-                self._views.update(zip(group, _views_in_new_memory(number, list(group.values()))))
-        self.are_plain = not self._views and len(first) == len(results)
+                views.update(zip(group, _views_in_new_memory(number, list(group.values()))))
+        return cls(firsts, views, layout_of(inputs))
+
+    @property
+    def are_plain(self) -> bool:
+        return not self.views and len(set(self.firsts)) == len(self.firsts)
+
+    def without_weights(self) -> Views:
+        """Leaves the results that are weights, or views of them, as copies."""
+        views = {place: view for place, view in self.views.items() if not _is_of_a_weight(view)}
+        return self._replace(views=views)
+
+    def for_any_layout(self) -> Views:
+        """Keeps only which results are an input, or another result, again."""
+        return self._replace(views={place: view for place, view in self.views.items() if not view.geometry})
 
     def arrange(
         self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], weights: Callable[[], Sequence[Tensor]]
     ) -> list[Tensor]:
         """Raises `InputError` if an operand no longer lies as it did."""
         results, storages = list(outputs), {}
-        for place, (base, geometry) in self._views.items():
+        for place, (base, geometry) in self.views.items():
             if isinstance(base, Operand):
                 within = (weights() if base.is_a_weight else inputs)[base.place]
-                if within.stride() != base.strides:
+                if geometry and within.stride() != base.strides:
                     raise InputError("A result is a view of a tensor whose strides have changed.")
             else:
                 if base not in storages:
@@ -86,7 +106,15 @@ class Views:
             if isinstance(base, Storage):
                 _copy(outputs[place], within)
             results[place] = within
-        return [results[place] for place in self._firsts]
+        return [results[place] for place in self.firsts]
+
+
+def layout_of(tensors: Sequence[Tensor]) -> list[tuple[Sequence[int], Sequence[int]]]:
+    return [(tuple(tensor.shape), tensor.stride()) for tensor in tensors]
+
+
+def _is_of_a_weight(view: View) -> bool:
+    return isinstance(view.base, Operand) and view.base.is_a_weight
 
 
 def _address(tensor: Tensor) -> object:

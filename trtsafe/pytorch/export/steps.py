@@ -15,7 +15,7 @@ from ... import trees
 from ...builder.batches import to_host
 from ...builder.blueprint import Blueprint
 from ...builder.check.comparison import Reference, Run, check
-from ...builder.check.inputs import Case
+from ...builder.check.inputs import SHORTER_LENGTHS, Case
 from ...builder.check.rule import TOLERANCES, Rule
 from ...builder.job import Job, Original
 from ...builder.onnx import rewrite
@@ -163,6 +163,9 @@ def _blame_export(
         if fault.case.shapes:
             cause = "Export has frozen a size" + (f", at\n  {line}" if line else ": look for int(), len() or a cache.")
             cause += "\nCompute with x.size(i) as it is, without int(), len() or `if`; or narrow shapes=."
+        elif fault.case.where == SHORTER_LENGTHS:
+            cause = "An export pads to the input's length, not the longest sequence's. "
+            cause += "Give pad_packed_sequence total_length=x.size(1), so that torch does too."
         elif all(map(np.array_equal, fault.case.arrays(), examples)):
             cause = "The exported graph is wrong already: one of the module's operators does not export faithfully."
         else:

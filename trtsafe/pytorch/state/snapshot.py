@@ -23,6 +23,7 @@ from ...torch_private import FakeTensor, script_attributes
 from ..reasons import Fallback, Reason
 from . import objects, weights
 from .own_code import class_members, code_mark, mark_of, own_classes
+from .samples import Samples
 
 # Hooks from these modules only help to compute the result, so they may go into an engine.
 _LIBRARY_HOOKS = ("torch.nn.utils.", "torch.export.", "torch._export.", "transformers.utils.output_capturing")
@@ -45,13 +46,14 @@ class Snapshot:
     """Each container under `root` with a shallow copy, and each tensor with its version.
 
     The root's own hooks are left out, since they run outside its `forward`. `obstacle` tells why no engine can stand
-    in for `root` in this state, if there is a reason. With `watch`, writes through `.data` are seen too.
+    in for `root` in this state, if there is a reason. With `watch`, or after `verify`, writes through `.data` count.
     """
 
     def __init__(self, root: object, watch: bool = True) -> None:
         self.obstacle: Fallback | None = None
         self.tensors: list[Tensor] = []
-        if watch and isinstance(root, torch.nn.Module):
+        self.samples, self.is_watched = Samples(()), False
+        if isinstance(root, torch.nn.Module):
             objects.unwrap_shallow_copies(root)
         self.walk = list(objects.reachable(root))
         self._paths = {id(value): path for path, value, _ in self.walk}
@@ -65,16 +67,24 @@ class Snapshot:
         hooks = [hook for table in self.hooks for hook in table.values()]
         self._collectors = {variable for hook in hooks for variable in _context_variables(hook)}
         for path, value, _ in self.walk:
-            self._note(path, value, watch)
+            self._note(path, value)
+        if watch:
+            self._watch()
         self._empty = [container for container in containers if not container]
         self._filled = [container for container in containers if container]
         self._copies = list(map(_shallow_copy, self._filled))
         self._counters = list(map(weights.version_counter, self.tensors))
         self._versions = list(map(_version_of, self._counters))
+        self._addresses = weights.addresses(self.tensors)
         self._classes = list(map(type, self._modules))
         # Dicts are equal in any order, and a Sequential's order counts.
         self._sequences = [module._modules for module in self._modules if isinstance(module, torch.nn.Sequential)]
         self._orders = list(map(list, self._sequences))
+
+    def _watch(self) -> None:
+        for tensor in self.tensors:
+            weights.watch(tensor)
+        self.is_watched = True
 
     def _watch_classes(self) -> list[Any]:
         """Copies the attributes of the program's own classes, and returns the containers among them."""
@@ -98,12 +108,12 @@ class Snapshot:
             self.obstacle = Fallback(Reason.HOOK, f"{path!r}.")
         return tables
 
-    def _note(self, path: str, value: object, watch: bool) -> None:
+    def _note(self, path: str, value: object) -> None:
         """Starts to watch a value that is no container, or finds that it rules out an engine."""
         if isinstance(value, torch.Tensor):
-            if weights.watch(value) if watch else not value.is_inference():
+            if weights.count_writes(value):
                 self.tensors.append(value)
-            elif watch and not isinstance(value, FakeTensor):  # those only describe a tensor
+            elif not isinstance(value, FakeTensor):  # those only describe a tensor
                 detail = f"A change to {path!r} could not be seen, as it is no ordinary tensor."
                 self.obstacle = Fallback(Reason.UNREADABLE_STATE, detail)
         elif isinstance(value, Engine) or (isinstance(value, objects.ForwardWrapper) and not value.has_weights):
@@ -115,7 +125,7 @@ class Snapshot:
         elif isinstance(value, torch.jit.ScriptModule):
             for tensor in (*value.parameters(recurse=False), *value.buffers(recurse=False)):
                 self._paths[id(tensor)] = path
-                self._note(path, tensor, watch)
+                self._note(path, tensor)
             self._probe(path, partial(_script_attributes, value))
         elif isinstance(value, CellType) or (
             objects.slot_names(value) and not isinstance(value, objects.ForwardWrapper)
@@ -126,7 +136,7 @@ class Snapshot:
         self._probes.append((path, read, read()))
 
     def holds(self) -> bool:
-        """Whether all is as it was. This runs at every call, so each loop is one of C's."""
+        """Whether all but the samples is as it was. This runs at every call, so each loop is one of C's."""
         try:
             return (
                 not any(self._empty)
@@ -141,8 +151,27 @@ class Snapshot:
             return False
 
     def weights_hold(self) -> bool:
-        """Whether nothing was written to the tensors."""
-        return list(map(_version_of, self._counters)) == self._versions
+        """Whether no tensor has moved, and no write to one is known."""
+        versions = list(map(_version_of, self._counters))
+        return versions == self._versions and weights.addresses(self.tensors) == self._addresses
+
+    def take_samples(self) -> None:
+        self.samples = Samples(self.tensors)
+
+    def samples_hold(self) -> bool:
+        """Like `weights_hold`, but it also reads the samples, which waits for the GPU."""
+        return self.weights_hold() and (self.samples.hold() or self._note_unseen_write())
+
+    def verify(self) -> bool:
+        """Like `weights_hold`, but it also sums all the values again. From now on the tensors are watched."""
+        if not self.weights_hold():
+            return False
+        self._watch()
+        return weights.checksums(self.tensors) == self.checksums() or self._note_unseen_write()
+
+    def _note_unseen_write(self) -> bool:
+        self._versions = [-1] * len(self.tensors)
+        return False
 
     def wants_gradient(self) -> bool:
         return any(map(_wants_gradient, self.tensors))
@@ -157,7 +186,8 @@ class Snapshot:
 
     def changes(self) -> list[Change]:
         """Lists what differs now. Unlike in `holds`, an equal object in the place of another counts."""
-        written = compress(self.tensors, map(ne, map(_version_of, self._counters), self._versions))
+        marks = zip(map(_version_of, self._counters), weights.addresses(self.tensors))
+        written = compress(self.tensors, map(ne, marks, zip(self._versions, self._addresses)))
         found = [Change(self._paths[id(tensor)]) for tensor in written]
         found += [Change(path) for path, read, seen in self._probes if read() != seen]
         for kind, table in zip(self._own_classes, self._class_copies):
@@ -191,15 +221,10 @@ class Snapshot:
         return change.path if is_a_modules else holder
 
     def checksums(self, earlier: Snapshot | None = None) -> list[int]:
-        """Returns one for each tensor. `earlier` lends those of the parameters that have not been written since.
-
-        A buffer is summed again, as a kernel may update it without a word, as batch norm's does.
-        """
+        """Returns one for each tensor. `earlier` lends its own, if none of its tensors has been written since."""
         if len(self._checksums) < len(self.tensors):
-            lent = zip(earlier.tensors, earlier._counters, earlier._versions) if earlier else ()
-            unwritten = (tensor for tensor, counter, version in lent if counter._version == version)
-            unchanged = {id(tensor) for tensor in unwritten if isinstance(tensor, torch.nn.Parameter)}
-            sums = {key: value for key, value in (earlier._checksums if earlier else {}).items() if key in unchanged}
+            can_lend = earlier and (earlier.is_watched or not self.is_watched) and earlier.samples_hold()
+            sums = dict(earlier._checksums) if earlier and can_lend else {}
             missing = [tensor for tensor in self.tensors if id(tensor) not in sums]
             sums.update(zip(map(id, missing), weights.checksums(missing)))
             self._checksums = {id(tensor): sums[id(tensor)] for tensor in self.tensors}
@@ -295,7 +320,12 @@ def _member_identities(value: object) -> list[int]:
 
 def _script_attributes(module: Module) -> list[object]:
     attributes = script_attributes(module)
-    return [value if isinstance(value, (*objects.VALUES, list, tuple)) else type(value) for _, value in attributes]
+    return [value if isinstance(value, (*objects.VALUES, list, tuple)) else _type_of(value) for _, value in attributes]
+
+
+def _type_of(value: object) -> type:
+    """It is the same for a tensor before and after that is watched."""
+    return weights.Watched if type(value) in weights.ORDINARY_TENSORS else type(value)
 
 
 def identity_of(value: object, members: Sequence[object]) -> object:
@@ -307,7 +337,7 @@ def identity_of(value: object, members: Sequence[object]) -> object:
     if isinstance(value, torch.jit.ScriptModule):
         return value.original_name, _script_attributes(value)
     if members or isinstance(value, (torch.Tensor, torch.fx.Graph)):
-        return type(value)
+        return _type_of(value)
     if isinstance(value, BuiltinFunctionType):  # whose `repr` has an address
         return type(value), value.__module__, value.__name__
     return repr(value)

@@ -12,7 +12,7 @@ import numpy as np
 from ...foreign import Tensor, TorchDevice
 from ...optional import torch
 from ...runtime import torch_gpu
-from ...torch_private import disabled_torch_function
+from ...torch_private import DisableTorchFunction, disabled_torch_function
 
 _CHUNK = 1 << 18  # words that are summed at once, so that a checksum needs only 4 MiB
 _WORDS = {1: torch.uint8, 2: torch.int16}
@@ -79,19 +79,24 @@ def _as_watched(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def watch(tensor: Tensor) -> bool:
-    """Turns a tensor into a `Watched` one, in place. Returns False for a kind whose writes cannot be seen."""
-    if type(tensor) not in ORDINARY_TENSORS or tensor.layout != torch.strided or tensor.is_meta or tensor.is_quantized:
-        return False
+def watch(tensor: Tensor) -> None:
+    """Turns a tensor into a `Watched` one, in place. That slows torch's own calls with it by some percent."""
     _as_watched(tensor)
     _watch_optimizers()
+
+
+def count_writes(tensor: Tensor) -> bool:
+    """Makes sure that a tensor has a version. Returns False for a kind whose writes cannot be seen."""
+    if type(tensor) not in ORDINARY_TENSORS or tensor.layout != torch.strided or tensor.is_meta or tensor.is_quantized:
+        return False
     if tensor.is_inference():  # those have no version, so an ordinary tensor takes over the memory
         with torch.inference_mode(False):
             normal = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
             try:
                 normal.set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
                 vars(normal).update(vars(tensor))
-                torch.utils.swap_tensors(tensor, _as_watched(normal.requires_grad_(tensor.requires_grad)))
+                normal.__class__ = type(tensor)
+                torch.utils.swap_tensors(tensor, normal.requires_grad_(tensor.requires_grad))
             except (AttributeError, RuntimeError):  # torch is older than 2.3, or something else holds the tensor
                 return False
     return True
@@ -118,6 +123,11 @@ def version_counter(tensor: Tensor) -> Tensor:
         if counter.layout == torch.strided and type(counter) is torch.Tensor and not counter.is_nested:
             counter.data = counter.new_empty(0)
     return counter
+
+
+def addresses(tensors: Sequence[Tensor]) -> list[int]:
+    with DisableTorchFunction():  # which makes it four times as quick for `Watched` ones
+        return list(map(torch.Tensor.data_ptr, tensors))
 
 
 def checksums(tensors: Sequence[Tensor]) -> list[int]:

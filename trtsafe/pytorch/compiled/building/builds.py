@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import logging
 import weakref
 from typing import Any, Callable, Mapping, Sequence, cast
@@ -12,7 +13,7 @@ from ....builder.ranges import NamedShapes
 from ....builder.transient import OutOfMemory, TransientFailure, as_transient
 from ....errors import TrtsafeError
 from ....foreign import Module
-from ....runtime.engine import device_index
+from ....runtime.engine import Engine, device_index
 from ....runtime.signature import Shape
 from ...export.subject import Arguments, positional_names, signature_of
 from ...reasons import Fallback, Reason
@@ -23,7 +24,7 @@ from ..calls import Call, CallShapes
 from ..config import Config
 from ..entries import CompiledEngine, Inputs, covers, own_tree
 from ..shared import lock
-from ..states import State, States
+from ..states import Family, State, States
 from . import queue
 from .index import Index, Record
 from .queue import Outcome, Phase, Task
@@ -71,6 +72,7 @@ class Builds:
         self.config, self._states = config, states
         self.count = 0
         self.stateful_types: frozenset[type] = frozenset()
+        self._withdrawn: frozenset[bytes] = frozenset()  # digests of plans
         self._pending: dict[Task, Build] = {}
         self._tasks: list[Task] = []  # the same, for the finalizer, which must not reach the module
         weakref.finalize(self, _cancel, self._tasks).atexit = False
@@ -86,11 +88,17 @@ class Builds:
                 index = Index(module, snapshot, self.config, _device_for(call, self.config.options.get("device")))
                 with lock:
                     family.index = family.index or index
-            records = family.index.matching(snapshot, call)
+            records = [] if self._withdrawn else family.index.matching(snapshot, call)
             tensors = Forward(module, Arguments(call.args, call.kwargs)).examples if records else ()
             return next((record for record in records if covers(record.decoded(), tensors)), None)
         except Exception:  # its build will say why
             return None
+
+    def rule_out(self, family: Family, engine: Engine) -> None:
+        """Keeps a withdrawn engine from coming back. The program's code may have changed, and with it the index."""
+        digest = _digest_of(engine)
+        with lock:
+            self._withdrawn, family.index = self._withdrawn | {digest}, None
 
     def begin(
         self, module: Module, state: State, snapshot: Snapshot, call: Call, replaces: CompiledEngine | None = None
@@ -185,7 +193,9 @@ class Builds:
     def _install(self, task: Task, outcome: Outcome) -> None:
         build = self._pending[task]
         try:
-            if isinstance(outcome, Built) and build.snapshot.weights_hold():
+            if isinstance(outcome, Built) and self._withdrawn and _digest_of(outcome.engine) in self._withdrawn:
+                self._conclude(build, Refused(Fallback(Reason.WITHDRAWN_AGAIN)))
+            elif isinstance(outcome, Built) and _is_unchanged(build.snapshot):
                 self._add_engine(build, outcome, task)
             else:
                 self._conclude(build, None if isinstance(outcome, Built) else outcome)
@@ -198,7 +208,7 @@ class Builds:
         family, options, signature = build.state.family, self.config.options, built.engine.signature
         rule = Rule(signature.precision or "fp16", options.get("tolerance")) if options.get("check", True) else None
         inputs = Inputs(build.interface, build.kinds, signature)
-        compiled = CompiledEngine(built.engine, inputs, built.outputs, rule, built.writes)
+        compiled = CompiledEngine(built.engine, inputs, built.outputs, rule, built.writes, built.is_lowered)
         compiled.checked_shapes, compiled.replaces = built.checked_shapes, build.replaces
         if family.index:
             family.index.add(build.snapshot, build.key[0], built)
@@ -225,6 +235,17 @@ class Builds:
                 build.signature.postpone(fallback, isinstance(outcome, OutOfMemory))
             else:
                 build.signature.cancel_build()
+
+
+def _digest_of(engine: Engine) -> bytes:
+    return hashlib.sha256(engine.plan).digest()
+
+
+def _is_unchanged(snapshot: Snapshot) -> bool:
+    try:
+        return snapshot.verify()
+    except RuntimeError:  # it lacks memory, or another thread is moving the weights
+        return False
 
 
 def _cancel(tasks: Sequence[Task]) -> None:

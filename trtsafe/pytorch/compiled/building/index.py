@@ -34,6 +34,7 @@ class Record(NamedTuple):
     engine: dict[str, Any]  # its pickled state, without the plan
     outputs: Sequence[str]
     checked_shapes: Sequence[Sequence[int]]
+    is_lowered: bool
 
     def decoded(self) -> Signature:
         decoded = signature.embedded_in(self.signature.encode())
@@ -48,7 +49,8 @@ class Record(NamedTuple):
         engine, check = Engine.__new__(Engine), self.engine["check"]
         check = {**check, "kept_fp32": tuple(check["kept_fp32"]), "notes": tuple(check["notes"])}
         engine.__setstate__({**self.engine, "plan": plan, "check": check})
-        return Built(engine, self.plan_name, self.outputs, self.writes, list(map(tuple, self.checked_shapes)))
+        checked_shapes = list(map(tuple, self.checked_shapes))
+        return Built(engine, self.plan_name, self.outputs, self.writes, checked_shapes, self.is_lowered)
 
 
 class Index:
@@ -92,6 +94,7 @@ class Index:
                 engine=engine,
                 outputs=built.outputs,
                 checked_shapes=built.checked_shapes,
+                is_lowered=built.is_lowered,
             )
             others = [
                 other for other in self._read() if (other.call, other.plan_name) != (record.call, record.plan_name)

@@ -19,7 +19,9 @@ from ....builder.transient import TransientFailure, as_transient
 from ....errors import TrtsafeError
 from ....optional import torch
 from ....runtime import driver, dtypes
+from ....runtime.results import unpack
 from ...reasons import Fallback, Reason
+from ..extents import Extent
 from ..shared import lock
 from . import memory, request, transfer
 from .index import Record
@@ -35,7 +37,6 @@ class Phase(Enum):
     QUEUED = auto()  # or running
     RETURNED = auto()  # no subprocess can take it, so the next call of its module is to run it
     RUNNING_HERE = auto()
-    DONE = auto()
 
 
 class Task:
@@ -57,11 +58,7 @@ class Task:
         with lock:
             install, self.work = self.work and self._install(), None
         if install:
-            try:
-                install(self, outcome)
-            finally:
-                with lock:
-                    self.phase = Phase.DONE
+            install(self, outcome)
 
     def cancel(self) -> None:
         with lock:
@@ -118,13 +115,12 @@ class _Queue:
             try:
                 with task.on_its_own_stream():
                     outcome = task.work and _warmed_up(_outcome_of(task.work, self._build_apart), task)
+                    task.finish(outcome)
+                    del outcome
             except Unavailable as error:
                 self._give_back(task, error)
             except Exception as error:  # as after a fault on the GPU
                 task.finish(TransientFailure(repr(error)))
-            else:
-                task.finish(outcome)
-                del outcome
             with lock:
                 self.running = None
 
@@ -270,7 +266,8 @@ def _warmed_up(outcome: Outcome, task: Task) -> Outcome:
             for spec, shape in zip(specs, outcome.checked_shapes)
         ]
         with suppress(TrtsafeError):  # the comparison with a real call will tell
-            outcome.engine(*zeros)
+            for tensor in (*zeros, *unpack(outcome.engine(*zeros))):
+                Extent.of(tensor)  # which has torch load the kernels that the comparison needs
     return outcome
 
 

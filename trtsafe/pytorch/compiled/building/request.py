@@ -71,6 +71,7 @@ class Built(NamedTuple):
     outputs: Sequence[str]
     writes: Sequence[str]
     checked_shapes: Sequence[Shape]
+    is_lowered: bool
 
 
 class Refused(NamedTuple):
@@ -141,7 +142,7 @@ def _build(request: Request, job: Mapping[str, Any]) -> Built | Refused:
             subject.call(module, subject.tensors_from(other))
     wanted = patterns(request.options.get("keep_fp32", ()))
     keep_fp32 = list(patterns_within(module, request.name, wanted))
-    options = {**request.options, **job, "keep_fp32": keep_fp32, "part": request.name}
+    options = {**request.options, **job, "keep_fp32": keep_fp32, "part": request.name, "shows_overflow": True}
     built = _first_that_builds(request._replace(module=module, options=options), effects)
     if not request.is_asked_for and not pays(built.engine, subject):
         return Refused(Fallback(Reason.NO_FASTER))
@@ -208,7 +209,7 @@ def _build_with(request: Request, options: Mapping[str, Any], effects: Effects) 
     job = Job.of(**{name: value for name, value in options.items() if name not in of_model})
     engine = build_subject(job, subject, **of_model)
     checked_shapes = [tuple(tensor.shape) for tensor in subject.examples]
-    return Built(engine, job.plan_name, subject.returned, effects.writes, checked_shapes)
+    return Built(engine, job.plan_name, subject.returned, effects.writes, checked_shapes, job.is_lowered)
 
 
 def patterns_within(part: Module, prefix: str, wanted: Sequence[str]) -> Iterator[str]:
@@ -245,4 +246,6 @@ def pays(engine: Engine, subject: Forward) -> bool:
     with subject.copied() as module, torch.no_grad(), ExitStack() as stack:
         final, guards = serving_variants(engine, stack)[0], Snapshot(module)
         args, kwargs = subject.arguments_with(subject.examples)
-        return best(lambda: (final(*tensors), guards.holds()), 16) < best(lambda: module.forward(*args, **kwargs), 6)
+        guards.take_samples()
+        ours = best(lambda: (final(*tensors), guards.holds(), guards.samples.hold()), 16)
+        return ours < best(lambda: module.forward(*args, **kwargs), 6)

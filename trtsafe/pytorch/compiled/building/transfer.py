@@ -28,7 +28,7 @@ from . import memory, request
 from .code import Code
 from .request import Built, Refused, Request
 
-_RENEWED = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
+_LOCK, _REENTRANT_LOCK = type(threading.Lock()), type(threading.RLock())
 
 
 def write(sent: Request, path: str) -> None:
@@ -104,8 +104,8 @@ class _Pickler(cloudpickle.CloudPickler):
 
     def reducer_override(self, value: Any) -> Any:
         kind: Any = type(value)
-        if kind in _RENEWED:
-            return _new_lock, (kind is not type(threading.Lock()),)
+        if kind in (_LOCK, _REENTRANT_LOCK):
+            return _new_lock, (kind is _REENTRANT_LOCK,)
         if issubclass(kind, ModuleType) and kind is not ModuleType:  # as `torch.backends.cudnn` and `transformers` are
             return pydoc.locate, (value.__name__,)
         if kind is ContextVar:

@@ -1,0 +1,58 @@
+"""The guards' kernel agrees with torch on which values pass."""
+
+import math
+import threading
+
+from trtsafe.pytorch.compiled.extents import Extent
+from trtsafe.pytorch.state.samples import Samples
+from trtsafe.runtime import scan
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+pytestmark = pytest.mark.gpu
+FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+
+
+@st.composite
+def tensors(draw):
+    dtype = draw(st.sampled_from([*FLOATS, torch.int8, torch.uint8, torch.int32, torch.int64]))
+    lowest, length = 0 if dtype is torch.uint8 else -8, draw(st.sampled_from([1, 7, 64, 4099, 3_000_001]))
+    tensor = torch.empty(length + 3, device="cuda").uniform_(lowest, 8).to(dtype)[draw(st.sampled_from([0, 0, 1, 3])) :]
+    special = [8, 9, 100, lowest, lowest * 2, *([math.nan, math.inf, -math.inf] if dtype in FLOATS else [])]
+    tensor[draw(st.sampled_from([0, length // 2, -1]))] = draw(st.sampled_from(special))
+    return tensor
+
+
+extents = st.builds(Extent, st.sampled_from([8, 16, 120]), st.booleans(), st.booleans(), st.booleans())
+
+
+@settings(max_examples=300)
+@given(tensors(), extents, st.integers(0, 40), st.booleans())
+def test_values(tensor, extent, others, on_the_side):
+    scanner, stream, zeros = scan.scanner_for(0), torch.cuda.current_stream().cuda_stream, torch.zeros(9, device="cuda")
+    spans = [(1, zeros.data_ptr(), 9, Extent().bounds(zeros.dtype))] * others
+    spans.append((2, tensor.data_ptr(), tensor.numel(), extent.bounds(tensor.dtype)))
+    flags = scanner.scan(scanner.mark(stream) if on_the_side else stream, spans, scan.SampleTable())
+    assert list(flags[:3]) == [0, 0, not extent.covers(Extent.of(tensor))]
+
+
+def test_samples():
+    shapes = [((), torch.bool), ((3,), torch.float16), ((1000, 300), torch.float32), ((0,), torch.int64)]
+    weights = [torch.zeros(shape, dtype=dtype, device=device) for shape, dtype in shapes for device in ("cuda", "cpu")]
+    for weight in weights:
+        samples = Samples(weights)
+        assert samples.hold()
+        weight.fill_(1)
+        assert samples.hold() == (not weight.numel())
+
+
+def test_a_thread_for_each_request_makes_no_more_scanners():
+    samples, scanners = Samples([torch.ones(9, device="cuda")]), set()
+    for _ in range(20):
+        thread = threading.Thread(target=lambda: samples.hold() and scanners.add(scan.scanner_for(0)))
+        thread.start()
+        thread.join()
+    assert 1 <= len(scanners) <= 2

@@ -1,0 +1,73 @@
+"""How far a tensor's values reach: measured by torch, and as bounds for the kernel that scans them at every call."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from ...foreign import DType, Tensor
+from ...optional import torch
+from ...runtime.scan import Bounds
+
+_SAME_SIZE = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class Extent(NamedTuple):
+    """The largest finite magnitude among some values, and what they hold that is not finite."""
+
+    largest: float = 0
+    has_nan: bool = False
+    has_infinity: bool = False
+    has_minus_infinity: bool = False
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> Extent:
+        """Measures a tensor, which waits for the GPU."""
+        if not tensor.numel() or tensor.dtype is torch.bool:
+            return cls()
+        low, high = tensor.min().item(), tensor.max().item()
+        if math.isfinite(low) and math.isfinite(high):
+            return cls(max(-low, high))
+        found = (bool(test(tensor).any()) for test in (torch.isnan, torch.isposinf, torch.isneginf))
+        return cls(tensor.nan_to_num(0, 0, 0).abs().max().item(), *found)
+
+    @property
+    def is_finite(self) -> bool:
+        return not any(self[1:])
+
+    @property
+    def may_be_an_overflow(self) -> bool:
+        """Minus infinity is rather a mask's."""
+        return self.has_nan or self.has_infinity
+
+    def covers(self, other: Extent) -> bool:
+        return all(ours >= theirs for ours, theirs in zip(self, other))
+
+    def joined(self, other: Extent) -> Extent:
+        return Extent._make(map(max, self, other))
+
+    def times(self, factor: float) -> Extent:
+        return self._replace(largest=self.largest * factor)
+
+    def bounds(self, dtype: DType) -> Bounds | None:
+        """Returns those that pass just what it covers. None if it covers all that this type can hold."""
+        if dtype is torch.bool:
+            return None
+        if not dtype.is_floating_point:
+            limits = torch.iinfo(dtype)
+            is_covered = self.largest >= max(limits.max, -limits.min - 1)
+            return None if is_covered else Bounds(limits.bits // 8, 0 if limits.min else limits.max, int(self.largest))
+        size, largest = torch.finfo(dtype).bits // 8, min(self.largest, torch.finfo(dtype).max)
+        values = torch.tensor([largest, math.inf, -math.inf], dtype=dtype, device="cpu")
+        limit, infinity, minus_infinity = values.view(_SAME_SIZE[size]).tolist()
+        return Bounds(
+            size,
+            mask=2 ** (8 * size - 1) - 1,
+            limit=limit,
+            top=infinity if self.has_nan else -1,
+            exempt=infinity if self.has_infinity else 0,
+            also_exempt=minus_infinity if self.has_minus_infinity else 0,
+        )
+
+
+ANY_FINITE = Extent(math.inf)
