@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import Collection
 
 from ..errors import BuildError
-from ..foreign import IBuilderConfig, INetworkDefinition
+from ..foreign import IBuilderConfig, INetworkDefinition, NodeProto
 from ..runtime import driver, tensorrt
-from .onnx.source import Source
+from .onnx.graphs import attribute
+from .onnx.source import ONNX_TYPES, Source
 from .settings import Settings
 
 _DTYPES = {"fp16": "float16", "bf16": "bfloat16"}
@@ -96,7 +97,8 @@ def configure(
         config.clear_flag(flags.TF32)  # on by default, and it keeps only 10 bits
     if is_strongly_typed(source):
         return
-    in_fp32 = [name for node in source.model.graph.node if node.name in kept for name in node.output]
+    nodes = (node for node in source.model.graph.node if node.name in kept and not _casts_from_fp32(node))
+    in_fp32 = [name for node in nodes for name in node.output]
     types = source.float_types()
     wanted = {
         "FP16": settings.precision == "fp16" or "float16" in types,
@@ -109,6 +111,11 @@ def configure(
     if in_fp32:
         _keep_in_fp32(network, source, in_fp32)
         config.set_flag(flags.OBEY_PRECISION_CONSTRAINTS)
+
+
+def _casts_from_fp32(node: NodeProto) -> bool:
+    """TensorRT 8 takes the result of a cast to fp16 for fp32, until it builds."""
+    return node.op_type == "Cast" and attribute(node, "to") != ONNX_TYPES["float32"]
 
 
 def _keep_in_fp32(network: INetworkDefinition, source: Source, names: list[str]) -> None:

@@ -71,7 +71,7 @@ class Values:
 
     def is_fp32(self, node: NodeProto) -> bool:
         """Whether it makes or reads an fp32 value."""
-        has_fp32 = ONNX_TYPES["float32"] in map(self.types.get, (*node.input, *node.output))
+        has_fp32 = ONNX_TYPES["float32"] in map(self.types.get, (*node.input[:1], *node.output))
         return has_fp32 and node.op_type not in ("Constant", "Shape", "Size")
 
     def scalars(self, node: NodeProto) -> list[float]:

@@ -6,6 +6,7 @@ from functools import partial
 import trtsafe
 from trtsafe.pytorch.compiled import comparison
 from trtsafe.pytorch.compiled.value_guard import ValueGuard
+from trtsafe.runtime import tensorrt
 
 import pytest
 import torch
@@ -24,6 +25,16 @@ def holed(x, value):
 def assert_same(got, expected, tolerance=0.01):
     assert torch.equal(got.isfinite(), expected.isfinite())
     assert_agree(got.nan_to_num(0, 0, 0), expected.nan_to_num(0, 0, 0), tolerance)
+
+
+def insist_on_fp16(network, config):
+    """With flags, TensorRT may find fp32 faster for so small a model."""
+    trt = tensorrt.bindings()
+    for layer in map(network.get_layer, range(network.num_layers) if tensorrt.has_precision_flags() else ()):
+        if layer.type == trt.LayerType.MATRIX_MULTIPLY:
+            layer.precision = trt.float16
+            layer.set_output_type(0, trt.float16)
+            config.set_flag(trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)
 
 
 def normed():
@@ -72,9 +83,9 @@ def test_a_later_input_is_right_and_the_engine_goes_on(name):
 
 def test_without_the_guard_an_outlier_gives_nan(monkeypatch):
     model, options, first, later = later_call("an outlier")
-    fast = compiled(model, [first], **options, optimization_level=3)
+    fast = compiled(model, [first], **options, hook=insist_on_fp16)
     monkeypatch.setattr(ValueGuard, "objection", lambda *_: None)
-    assert not fast(later).isfinite().all() or trtsafe.has_gpu()  # with flags, TensorRT may choose fp32
+    assert not fast(later).isfinite().all()
 
 
 @pytest.mark.parametrize("options", [{}, FP16], ids=["fp32", "fp16"])
@@ -169,7 +180,7 @@ def near_the_end_of_fp16(ending):
 @pytest.mark.parametrize("ending", ENDINGS)
 def test_torch_serves_a_call_that_overflows(ending, caplog):
     model, x, later = near_the_end_of_fp16(ending)
-    fast = compiled(model, [x], **FP16, optimization_level=3)
+    fast = compiled(model, [x], **FP16, hook=insist_on_fp16)
     for module in (fast, reloaded(fast)):
         module(x)
         for _ in range(2):
@@ -184,7 +195,7 @@ def test_torch_serves_a_call_that_overflows(ending, caplog):
 @pytest.mark.parametrize("ending", ENDINGS)
 def test_without_a_fallback_an_overflow_raises(ending):
     model, x, later = near_the_end_of_fp16(ending)
-    fast = compiled(model, [x], **FP16, optimization_level=3, fallback=False)
+    fast = compiled(model, [x], **FP16, hook=insist_on_fp16, fallback=False)
     for module in (fast, reloaded(fast)):
         with pytest.raises(trtsafe.EngineError, match="has overflowed"):
             module(later)
@@ -193,7 +204,7 @@ def test_without_a_fallback_an_overflow_raises(ending):
 
 def test_work_that_has_moved_beyond_fp16_gets_an_engine_that_holds_it():
     model, x, later = near_the_end_of_fp16("floats")
-    fast = compiled(model, **FP16, optimization_level=3)
+    fast = compiled(model, **FP16)
     settle(fast, model, x, tolerance=0.01)
     settle(fast, model, later, calls=20, tolerance=0.01)
 
