@@ -64,7 +64,7 @@ def _graph_of(plan):
     return Evaluator(pickle.loads(_path_of(plan).read_bytes()))
 
 
-def _call(engine, *tensors):
+def _call(engine, *tensors, _is_guarded=False):
     if isinstance(tensors[0], dict):
         tensors = [tensors[0][spec.name] for spec in engine.inputs]
     engine.signature.choose_profile([tuple(tensor.shape) for tensor in tensors], {})

@@ -46,7 +46,7 @@ def files():
 
     first, last = (doubling(nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))) for _ in range(2))
     model, x = nn.Sequential(first, nn.Linear(8, 8), last), torch.randn(2, 8)
-    with mock.patch.object(trtsafe.Engine, "__call__", lambda _, x: 2 * x):
+    with mock.patch.object(trtsafe.Engine, "__call__", lambda _, x, **__: 2 * x):
         yield "parts.pt", saved(trtsafe.compile(model, [x], parts=["0", "2"], fallback=False))
         yield "learnt.pt", saved(trtsafe.compile(first, [x]))
         yield "learnt-parts.pt", saved(trtsafe.compile(model, [x], parts=["0", "2"]))

@@ -67,6 +67,10 @@ current_stream = getattr(
     torch._C, "_cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream
 )
 is_capturing = getattr(torch._C, "_cuda_isCurrentStreamCapturing", torch.cuda.is_current_stream_capturing)
+# It gives PEP 509's version of a dict, which every write raises. Later Pythons have none, and their dicts are compared.
+dict_version = (
+    _require(torch, "_C._dynamo.guards.dict_version") if sys.version_info < (3, 12) and _VERSION >= (2, 4) else None
+)
 if _VERSION >= (2,):
     is_autocast_enabled = _require(torch, "_C._is_any_autocast_enabled")
 else:

@@ -53,7 +53,7 @@ def first_and_later(name):
 def error_later(compiles, model, examples, later, offset=0, **options):
     model = model.to(DEVICE)
     examples, later = ([tensor.to(DEVICE) for tensor in tensors] for tensors in (examples, later))
-    engine = trtsafe.build(model, examples, cache=False, **options)
+    engine = trtsafe.build(model, examples, cache=False, optimization_level=1, **options)
     if trtsafe.has_gpu():
         got = unpack(engine(*later))[-1].cpu()
     else:

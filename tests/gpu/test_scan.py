@@ -33,10 +33,13 @@ extents = st.builds(Extent, st.sampled_from([8, 16, 120]), st.booleans(), st.boo
 @given(tensors(), extents, st.integers(0, 40), st.booleans())
 def test_values(tensor, extent, others, on_the_side):
     scanner, stream, zeros = scan.scanner_for(0), torch.cuda.current_stream().cuda_stream, torch.zeros(9, device="cuda")
-    spans = [(1, zeros.data_ptr(), 9, Extent().bounds(zeros.dtype))] * others
-    spans.append((2, tensor.data_ptr(), tensor.numel(), extent.bounds(tensor.dtype)))
-    flags = scanner.scan(scanner.mark(stream) if on_the_side else stream, spans, scan.SampleTable())
-    assert list(flags[:3]) == [0, 0, not extent.covers(Extent.of(tensor))]
+    checks = [(1, Extent().bounds(zeros.dtype))] * others + [(2, extent.bounds(tensor.dtype))]
+    given = [zeros] * others + [tensor]
+    addresses, counts = [each.data_ptr() for each in given], [each.numel() for each in given]
+    scanner.start(
+        scan.Scan(checks, scan.SampleTable()), scanner.mark(stream) if on_the_side else stream, addresses, counts
+    )
+    assert scanner.first_flag() == (-1 if extent.covers(Extent.of(tensor)) else 2)
 
 
 def test_samples():

@@ -81,10 +81,19 @@ def test_a_later_input_is_right_and_the_engine_goes_on(name):
     assert fallback_calls(fast, "new_values") + fallback_calls(fast, "overflow") >= 1
 
 
+def test_int64_beyond_int32_is_not_cut_off():
+    model = Function(lambda n, net: net(n.float() / 2**30), mlp())
+    counts = torch.randint(2**30, (4, 64), device=DEVICE)
+    fast = compiled(model, [counts])
+    settle(fast, model, counts)
+    for later in (counts * 3, counts + 2**32):
+        assert_agree(fast(later), model(later))
+
+
 def test_without_the_guard_an_outlier_gives_nan(monkeypatch):
     model, options, first, later = later_call("an outlier")
     fast = compiled(model, [first], **options, hook=insist_on_fp16)
-    monkeypatch.setattr(ValueGuard, "objection", lambda *_: None)
+    monkeypatch.setattr(ValueGuard, "start", lambda *_: None)
     assert not fast(later).isfinite().all()
 
 

@@ -42,7 +42,7 @@ class ArrayDesk:
         )
         self._poll = driver.library().cuStreamQueryWithGil
 
-    def replay(self, arrays: Arrays, out: Arrays | None, stream: int | None) -> object:
+    def replay(self, arrays: Arrays, out: Arrays | None, stream: int | None, is_guarded: bool) -> object:
         """Serves inputs just like some that have passed `start`: the hot path. Returns None for any others."""
         key: list[object] = []
         for array in arrays:

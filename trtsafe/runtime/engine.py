@@ -77,12 +77,13 @@ class Engine:
         self._names: tuple[str, ...] = ()
         self._shortcuts: dict[type, tuple[Pool, type, Callable[[int], int] | None]] = {}  # by the first input's type
 
-    def __call__(self, /, *values: Any, out: Any = None, **named: Any) -> Any:
+    def __call__(self, /, *values: Any, out: Any = None, _is_guarded: bool = False, **named: Any) -> Any:
         """Runs the engine. Several results come as a tuple that also answers to their names.
 
         Args:
             values: The inputs by position, or one dict of them: NumPy arrays, torch tensors or other GPU arrays.
             out: Arrays or tensors to write the results to: one, a list or a dict.
+            _is_guarded: For compiled modules, which drop the results unless each int64 value fits TensorRT 8's int32.
             named: Inputs by name.
         """
         given: Sequence[Any] = values
@@ -99,7 +100,8 @@ class Engine:
                 lane = pool.take(stream)
                 try:
                     desk = lane.desks.get(kind)
-                    result = desk and desk.replay(given, out if out is None or type(out) in _LISTS else [out], stream)
+                    targets = out if out is None or type(out) in _LISTS else [out]
+                    result = desk and desk.replay(given, targets, stream, _is_guarded)
                 except BaseException as error:
                     pool.abandon(lane, error)
                     raise

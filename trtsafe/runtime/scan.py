@@ -11,24 +11,27 @@ import threading
 from contextlib import nullcontext
 from functools import lru_cache
 from pathlib import Path
-from typing import ContextManager, NamedTuple, Sequence, Tuple
+from typing import ContextManager, NamedTuple, Sequence
 
 from . import driver
 from .memory import Memory
 
-FLAG_COUNT = 8
-_HEADER = struct.Struct("5Q")  # the count of spans; and for the samples their flag, table, count, and whether to record
-_SPAN = struct.Struct("3Q6q")  # its flag, address and count, and its `Bounds`
-_MOST_SPANS = 16  # in one launch
-_THREADS, _MOST_BLOCKS, _CHUNK = 512, 256, 16  # a thread takes one chunk of bytes, or one sample, at a time
-_NO_FLAGS = bytes(FLAG_COUNT)
+_FLAG_COUNT = 8
+_MOST_TENSORS = 16  # in one launch
+# The kernel's first parameter has the address of the flags, and then the tensors' addresses and counts of values.
+_TENSORS = [struct.Struct(f"{2 * count}Q") for count in range(_MOST_TENSORS + 1)]
+# Its second has the count of tensors, a `SampleTable`, whether to record, and then each tensor's flag and `Bounds`.
+_HEADER, _CHECK = struct.Struct("5Q"), struct.Struct("7q")
+_THREADS, _MOST_BLOCKS = 512, 256
+_VALUES_PER_BLOCK = 4 * _THREADS  # a thread takes 16 bytes at a time
+_NO_FLAGS = bytes(_FLAG_COUNT)
 
 
 class Bounds(NamedTuple):
     """The values that pass, as bits. A magnitude is a value's bits within `mask`, or without a mask its absolute value.
 
     Attributes:
-        size: The bytes of one value.
+        size: The bytes of one value. With 0, the tensor is not looked at.
         limit: Magnitudes up to this pass.
         top: So do those above this. It is taken as unsigned.
         exempt: So does this value, and `also_exempt`.
@@ -50,7 +53,25 @@ class SampleTable(NamedTuple):
     length: int = 0
 
 
-Span = Tuple[int, int, int, Bounds]  # the flag that it sets, its address, and its count of values
+UNBOUNDED = Bounds(0, 0, 0)
+
+
+class Scan:
+    """What to look for, packed once for all calls.
+
+    Attributes:
+        launches: For each, the places of its tensors, the kernel's second parameter, and its least count of blocks.
+    """
+
+    def __init__(self, checks: Sequence[tuple[int, Bounds]], samples: SampleTable, records: bool = False) -> None:
+        """Takes each tensor's flag and bounds. With `records`, the table takes the words as they are."""
+        self.launches: list[tuple[slice, bytes, int]] = []
+        for start in range(0, len(checks) or 1, _MOST_TENSORS):
+            places, table = slice(start, start + _MOST_TENSORS), SampleTable() if start else samples
+            packed = _HEADER.pack(len(checks[places]), *table, records)
+            packed += b"".join(_CHECK.pack(flag, *bounds) for flag, bounds in checks[places])
+            size = _HEADER.size + _MOST_TENSORS * _CHECK.size
+            self.launches.append((places, packed.ljust(size, b"\0"), table.length // _THREADS + 1))
 
 
 class Scanner:
@@ -59,14 +80,15 @@ class Scanner:
     def __init__(self, device: driver.Device, is_current: bool) -> None:
         """If the context that `is_current` is on that device, torch works in it, and so does this."""
         self._context: ContextManager[None] = nullcontext() if is_current else device
-        self._request = ctypes.create_string_buffer(_HEADER.size + _MOST_SPANS * _SPAN.size)
-        self._parameters = (ctypes.c_void_p * 1)(ctypes.addressof(self._request))
         self._pinned = Memory(device, pinned=True)
-        self._flags = (ctypes.c_char * FLAG_COUNT).from_address(self._pinned.reserve(FLAG_COUNT))
-        with self._context, driver.beside_capture():
+        self._flags = (ctypes.c_char * _FLAG_COUNT).from_address(self._pinned.reserve(_FLAG_COUNT))
+        self._tensors = (ctypes.c_uint64 * (1 + 2 * _MOST_TENSORS))(self._pinned.address)
+        self._parameters = (ctypes.c_char_p * 2)(ctypes.cast(self._tensors, ctypes.c_char_p))
+        self._cuda, self._beside_capture = driver.library(), driver.beside_capture()
+        with self._context, self._beside_capture:
             self._kernel = _kernel_in(driver.current_context())
-            self._side_stream = driver.create_stream()
-            self._mark, self._end = driver.create_event(), driver.create_event()
+            self._side_stream, self._mark = driver.create_stream(), driver.create_event()
+        self._stream = 0  # of the latest scan
 
     def mark(self, stream: int) -> int:
         """Notes a place in a stream. Returns the stream for a scan that is not to wait for what is queued after it."""
@@ -74,28 +96,29 @@ class Scanner:
             driver.call("cuEventRecord", self._mark, stream)
         return self._side_stream
 
-    def scan(self, stream: int, spans: Sequence[Span], samples: SampleTable, records: bool = False) -> bytes:
-        """Returns the flags, once the GPU has got that far. With `records`, the table takes the words as they are."""
-        self._flags.raw = _NO_FLAGS
-        with driver.beside_capture():
-            with self._context:
-                if stream == self._side_stream:
-                    driver.call("cuStreamWaitEvent", stream, self._mark, 0)
-                self._launch(stream, spans[:_MOST_SPANS], samples, records)
-                for start in range(_MOST_SPANS, len(spans), _MOST_SPANS):
-                    self._launch(stream, spans[start : start + _MOST_SPANS], SampleTable(), False)
-                driver.call("cuEventRecord", self._end, stream)
-            driver.call("cuEventSynchronize", self._end)
-        return self._flags.raw
+    def start(self, scan: Scan, stream: int, addresses: Sequence[int] = (), counts: Sequence[int] = ()) -> None:
+        """Queues a scan of the tensors at these addresses."""
+        self._flags.raw, self._stream = _NO_FLAGS, stream
+        with self._context:
+            if stream == self._side_stream:
+                driver.call("cuStreamWaitEvent", stream, self._mark, 0)
+            for places, checks, least_blocks in scan.launches:
+                own = counts[places]
+                _TENSORS[len(own)].pack_into(self._tensors, 8, *addresses[places], *own)
+                self._parameters[1] = checks
+                grid = min(max((0, *own)) // _VALUES_PER_BLOCK + least_blocks, _MOST_BLOCKS), len(own) + 1, 1
+                if code := self._cuda.cuLaunchKernel(
+                    self._kernel, *grid, _THREADS, 1, 1, 0, stream, self._parameters, None
+                ):
+                    raise driver.failure("scanning a call's values", code)
 
-    def _launch(self, stream: int, spans: Sequence[Span], samples: SampleTable, records: bool) -> None:
-        request, flags, longest = self._request, self._pinned.address, samples.length
-        _HEADER.pack_into(request, 0, len(spans), flags + samples.flag, samples.address, samples.length, records)
-        for row, (flag, address, count, bounds) in enumerate(spans):
-            _SPAN.pack_into(request, _HEADER.size + row * _SPAN.size, flags + flag, address, count, *bounds)
-            longest = max(longest, count * bounds.size // _CHUNK)
-        grid = min(longest // _THREADS + 1, _MOST_BLOCKS), len(spans) + 1, 1
-        driver.call("cuLaunchKernel", self._kernel, *grid, _THREADS, 1, 1, 0, stream, self._parameters, None)
+    def first_flag(self) -> int:
+        """Waits for the scan, and returns the lowest flag that it has set, or -1."""
+        with self._context, self._beside_capture:
+            code = self._cuda.cuStreamSynchronize(self._stream)
+        if code:
+            raise driver.failure("waiting for the GPU", code)
+        return self._flags.raw.find(1)
 
 
 @lru_cache(maxsize=None)

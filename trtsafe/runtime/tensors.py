@@ -38,8 +38,11 @@ class TensorDesk:
         self._has_other_gpus = driver.device_count() > 1
         self._spare: tuple[Any, Any, Any] = None, None, ()  # what the next results are meant for, those, and where
 
-    def replay(self, tensors: Sequence[Tensor], out: Sequence[Tensor] | None, stream: int) -> object:
-        """Serves tensors just like some that have passed `call`: the hot path. Returns None for any others."""
+    def replay(self, tensors: Sequence[Tensor], out: Sequence[Tensor] | None, stream: int, is_guarded: bool) -> object:
+        """Serves tensors just like some that have passed `call`: the hot path. Returns None for any others.
+
+        If it `is_guarded`, the caller sees to it that int64 values fit int32.
+        """
         key: list[Any] = [len(tensors)]
         addresses = []
         try:
@@ -56,7 +59,7 @@ class TensorDesk:
         if stream and torch_gpu.is_capturing():
             return None
         if layout is None:
-            return None if out is not None else self._replay_narrowed(traits, addresses, stream)
+            return None if out is not None else self._replay_narrowed(traits, addresses, stream, is_guarded)
         if out is None:
             return self._run(layout, addresses, stream)
         self._lane.run_in_place(layout, tuple(addresses), stream)
@@ -84,14 +87,16 @@ class TensorDesk:
             outputs = self._widened(outputs)
         return outputs[0] if len(outputs) == 1 else pack(self._names, outputs)
 
-    def _replay_narrowed(self, traits: tuple[Any, ...], addresses: list[int], stream: int) -> object:
+    def _replay_narrowed(self, traits: tuple[Any, ...], addresses: list[int], stream: int, is_guarded: bool) -> object:
         """Serves int64 tokens where TensorRT 8 takes int32. Whether they fit is seen on the host, while it runs."""
         lane, (layout, places) = self._lane, self._narrowed.get(traits) or self._as_int32(traits)
-        if layout is None:
+        if layout is None or (not is_guarded and 2 * layout.split > MOST_READ):
             return None
         for place in places:
             addresses[place] *= -1
         try:
+            if is_guarded:
+                return self._run(layout, addresses, stream)
             lane.mark(stream)
             result = self._run(layout, addresses, stream)
         except EngineError:  # a driver may refuse the copy that narrows. torch then does it, or the error comes again
@@ -100,13 +105,13 @@ class TensorDesk:
         return result if (values.astype("int32") == values).all() else None
 
     def _as_int32(self, traits: tuple[Any, ...]) -> tuple[Layout | None, list[int]]:
-        """Finds the layout that such a call has had with int32, if its tokens are few, and the places of those."""
+        """Finds the layout that such a call has had with int32, and the places of its int64 tensors."""
         key = list(traits)
         places = [place for place in self._int32_places if place < key[0] and key[3 * place + 2] is torch.int64]
         for place in places:
             key[3 * place + 2] = torch.int32
         layout = self._checked.get(tuple(key))
-        if layout is None or 2 * layout.split > MOST_READ:
+        if layout is None:
             return None, places
         return self._narrowed.setdefault(traits, (layout, places))
 

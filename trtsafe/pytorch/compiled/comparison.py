@@ -141,6 +141,14 @@ class Comparison:
             return wrapper_of(self._module).in_torch(call.args, call.kwargs)
 
 
+def load_kernels(tensors: Sequence[Tensor]) -> None:
+    """Runs the operators that a comparison adds to the model's. CUDA loads each at its first use, which takes long."""
+    for tensor in tensors:
+        Extent.of(tensor)
+    floats = [torch.ones(8, dtype=dtype, device=tensors[0].device) for dtype in (torch.float32, torch.float16)]
+    Supervisor(floats, (BITS["fp16"], GAIN))
+
+
 def _have_overflowed(outputs: Sequence[Extent], exact: Sequence[Extent], inputs: Sequence[Extent]) -> bool:
     """Minus infinity is a mask's if torch has it too. In the output that torch lacks, it has to come from an input."""
     has_masks = [extent.has_minus_infinity for extent in exact] + [any(each.has_minus_infinity for each in inputs)]

@@ -24,7 +24,7 @@ from .entries import CacheEntry
 from .shared import lock
 from .states import State
 from .submodules import Approvals, Whole
-from .value_guard import Launch
+from .value_guard import Launch, objection
 
 _ALL_IN_TORCH = object()
 _NEED_A_COMPARISON = (Reason.NEW_VALUES, Reason.OVERFLOW, Reason.AUDIT)
@@ -158,26 +158,28 @@ class Dispatcher(ForwardWrapper):
         snapshot, compiled = state.snapshot, entry.compiled
         if not (snapshot and snapshot.is_watched and snapshot.holds()) or snapshot.needs_torch():
             return Reason.CHANGED
-        if reason := compiled.guard.objection(launch, snapshot.samples):
-            return reason
-        with lock:
-            if compiled.rule and compiled.audits.is_due():
-                return Reason.AUDIT
-            if entry.writes and not self.controller.states.repeat(entry, state):
-                return Reason.CHANGED
-            entry.calls += 1
-            compiled.calls += 1
+        started = compiled.guard.start(launch, snapshot.samples)
+        with lock:  # before the wait, as all after it adds to the call's time
+            is_audited = compiled.rule and compiled.audits.is_due()
+            self._count(entry, outer, 1)
             if self._last and self._last[1] is entry:
                 self._repeats += 1
             else:
                 self._last, self._repeats = (state, entry), 0
-            if outer is None:
-                self.engine_calls += 1
-            else:
-                outer.has_used_an_engine = True
             if not compiled.calls % signatures.CALLS_PER_REVIEW:
                 self.controller.review(state, compiled)
-        return None
+        reason = objection(started) or (Reason.AUDIT if is_audited else None)
+        if not reason and entry.writes and not self.controller.states.repeat(entry, state):
+            reason = Reason.CHANGED
+        if reason:
+            with lock:
+                self._count(entry, outer, -1)
+        return reason
+
+    def _count(self, entry: CacheEntry, outer: Whole | None, calls: int) -> None:
+        entry.calls += calls
+        entry.compiled.calls += calls
+        (outer or self).engine_calls += calls
 
     def _attend(self, call: Call, outer: Whole | None) -> object:
         """Serves a call that the latest state has no cache entry for."""
@@ -268,9 +270,9 @@ class Dispatcher(ForwardWrapper):
         if fault := approvals.fault_at(call):
             return self._decline(call, None, fault)
         result, whole = approvals.run(call.key[1], run)
-        self.note(fallback, None, counts=not whole.has_used_an_engine)
+        self.note(fallback, None, counts=not whole.engine_calls)
         with lock:
-            self.engine_calls += whole.has_used_an_engine
+            self.engine_calls += bool(whole.engine_calls)
         if whole.shadows or whole.has_waiting_engines:
             self.note(approvals.fault_at(call) or Fallback(Reason.CHECKING_PARTS), None, counts=False)
         return result

@@ -138,7 +138,7 @@ class CacheEntry:
         given, compiled = self._read(args, kwargs), self.compiled
         inputs = given if self._are_inputs_plain else self._as_engine_inputs(given)
         stream = compiled.guard.stream_for_scan(self._gpu)
-        outputs = unpack(compiled.engine(*inputs))
+        outputs = unpack(compiled.engine(*inputs, _is_guarded=bool(compiled.guard.inputs.extents)))
         results = outputs if self._are_results_plain else self.views.arrange(outputs, given, self._weights)
         return Launch(self._fill(results), self._gpu, stream, inputs, outputs)
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ...foreign import DType, Tensor
 from ...optional import torch
-from ...runtime.scan import Bounds
+from ...runtime.scan import UNBOUNDED, Bounds
 
 _SAME_SIZE = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -49,14 +49,18 @@ class Extent(NamedTuple):
     def times(self, factor: float) -> Extent:
         return self._replace(largest=self.largest * factor)
 
-    def bounds(self, dtype: DType) -> Bounds | None:
-        """Returns those that pass just what it covers. None if it covers all that this type can hold."""
+    def bounds(self, dtype: DType) -> Bounds:
+        """Returns those that pass just what it covers."""
         if dtype is torch.bool:
-            return None
+            return UNBOUNDED
         if not dtype.is_floating_point:
             limits = torch.iinfo(dtype)
             is_covered = self.largest >= max(limits.max, -limits.min - 1)
-            return None if is_covered else Bounds(limits.bits // 8, 0 if limits.min else limits.max, int(self.largest))
+            return (
+                UNBOUNDED
+                if is_covered
+                else Bounds(limits.bits // 8, 0 if limits.min else limits.max, int(self.largest))
+            )
         size, largest = torch.finfo(dtype).bits // 8, min(self.largest, torch.finfo(dtype).max)
         values = torch.tensor([largest, math.inf, -math.inf], dtype=dtype, device="cpu")
         limit, infinity, minus_infinity = values.view(_SAME_SIZE[size]).tolist()

@@ -23,7 +23,7 @@ from .calls import Call, ambient_obstacle
 from .entries import CacheEntry, CompiledEngine
 from .extents import ANY_FINITE, Extent
 from .shared import lock
-from .value_guard import Launch, ValueGuard
+from .value_guard import Launch, ValueGuard, objection
 from .views import Views, layout_of
 
 _LARGEST_KEPT_BUFFER = 1 << 16  # items. Code around a model often reads its small buffers
@@ -118,7 +118,7 @@ class EnginesOnly(objects.ForwardWrapper):
         if not self._is_unchanged():
             raise self._refusal(self._change())
         is_captured = launch.gpu >= 0 and torch_gpu.is_capturing()  # no value exists yet
-        if not is_captured and caller.guard.objection(launch, _NO_SAMPLES):
+        if not is_captured and objection(caller.guard.start(launch, _NO_SAMPLES)):
             raise self._refusal(_OVERFLOW)
         with lock:
             self.engine_calls += 1

@@ -42,7 +42,7 @@ class Whole:
 
     Attributes:
         shadows: Set if this call is a check. All then runs in torch, with the engines beside it.
-        has_used_an_engine: Whether one has served a part.
+        engine_calls: How many of its parts' calls engines have served.
         has_waiting_engines: Whether a part has one that is not approved for these shapes yet.
         recorded: Set while `compile` runs its examples. It has what serves each dispatcher whose calls it records.
     """
@@ -50,7 +50,7 @@ class Whole:
     def __init__(self, approved: frozenset[bytes], is_a_check: bool) -> None:
         self.approved = approved
         self.shadows = Shadows(self._difference) if is_a_check else None
-        self.has_used_an_engine = self.has_waiting_engines = False
+        self.engine_calls, self.has_waiting_engines = 0, False
         self.is_complete = True
         self.recorded: Mapping[Any, Callable[[Any, Call], object]] | None = None
         self._rule: Rule | None = None

@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from itertools import repeat
 from typing import NamedTuple, Sequence
 
 from ...foreign import DType, Tensor
+from ...optional import torch
 from ...runtime import torch_gpu
-from ...runtime.scan import Bounds, Span, scanner_for
+from ...runtime.scan import UNBOUNDED, Scan, Scanner, scanner_for
 from ..reasons import Reason
 from ..state.samples import WEIGHTS, Samples
 from .extents import ANY_FINITE, Extent
 
 HEADROOM = 4  # times the largest magnitude on which an engine has agreed
 _INPUTS, _OUTPUTS = WEIGHTS + 1, WEIGHTS + 2
-_REASONS = {WEIGHTS: Reason.CHANGED, _INPUTS: Reason.NEW_VALUES, _OUTPUTS: Reason.OVERFLOW}
+_REASONS = {-1: None, WEIGHTS: Reason.CHANGED, _INPUTS: Reason.NEW_VALUES, _OUTPUTS: Reason.OVERFLOW}
 _MOST_REJECTIONS = 16
+_LARGEST_INT32 = 2**31 - 1
+_address_of, _count_of = torch.Tensor.data_ptr, torch.Tensor.numel
 
 
 class Launch(NamedTuple):
@@ -29,30 +33,28 @@ class Launch(NamedTuple):
     outputs: Sequence[Tensor]
 
 
-class Limits:
-    """An extent for each of some tensors, with the bounds that follow for their types. It never changes."""
+class Limits(NamedTuple):
+    """An extent for each of some tensors, with their types. Without any, it covers all that is finite."""
 
-    def __init__(self, extents: Sequence[Extent] = (), dtypes: Sequence[DType] = ()) -> None:
-        self.extents = extents
-        found = enumerate(map(Extent.bounds, extents, dtypes))
-        self._bounds: list[tuple[int, Bounds]] = [(place, bounds) for place, bounds in found if bounds]
+    extents: Sequence[Extent] = ()
+    dtypes: Sequence[DType] = ()
 
     def cover(self, extents: Sequence[Extent]) -> bool:
-        """Without any extents of its own, it covers all that is finite."""
         return all(map(Extent.covers, self.extents or repeat(ANY_FINITE), extents))
 
     def widened(self, extents: Sequence[Extent], dtypes: Sequence[DType]) -> Limits:
         return Limits(list(map(Extent.joined, extents, self.extents or extents)), dtypes)
 
-    def add_spans(self, spans: list[Span], flag: int, tensors: Sequence[Tensor]) -> bool:
-        """Adds those of the contiguous tensors on the GPU. It looks at any others now, and tells whether they pass."""
-        for place, bounds in self._bounds:
-            tensor = tensors[place]
-            if tensor.is_cuda:
-                spans.append((flag, tensor.data_ptr(), tensor.numel(), bounds))
-            elif not self.extents[place].covers(Extent.of(tensor)):
-                return False
-        return True
+    def pass_on_host(self, tensors: Sequence[Tensor]) -> bool:
+        return not self.extents or self.cover(list(map(Extent.of, tensors)))
+
+
+class _Prepared(NamedTuple):
+    """The scan for one GPU, one set of samples and the limits of that time. It is None if there is nothing to scan."""
+
+    terms: tuple[object, ...]
+    scan: Scan | None
+    has_other_samples: bool
 
 
 class ValueGuard:
@@ -67,10 +69,11 @@ class ValueGuard:
     def __init__(self, is_lowered: bool) -> None:
         self.is_lowered = is_lowered
         self.inputs = self.outputs = Limits()
+        self._prepared = _Prepared((), None, False)
         self._rejected: deque[tuple[object, Sequence[Extent]]] = deque(maxlen=_MOST_REJECTIONS)
 
     def approve_inputs(self, extents: Sequence[Extent], dtypes: Sequence[DType]) -> None:
-        self.inputs = self.inputs.widened([extent.times(HEADROOM) for extent in extents], dtypes)
+        self.inputs = self.inputs.widened(list(map(_with_headroom, extents, dtypes)), dtypes)
 
     def approve_outputs(self, extents: Sequence[Extent], dtypes: Sequence[DType]) -> None:
         if self.is_lowered:
@@ -94,17 +97,40 @@ class ValueGuard:
         stream = torch_gpu.current_stream(gpu)
         return stream if self.is_lowered else scanner_for(gpu).mark(stream)
 
-    def objection(self, launch: Launch, samples: Samples) -> Reason | None:
-        """Tells why a call's results cannot be trusted, if there is a reason."""
+    def start(self, launch: Launch, samples: Samples) -> Scanner | Reason | None:
+        """Starts the scan of a call, and returns its scanner. Without one, it returns why not to trust the results."""
         _, gpu, stream, inputs, outputs = launch
-        spans: list[Span] = []
-        if not samples.hold(but_on_gpu=gpu):
+        of_inputs, of_outputs, prepared = self.inputs, self.outputs, self._prepared
+        if prepared.terms != (gpu, samples, of_inputs, of_outputs):
+            prepared = self._prepared = _prepare(gpu, samples, of_inputs, of_outputs)
+        if prepared.has_other_samples and not samples.hold(but_on_gpu=gpu):
             return Reason.CHANGED
-        if not self.inputs.add_spans(spans, _INPUTS, inputs):
+        if gpu < 0 and not self.inputs.pass_on_host(inputs):
             return Reason.NEW_VALUES
-        if not self.outputs.add_spans(spans, _OUTPUTS, outputs):
+        if gpu < 0 and not self.outputs.pass_on_host(outputs):
             return Reason.OVERFLOW
-        table = samples.on_gpu(gpu)
-        if not (spans or table.length):
+        if prepared.scan is None:
             return None
-        return _REASONS.get(scanner_for(gpu).scan(stream, spans, table).find(1))
+        tensors, scanner = (*inputs[: len(of_inputs.extents)], *outputs[: len(of_outputs.extents)]), scanner_for(gpu)
+        scanner.start(prepared.scan, stream, [*map(_address_of, tensors)], [*map(_count_of, tensors)])
+        return scanner
+
+
+def _with_headroom(extent: Extent, dtype: DType) -> Extent:
+    """Only a comparison takes the limit for int64 beyond int32, and TensorRT 8 refuses to run that."""
+    most = _LARGEST_INT32 if dtype is torch.int64 and extent.largest <= _LARGEST_INT32 else math.inf
+    return extent._replace(largest=min(extent.largest * HEADROOM, most))
+
+
+def _prepare(gpu: int, samples: Samples, inputs: Limits, outputs: Limits) -> _Prepared:
+    checks = [(_INPUTS, bounds) for bounds in map(Extent.bounds, *inputs)]
+    checks += [(_OUTPUTS, bounds) for bounds in map(Extent.bounds, *outputs)]
+    table = samples.on_gpu(gpu)
+    is_needed = gpu >= 0 and (table.length or any(bounds != UNBOUNDED for _, bounds in checks))
+    terms = gpu, samples, inputs, outputs
+    return _Prepared(terms, Scan(checks, table) if is_needed else None, samples.lie_beside(gpu))
+
+
+def objection(started: Scanner | Reason | None) -> Reason | None:
+    """Waits for what `ValueGuard.start` has begun, and tells why not to trust the results, if there is a reason."""
+    return _REASONS[started.first_flag()] if isinstance(started, Scanner) else started

@@ -28,7 +28,7 @@ def written_by(operator: Operator, args: Args, kwargs: Kwargs | None) -> list[Te
     ]
     if "batch_norm" in operator.__name__ and _by_name(operator, args, kwargs).get("training"):
         names += ["running_mean", "running_var"]  # which its schema does not admit
-    return tensors_in([_by_name(operator, args, kwargs).get(name) for name in names])
+    return tensors_in([_by_name(operator, args, kwargs).get(name) for name in names]) if names else []
 
 
 def draws_random(operator: Operator, args: Args, kwargs: Kwargs | None) -> bool:

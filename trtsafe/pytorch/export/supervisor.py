@@ -54,8 +54,9 @@ class Supervisor(DispatchMode):
     def _after(self, operator: Operator, operands: list[Tensor], result: object, written: list[Tensor]) -> object:
         """Disturbs what an operator has made or written, if that comes from the inputs."""
         if self._noise:
-            fresh = [tensor for tensor in tensors_in(result) if not self._derived.any([tensor])]
-            if self._derived.follow(stem_of(operator), operands, tensors_in(result)):
+            made = tensors_in(result)
+            fresh = [tensor for tensor in made if not self._derived.any([tensor])]
+            if self._derived.follow(stem_of(operator), operands, made):
                 aliases = Derived(operands)
                 for tensor in (*written, *(tensor for tensor in fresh if not aliases.any([tensor]))):
                     self._disturb(tensor)

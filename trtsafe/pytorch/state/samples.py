@@ -13,7 +13,7 @@ import numpy as np
 from ...foreign import Array, Tensor
 from ...optional import torch
 from ...runtime import torch_gpu
-from ...runtime.scan import SampleTable, scanner_for
+from ...runtime.scan import SampleTable, Scan, scanner_for
 
 WEIGHTS = 0  # the flag that a scan sets for a change
 _WORD, _WORDS_PER_TENSOR = 4, 32
@@ -42,14 +42,20 @@ class Samples:
     def on_gpu(self, index: int) -> SampleTable:
         return self._tables[index][1] if index in self._tables else _NONE
 
+    def lie_beside(self, gpu: int) -> bool:
+        """Whether any are on the host, or on another GPU."""
+        return bool(self._on_host or self._tables.keys() - {gpu})
+
     def hold(self, but_on_gpu: int | None = None) -> bool:
         """Whether they are as they were. That waits for what is queued on their GPUs' current streams."""
         if self._on_host and not self._on_host.hold():
             return False
         return not any(self._scan(index) for index in self._tables if index != but_on_gpu)
 
-    def _scan(self, index: int, records: bool = False) -> int:
-        return scanner_for(index).scan(torch_gpu.current_stream(index), (), self.on_gpu(index), records)[WEIGHTS]
+    def _scan(self, index: int, records: bool = False) -> bool:
+        scanner = scanner_for(index)
+        scanner.start(Scan((), self.on_gpu(index), records), torch_gpu.current_stream(index))
+        return scanner.first_flag() == WEIGHTS
 
 
 class _HostSamples:

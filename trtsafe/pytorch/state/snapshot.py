@@ -19,7 +19,7 @@ import numpy as np
 from ...foreign import Array, Module, Tensor, TorchDevice
 from ...optional import torch
 from ...runtime.engine import Engine
-from ...torch_private import FakeTensor, script_attributes
+from ...torch_private import FakeTensor, dict_version, script_attributes
 from ..reasons import Fallback, Reason
 from . import objects, weights
 from .own_code import class_members, code_mark, mark_of, own_classes
@@ -71,8 +71,11 @@ class Snapshot:
         if watch:
             self._watch()
         self._empty = [container for container in containers if not container]
-        self._filled = [container for container in containers if container]
-        self._copies = list(map(_shallow_copy, self._filled))
+        self._dicts = [container for container in containers if container and isinstance(container, dict)]
+        self._dict_versions = dict_version and list(map(dict_version, self._dicts))
+        self._dict_copies = list(map(dict, self._dicts))
+        self._others = [container for container in containers if container and not isinstance(container, dict)]
+        self._other_copies = list(map(_shallow_copy, self._others))
         self._counters = list(map(weights.version_counter, self.tensors))
         self._versions = list(map(_version_of, self._counters))
         self._addresses = weights.addresses(self.tensors)
@@ -138,9 +141,11 @@ class Snapshot:
     def holds(self) -> bool:
         """Whether all but the samples is as it was. This runs at every call, so each loop is one of C's."""
         try:
+            are_unwritten = dict_version and list(map(dict_version, self._dicts)) == self._dict_versions
             return (
                 not any(self._empty)
-                and self._filled == self._copies
+                and (are_unwritten or self._dicts == self._dict_copies)
+                and self._others == self._other_copies
                 and self.weights_hold()
                 and list(map(type, self._modules)) == self._classes
                 and self._class_tables == self._class_copies
@@ -196,7 +201,7 @@ class Snapshot:
         emptied: Any = (
             (container, {} if isinstance(container, dict) else ()) for container in self._empty if container
         )
-        for now, before in (*emptied, *zip(self._filled, self._copies)):
+        for now, before in (*emptied, *zip(self._dicts, self._dict_copies), *zip(self._others, self._other_copies)):
             path = self._paths[id(now)]
             if not isinstance(now, dict):
                 is_same = now == before if isinstance(now, set) else _are_identical(now, before)
@@ -208,7 +213,7 @@ class Snapshot:
 
     def copy_of(self, table: dict[Any, Any]) -> dict[Any, Any]:
         """Returns what a dict held. It is empty for one that this snapshot does not know."""
-        return next(compress(self._copies, map(partial(is_, table), self._filled)), {})
+        return next(compress(self._dict_copies, map(partial(is_, table), self._dicts)), {})
 
     def placement(self) -> tuple[tuple[TorchDevice, Sequence[int]], ...]:
         """Returns each tensor's device and strides. They show in the results' form, and not in their values."""
@@ -291,7 +296,7 @@ def _context_variables(hook: object) -> list[ContextVar[Any]]:
 
 
 def _shallow_copy(container: Any) -> Any:
-    return next(kind for kind in (dict, list, set, deque) if isinstance(container, kind))(container)
+    return next(kind for kind in (list, set, deque) if isinstance(container, kind))(container)
 
 
 def _changed_keys(now: dict[Any, Any], before: dict[Any, Any]) -> list[Any]:

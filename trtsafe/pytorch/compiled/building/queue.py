@@ -21,7 +21,7 @@ from ....optional import torch
 from ....runtime import driver, dtypes
 from ....runtime.results import unpack
 from ...reasons import Fallback, Reason
-from ..extents import Extent
+from ..comparison import load_kernels
 from ..shared import lock
 from . import memory, request, transfer
 from .index import Record
@@ -266,8 +266,7 @@ def _warmed_up(outcome: Outcome, task: Task) -> Outcome:
             for spec, shape in zip(specs, outcome.checked_shapes)
         ]
         with suppress(TrtsafeError):  # the comparison with a real call will tell
-            for tensor in (*zeros, *unpack(outcome.engine(*zeros))):
-                Extent.of(tensor)  # which has torch load the kernels that the comparison needs
+            load_kernels([*zeros, *unpack(outcome.engine(*zeros))])
     return outcome
 
 
