@@ -12,6 +12,7 @@ from pathlib import Path
 import trtsafe
 from trtsafe.builder import subprocesses
 from trtsafe.builder.attempt import Attempt
+from trtsafe.builder.batches import to_host
 from trtsafe.builder.onnx.evaluate import Evaluator
 from trtsafe.pytorch.compiled import calls
 from trtsafe.pytorch.compiled.building import request
@@ -64,13 +65,17 @@ def _graph_of(plan):
     return Evaluator(pickle.loads(_path_of(plan).read_bytes()))
 
 
+def _as_tensor(array):
+    return torch.tensor(array.astype("float32")).bfloat16() if array.dtype.name == "bfloat16" else torch.tensor(array)
+
+
 def _call(engine, *tensors, _is_guarded=False):
     if isinstance(tensors[0], dict):
         tensors = [tensors[0][spec.name] for spec in engine.inputs]
     engine.signature.choose_profile([tuple(tensor.shape) for tensor in tensors], {})
     try:
-        results = _graph_of(engine.plan)([torch.as_tensor(tensor).detach().numpy() for tensor in tensors])
+        results = _graph_of(engine.plan)([to_host(torch.as_tensor(tensor)) for tensor in tensors])
     except Exception as error:
         raise trtsafe.InputError(f"The inputs' shapes do not fit each other or the model. {error}") from error
-    results = list(map(torch.tensor, results)) if torch.is_tensor(tensors[0]) else results
+    results = list(map(_as_tensor, results)) if torch.is_tensor(tensors[0]) else results
     return pack([spec.name for spec in engine.outputs], results)

@@ -17,7 +17,7 @@ from .optional import torch
 from .pytorch.compiled import dispatch
 from .pytorch.compiled.binding import Interface as Interface
 from .pytorch.compiled.config import Config
-from .pytorch.compiled.entries import CompiledEngine, Inputs
+from .pytorch.compiled.entries import CompiledEngine, Facts, Inputs
 from .pytorch.compiled.no_fallback import DroppedWeight, EnginesOnly, Form, RefuseStateDict
 from .pytorch.state import objects
 from .pytorch.state.snapshot import ANY_ATTRIBUTE, Snapshot, identity_of
@@ -132,7 +132,7 @@ def _engine_of(substitute: Any, sets_attributes: bool) -> CompiledEngine:
     """Format 2 does not say which attributes a call sets, only that a family has several states."""
     writes = [ANY_ATTRIBUTE] if sets_attributes else []
     inputs, is_lowered = _inputs_of(substitute), substitute.signature.precision == "fp16"  # even a half model's was
-    return CompiledEngine(substitute.engine, inputs, substitute.outputs, substitute.rule, writes, is_lowered)
+    return CompiledEngine(substitute.engine, inputs, substitute.rule, Facts(substitute.outputs, writes, (), is_lowered))
 
 
 def _has_one_of(fingerprints: Collection[bytes], snapshot: Snapshot) -> bool:

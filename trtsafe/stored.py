@@ -17,10 +17,10 @@ from .builder.check.rule import Rule
 from .pytorch.compiled.binding import Interface
 from .pytorch.compiled.config import Config
 from .pytorch.compiled.dispatch import Dispatcher
-from .pytorch.compiled.entries import CompiledEngine, Inputs
+from .pytorch.compiled.entries import CompiledEngine, Facts, Inputs
 from .pytorch.compiled.extents import Extent
 from .pytorch.compiled.no_fallback import DroppedWeight, EnginesOnly, Form, RefuseStateDict
-from .pytorch.compiled.views import Operand, Storage, View, Views
+from .pytorch.compiled.views import Operand, Permuted, Storage, View, Views
 from .pytorch.reasons import Fallback, Reason
 from .pytorch.state.objects import ForwardWrapper
 from .pytorch.state.snapshot import Snapshot
@@ -28,6 +28,7 @@ from .runtime import signature
 from .runtime.engine import require_known_format
 
 FORMAT = 3
+_BASES: dict[str, Any] = {"operand": Operand, "storage": Storage, "permuted": Permuted}
 _NOT_SAVED = ("calibration", "hook")  # the user's data, and a function that may not pickle
 
 
@@ -95,27 +96,26 @@ def _save_engine(compiled: CompiledEngine) -> dict[str, Any]:
     return {
         "engine": compiled.engine,
         "inputs": _save_inputs(compiled.inputs),
-        "outputs": compiled.outputs,
         "rule": compiled.rule and tuple(compiled.rule),
-        "writes": compiled.writes,
-        "checked_shapes": compiled.checked_shapes,
-        "is_lowered": compiled.guard.is_lowered,
+        "facts": compiled.facts._asdict(),
     }
 
 
 def _load_engine(data: Mapping[str, Any]) -> CompiledEngine:
     rule = data["rule"] and Rule(*data["rule"])
-    inputs = _load_inputs(data["inputs"])
-    compiled = CompiledEngine(data["engine"], inputs, data["outputs"], rule, data["writes"], data["is_lowered"])
-    compiled.checked_shapes = data["checked_shapes"]
-    return compiled
+    return CompiledEngine(data["engine"], _load_inputs(data["inputs"]), rule, Facts(**data["facts"]))
 
 
 def _save_inputs(inputs: Inputs) -> dict[str, Any]:
     arguments = {name: _without_text(tree) for name, tree in inputs.interface.arguments.items()}
     result = trees.Constant(None)  # each call brings its own
     interface = _save_interface(inputs.interface._replace(arguments=arguments, result=result))
-    return {"interface": interface, "kinds": list(inputs.kinds), "signature": inputs.signature.encode()}
+    return {
+        "interface": interface,
+        "kinds": list(inputs.kinds),
+        "signature": inputs.signature.encode(),
+        "autocast": inputs.autocast,
+    }
 
 
 class _Digest:
@@ -147,7 +147,7 @@ def _without_text(tree: trees.Tree) -> trees.Tree:
 def _load_inputs(data: Mapping[str, Any]) -> Inputs:
     decoded = signature.embedded_in(data["signature"].encode())
     assert decoded
-    return Inputs(_load_interface(data["interface"]), data["kinds"], decoded)
+    return Inputs(_load_interface(data["interface"]), data["kinds"], decoded, data["autocast"])
 
 
 def _save_interface(interface: Interface) -> dict[str, Any]:
@@ -194,24 +194,24 @@ def _save_form(form: Form) -> dict[str, Any]:
         "interface": _save_interface(form.interface),
         "views": list(map(_save_views, form.views)),
         "outputs": form.outputs and list(map(tuple, form.outputs)),
+        "dtypes": form.dtypes,
     }
 
 
 def _load_form(data: Mapping[str, Any]) -> Form:
     outputs = data["outputs"] and list(map(Extent._make, data["outputs"]))
-    return Form(data["engine"], _load_interface(data["interface"]), list(map(_load_views, data["views"])), outputs)
+    views = list(map(_load_views, data["views"]))
+    return Form(data["engine"], _load_interface(data["interface"]), views, outputs, data["dtypes"])
 
 
 def _save_views(views: Views) -> dict[str, Any]:
-    saved = {place: (isinstance(base, Operand), tuple(base), where) for place, (base, where) in views.views.items()}
+    kinds = {kind: name for name, kind in _BASES.items()}
+    saved = {place: (kinds[type(base)], tuple(base), where) for place, (base, where) in views.views.items()}
     return {"firsts": views.firsts, "views": saved, "layout": views.layout}
 
 
 def _load_views(data: Mapping[str, Any]) -> Views:
-    views = {
-        place: View(Operand(*base) if is_an_operand else Storage(*base), where)
-        for place, (is_an_operand, base, where) in data["views"].items()
-    }
+    views = {place: View(_BASES[kind](*base), where) for place, (kind, base, where) in data["views"].items()}
     return Views(data["firsts"], views, data["layout"])
 
 

@@ -93,6 +93,16 @@ class DispatchMode(_TorchDispatchMode):  # type: ignore[misc, valid-type]
         return False
 
 
+def autocast_dtypes() -> tuple[Any, Any]:
+    """Returns the type to which autocast is on, or None: for the GPU, and for the CPU."""
+    if _VERSION >= (2, 4):
+        gpu, cpu = (torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cuda", "cpu"))
+    else:
+        gpu = torch.is_autocast_enabled() and torch.get_autocast_gpu_dtype()
+        cpu = torch.is_autocast_cpu_enabled() and torch.get_autocast_cpu_dtype()
+    return gpu or None, cpu or None
+
+
 def is_forward_ad_active() -> bool:
     return _forward_ad._current_level >= 0
 

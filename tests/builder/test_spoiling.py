@@ -86,7 +86,7 @@ def exported(model, x):
     subject = Subject(model, [x])
     names = output_names_of(subject, [to_host(x)])
     with tempfile.TemporaryDirectory() as folder:
-        yield export(subject, [{}], names, folder, None), names, folder
+        yield export(subject, [{}], names, folder, None, with_size_guards=False), names, folder
 
 
 def faults(built_from, source, x, as_onnx=False, on_gpu=False):

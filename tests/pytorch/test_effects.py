@@ -5,6 +5,7 @@ import random
 
 import trtsafe
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -38,22 +39,30 @@ EFFECTS = {
     "only for some values": lambda module, x, y: x.min() < 0 and module.history.append(0),
     "its input": lambda module, x, y: x.relu_(),
     "its input's .data": lambda module, x, y: x.data.relu_(),
-    "torch's dice": lambda module, x, y: torch.rand(()),
-    "Python's dice": lambda module, x, y: random.random(),
+    "torch's dice": lambda module, x, y: torch.rand(()) > 1 and y.zero_(),
+    "many of torch's dice": lambda module, x, y: torch.rand(len(x)),
+    "Python's dice": lambda module, x, y: random.random() > 1 and y.zero_(),
+}
+UNUSED = {
+    "torch's dice, unused": lambda module, x, y: torch.rand(()),
+    "Python's dice, unused": lambda module, x, y: random.random(),
+    "NumPy's dice, unused": lambda module, x, y: np.random.uniform(0, 1),
 }
 
 
 @both_ways
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-@pytest.mark.parametrize("name", EFFECTS)
+@pytest.mark.parametrize("name", [*EFFECTS, *UNUSED])
 def test_an_effect_of_forward_is_never_lost(name, mode, with_examples):
-    model, same = Noting(EFFECTS[name]), rows().abs()
+    model, same = Noting({**EFFECTS, **UNUSED}[name]), rows().abs()
     fast = compiled(model, [same] if with_examples else None)
 
     def outcome(module, x):
         torch.manual_seed(0)
         random.seed(0)
-        return module(x), x, module.note, module.history, module.memory, torch.rand(()), random.random()
+        np.random.seed(0)
+        result = module(x), x, module.note, module.history, module.memory
+        return (*result, torch.rand(()), random.random(), np.random.random())
 
     batches = [same] * 12 + [rows() for _ in range(20)]  # on the same input again, most effects leave no trace
     with mode():
@@ -63,7 +72,10 @@ def test_an_effect_of_forward_is_never_lost(name, mode, with_examples):
                 assert got[2] == pytest.approx(expected[2], 1e-3)
                 got, expected = got[:2], expected[:2]
             assert_agree(got, expected)
-    assert (list(trtsafe.engines(fast)), trtsafe.report(fast).engine_calls > 0) == (["net"], True)
+    assert (list(trtsafe.engines(fast)), trtsafe.report(fast).engine_calls > 0) == (
+        [""] if name in UNUSED else ["net"],
+        True,
+    )
 
 
 class Anchored(Scaled):

@@ -88,7 +88,7 @@ def test_weights_that_keep_changing_cause_ever_fewer_builds(builds):
 
 
 UNUSUAL = {
-    "a shape": lambda module, x: module(x[:2], 2.0),
+    "a shape": lambda module, x: module(x[:1], 2.0),
     "a constant": lambda module, x: module(x, 3.0),
     "a type": lambda module, x: module.double()(x.double(), 2.0),
     "a gradient": lambda module, x: module(x.clone().requires_grad_(), 2.0),

@@ -14,6 +14,7 @@ from . import networks
 from .check.comparison import Reference, Run
 from .check.inputs import Case
 from .check.rule import Rule
+from .onnx.size_guards import Sweep
 from .settings import Settings, require_tolerance
 
 
@@ -26,6 +27,7 @@ class Original(NamedTuple):
         identity: All that it has beyond the exported graph, for the key of a cached verdict.
         blame: Raises if the export is wrong on any of some cases. It gets the graph, run on the CPU.
         checks_sizes: Whether to try sizes from all over each range.
+        sweep: Finds further sizes for that, at which the export may be wrong.
     """
 
     batches: Sequence[Arrays]
@@ -33,6 +35,7 @@ class Original(NamedTuple):
     identity: bytes = b""
     blame: Callable[[Sequence[Case], Run, Reference, Rule], None] | None = None
     checks_sizes: bool = True
+    sweep: Sweep | None = None
 
 
 @dataclass

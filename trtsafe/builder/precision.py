@@ -45,8 +45,12 @@ def check(source: Source, settings: Settings, has_calibration: bool, device: dri
         )
 
 
-def _check_machine(settings: Settings, has_bf16: bool, device: driver.Device | None) -> None:
-    if has_bf16 and tensorrt.has_precision_flags() and not hasattr(tensorrt.bindings().BuilderFlag, "BF16"):
+def has_bf16() -> bool:
+    return not tensorrt.has_precision_flags() or hasattr(tensorrt.bindings().BuilderFlag, "BF16")
+
+
+def _check_machine(settings: Settings, needs_bf16: bool, device: driver.Device | None) -> None:
+    if needs_bf16 and not has_bf16():
         raise BuildError(f"{tensorrt.title()} has no bf16. Use fp16, or TensorRT 10 or later.")
     unsupported = device and tensorrt.unsupported_gpu(device.name, device.capability)
     if unsupported:

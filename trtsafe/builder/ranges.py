@@ -30,8 +30,8 @@ def spanned_by(calls: Sequence[NamedShapes]) -> Profile:
     return profile
 
 
-def generous(calls: Sequence[NamedShapes], room: int) -> Profile:
-    """Widens the calls' ranges to powers of two, and by the factor `room`.
+def generous(calls: Sequence[NamedShapes], room: int, from_one: bool = True) -> Profile:
+    """Widens the calls' ranges to powers of two, and by the factor `room`. With `from_one`, a length begins at 1.
 
     Other data of the same kind then gives the same ranges, and finds its plan in the cache.
     """
@@ -45,8 +45,9 @@ def generous(calls: Sequence[NamedShapes], room: int) -> Profile:
             may_follow_others = low in batch_sizes if axis == 0 else is_resized_image and axis > 1
             if low == high and not may_follow_others:
                 axes.append((low, usual, high))
-            elif axis < 2:  # a batch or a length, which may always be smaller
-                axes.append((min(low, 1), _rounded_up(usual), _rounded_up(high * (room if low < high else 1))))
+            elif axis < 2:  # a batch or a length, which may be smaller
+                lower = min(low, 1) if from_one or not axis else min(low, max(_rounded_up(low) // (4 * room), 1))
+                axes.append((lower, _rounded_up(usual), _rounded_up(high * (room if low < high else 1))))
             else:
                 lower = max(_rounded_up(low + 1) // (2 * room), 1)
                 axes.append((min(low, lower), usual, _rounded_up(high + room - 1)))

@@ -10,7 +10,7 @@ from ..foreign import Arrays
 from ..runtime import driver, tensorrt
 from ..runtime.engine import Engine
 from ..runtime.results import unpack
-from ..runtime.signature import OVERFLOW_OUTPUT
+from ..runtime.signature import GUARD_OUTPUTS
 from .check.comparison import Run
 from .onnx.evaluate import Evaluator
 from .onnx.source import Source
@@ -32,7 +32,7 @@ def graph_runner(graph: Source) -> Run:
             kind = InputError if has_run else CannotRun
             raise kind(str(error).rpartition("Status Message:")[2].strip()[:300]) from error
         has_run = True
-        return [result for result, value in zip(results, graph.model.graph.output) if value.name != OVERFLOW_OUTPUT]
+        return [result for result, value in zip(results, graph.model.graph.output) if value.name not in GUARD_OUTPUTS]
 
     return run
 

@@ -63,6 +63,10 @@ def _cases(blueprint: Blueprint) -> list[Case]:
     if blueprint.batches and all(is_constant(specs, batch) for batch in original.batches):
         given["on the calibration data"] = blueprint.batches[0]
     cases = propose(specs, profiles, given, original.checks_sizes)
+    sized = [case for case in cases if case.shapes]
+    if original.sweep and sized:
+        checked = [[array.shape for array in original.batches[0]], *(case.shapes or () for case in sized)]
+        cases += [sized[0].at(shapes, is_promised=False) for shapes in original.sweep.unusual_shapes(profiles, checked)]
     if original.batches and blueprint.source.has_packed_sequences():
         cases.append(with_shorter_lengths(specs, original.batches[0]))
     return [case for case in cases if case.shapes or is_within(specs, profiles, case.values)]

@@ -12,14 +12,13 @@ class Reason(Enum):
     # These pass by themselves.
     WARMING_UP = "It is warming up."
     BUILDING = "Its engine is being built."
-    COMPARING = "It is compared with its engine, as at the first call with each shape."
+    COMPARING = "It is compared with its engine, as at the first call with a shape that its guards cannot vouch for."
     CHECKING_PARTS = "Its result is checked, as after each new shape or engine."
     CONSTANT_INPUTS = "Its inputs are constant, so agreeing on them would not show that the engine is right."
     AUDIT = "It is compared with its engine, as one call is now and then."
     NEW_VALUES = "Its inputs hold NaN, or values far beyond those on which its engine has agreed."
     CHANGED = "It has changed during the call."
     # How it is called.
-    AUTOCAST = "It runs under autocast."
     CAPTURING = "It is captured in a CUDA graph, whose replays could not notice a change."
     GLOBAL_HOOK = "A hook is registered for all modules."
     ON_CPU = "It runs on the CPU."

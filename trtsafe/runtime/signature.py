@@ -19,7 +19,8 @@ Profile = Dict[str, Tuple[Shape, ...]]  # lowest, usual and highest, by input na
 # `build` writes the signature into the network's name, which TensorRT keeps in the plan. The digit is the format.
 _NOTE = re.compile(rb"trtsafe([12]):([A-Za-z0-9+/]+=*)")
 LONGEST_NAME = 4095
-OVERFLOW_OUTPUT = "trtsafe_overflow"  # the last of an engine that `compile` has lowered, if it makes decisions
+# `compile` may add these outputs after the model's own: for its shape guards, and for an overflow in a decision.
+GUARD_OUTPUTS = SIZES_OUTPUT, OVERFLOW_OUTPUT = "trtsafe_sizes", "trtsafe_overflow"
 
 
 class TensorSpec(NamedTuple):

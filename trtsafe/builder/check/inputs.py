@@ -37,6 +37,9 @@ class Case(NamedTuple):
         dice = np.random.default_rng([size for shape in self.shapes for size in shape])
         return [values.grown(*traits, dice) for traits in zip(self.values, self.shapes, self.roles)]
 
+    def at(self, shapes: Sequence[Shape], is_promised: bool) -> Case:
+        return self._replace(where=f"at the shapes {shapes}", shapes=shapes, is_promised=is_promised)
+
     def repeated(self) -> Case:
         """Returns the case with only the example's own values. Its rows are equal, so it shows less."""
         return self._replace(roles=())
@@ -69,7 +72,7 @@ def propose(
     for shapes, is_promised in (sizes for profile in profiles for sizes in _sizes(specs, profile, own, masks)):
         if shapes not in seen and (sizes or not seen):
             seen.append(shapes)
-            cases.append(template._replace(where=f"at the shapes {shapes}", shapes=shapes, is_promised=is_promised))
+            cases.append(template.at(shapes, is_promised))
     return cases
 
 

@@ -96,7 +96,7 @@ class Evaluator:
                 functions=self.source.model.functions,
                 ir_version=max(min(self.source.model.ir_version, 10), 4),
             )
-            run = _session(model, node.op_type in graphs.PRODUCTS)
+            run = session_for(model, node.op_type in graphs.PRODUCTS)
             self._kernels[key] = lambda arrays: run(None, {name: array for name, array in zip(names, arrays) if name})
         return self._kernels[key]
 
@@ -144,8 +144,8 @@ def _declaration(name: str, value: Array | list[Array]) -> ValueInfoProto:
     return helper.make_tensor_sequence_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), None)
 
 
-def _session(model: ModelProto, is_heavy: bool) -> Callable[..., Arrays]:
-    """Returns what runs a model of one node: ONNX Runtime, or else onnx's reference."""
+def session_for(model: ModelProto, is_heavy: bool = False) -> Callable[..., Arrays]:
+    """Returns what runs a small model: ONNX Runtime, or else onnx's reference."""
     with suppress(Exception):  # it is not installed, or lacks this kernel. onnx's own is slower, and gives the same
         from ...optional import onnxruntime
 

@@ -126,5 +126,7 @@ def _scale_packed_queries(source: Source) -> None:
 
 def _is_picked(flow: Flow, name: str) -> bool:
     """Whether a value is one entry of a stack, transposed or not."""
-    turn = flow.sole(name, "Transpose")
-    return _is_picked(flow, turn.input[0]) if turn else flow.sole(name, "Squeeze", "Gather") is not None
+    maker = flow.makers.get(name)
+    if maker is not None and maker.op_type == "Transpose":
+        return _is_picked(flow, maker.input[0])
+    return maker is not None and maker.op_type in ("Squeeze", "Gather")

@@ -16,7 +16,7 @@ import numpy as np
 from ...errors import BuildError
 from ...foreign import Array, ModelProto, NodeProto, TensorProto, ValueInfoProto
 from ...runtime import plans
-from ...runtime.signature import OVERFLOW_OUTPUT, TensorSpec
+from ...runtime.signature import GUARD_OUTPUTS, TensorSpec
 from . import graphs
 from .graphs import import_onnx
 
@@ -56,6 +56,7 @@ class Source:
         self.label, self.path = label, path
         self.classes: dict[str, str] = {}  # a module's submodules
         self.has_optional_layers = False  # `keep_fp32` may name what only other parts or calls of its model have
+        self.has_size_guards = False  # its export holds at each shape at which `SIZES_OUTPUT`, if any, stays the same
         self.table_rows: dict[str, int] = {}  # by the input that is looked up in it
         self.needs_fp32: set[str] = set()  # nodes that a rewrite added
         self.parsed_types: dict[str, int] = {}  # by value, as TensorRT tells them where ONNX cannot
@@ -97,7 +98,7 @@ class Source:
     @property
     def outputs(self) -> list[TensorSpec]:
         """The model's own."""
-        return [_spec(value) for value in self.model.graph.output if value.name != OVERFLOW_OUTPUT]
+        return [_spec(value) for value in self.model.graph.output if value.name not in GUARD_OUTPUTS]
 
     def array(self, tensor: TensorProto) -> Array:
         """Reads a constant's values."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from itertools import chain, islice
 from operator import attrgetter
-from typing import Any, Iterable, Tuple
+from typing import Any, Iterable, Optional, Tuple
 
 from ... import torch_private, trees
 from ...foreign import Module, Tensor
@@ -14,6 +14,7 @@ from ...runtime import dtypes, torch_gpu
 from ...runtime.signature import Shape
 from ...torch_private import (
     are_functorch_transforms_active,
+    autocast_dtypes,
     dispatch_mode_count,
     function_mode_count,
     global_forward_hooks,
@@ -29,6 +30,7 @@ from ..state.weights import ORDINARY_TENSORS
 
 CallShapes = Tuple[Shape, ...]
 CallKey = Tuple[Tuple[object, ...], CallShapes, CallShapes]
+Autocast = Optional[Tuple[Any, Any]]
 _PLAIN = frozenset((type(None), bool, int, float, str))
 _TENSORS = frozenset(ORDINARY_TENSORS)
 _STRIDED = torch.strided
@@ -42,16 +44,18 @@ class Call:
     Attributes:
         tensors: Those among the arguments, at any depth.
         key: Equal for calls that differ only in their tensors' values. It is their layout, shapes and strides.
+        autocast: The type to which it is on, for the GPU and for the CPU. None if it is off for both.
         obstacle: Why no engine could take these arguments, if there is a reason.
     """
 
-    __slots__ = ("args", "key", "kwargs", "obstacle", "tensors")
+    __slots__ = ("args", "autocast", "key", "kwargs", "obstacle", "tensors")
 
     def __init__(self, args: Args, kwargs: Kwargs) -> None:
         self.args, self.kwargs = args, kwargs
         self.tensors: list[Tensor] = []
         self.obstacle: Fallback | None = None
-        layout: list[object] = [*kwargs]
+        self.autocast: Autocast = autocast_dtypes() if is_autocast_enabled() else None
+        layout: list[object] = [self.autocast, *kwargs]
         try:
             self._describe((*args, *kwargs.values()) if kwargs else args, layout)
         except RecursionError:
@@ -82,6 +86,10 @@ class Call:
                 layout += (kind, tuple(items), tuple(attributes))
                 self._describe((*items.values(), *attributes.values()), layout)
 
+    def pattern(self) -> object:
+        """Is equal for calls that differ only in sizes above 1, and whose tensors have their axes in the same order."""
+        return tuple(map(_pattern_of, self.tensors))
+
     def needs_torch(self) -> Reason | None:
         """Tells why torch has to serve this call, although an engine may serve one with the same key."""
         if _is_grad_enabled() and any(map(_wants_gradient, self.tensors)):
@@ -102,10 +110,20 @@ class Call:
                 return f"{dtypes.name_of(value.dtype)}[{','.join('?' * value.ndim)}]"
             return repr(value) if isinstance(value, (type(None), bool, int, float)) else type(value).__name__
 
-        return ", ".join([*map(shown, self.args), *(f"{name}={shown(value)}" for name, value in self.kwargs.items())])
+        named = (f"{name}={shown(value)}" for name, value in self.kwargs.items())
+        under = [f"under autocast to {dtypes.name_of(dtype)}" for dtype in self.autocast or () if dtype]
+        return ", ".join([*map(shown, self.args), *named, *under])
 
     def __str__(self) -> str:
         return ", ".join(str(tuple(shape)) for shape in self.key[1])
+
+
+def _pattern_of(tensor: Tensor) -> object:
+    sizes = tuple([min(size, 2) for size in tensor.shape])
+    if tensor.is_contiguous():
+        return sizes
+    order = sorted(range(tensor.dim()), key=lambda axis: -tensor.stride(axis))
+    return sizes, tuple(order), tensor.permute(order).is_contiguous() or (tensor.shape, tensor.stride())
 
 
 def _unsupported(detail: str) -> Fallback:
@@ -119,8 +137,6 @@ def is_on_gpu(module: Module, call: Call) -> bool:
 
 def ambient_obstacle() -> Reason | None:
     """Tells why only torch can give the right result for whatever this thread calls now, if there is a reason."""
-    if is_autocast_enabled():
-        return Reason.AUTOCAST
     if tracing_state() or are_functorch_transforms_active() or is_forward_ad_active():
         return Reason.TRACING
     if global_forward_hooks or global_forward_pre_hooks:

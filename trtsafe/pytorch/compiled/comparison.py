@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
+from itertools import chain, repeat
 from typing import Mapping, Sequence
 
 import numpy as np
@@ -15,6 +17,7 @@ from ...builder.check.rule import BITS, GAIN, Finding, Rule
 from ...errors import InputError
 from ...foreign import Array, Module, Tensor
 from ...optional import torch
+from ..export import draws
 from ..export.supervisor import Supervisor
 from ..reasons import Fallback, Reason
 from ..state import copies
@@ -38,11 +41,12 @@ class Comparison:
 
     def __init__(self, module: Module, entry: CacheEntry, call: Call, result: object) -> None:
         self._module, self._entry, self._compiled, self._call = module, entry, entry.compiled, call
-        self._inputs = entry.compiled.inputs.tensors_in(call)
+        self._inputs = entry.as_engine_inputs(entry.compiled.inputs.tensors_in(call))
         self._outputs = entry.outputs_for(self._inputs)
+        self._results = entry.cast(self._outputs)
         self._exact = [tensor for _, tensor in trees.flatten(result)[1]]
         self.is_repairable = False
-        for name, ours, theirs in zip(self._compiled.outputs, self._outputs, self._exact):
+        for name, ours, theirs in zip(self._compiled.outputs, self._results, self._exact):
             if ours.dtype != theirs.dtype:
                 raise InputError(_sentence(name, f"is {ours.dtype}, and torch's is {theirs.dtype}"))
 
@@ -81,20 +85,20 @@ class Comparison:
             usual = min(_USUAL_ERRORS * errors.get(name, 0), rule.tolerance) if ours.is_floating_point() else 0
             return not rule._replace(own_tolerance=usual).judge(to_host(ours), to_host(theirs)).fault
 
-        if all(map(is_usual, self._compiled.outputs, self._outputs, self._exact)):
+        if all(map(is_usual, self._compiled.outputs, self._results, self._exact)):
             return None, False
         findings = self._findings(rule)
         faulty = [place for place, finding in enumerate(findings.values()) if finding.fault]
         return _first_fault(findings), any(self._is_beyond_rounding(place, rule) for place in faulty)
 
     def _findings(self, rule: Rule) -> dict[str, Finding]:
-        got = dict(zip(self._compiled.outputs, map(to_host, self._outputs)))
+        got = dict(zip(self._compiled.outputs, map(to_host, self._results)))
         return compare(got, list(map(to_host, self._exact)), self._with_noise, rule)
 
     @np.errstate(all="ignore")
     def _is_beyond_rounding(self, place: int, rule: Rule) -> bool:
         """Whether many of an output's values are further off than the model's own with far worse rounding."""
-        got, exact = (to_host(tensors[place]).astype(float) for tensors in (self._outputs, self._exact))
+        got, exact = (to_host(tensors[place]).astype(float) for tensors in (self._results, self._exact))
         try:
             noisy = [self._with_noise((BITS[rule.precision], gain))[place] for gain in (GAIN**2, -(GAIN**2))]
         except Exception:  # the model does not take such values
@@ -137,7 +141,7 @@ class Comparison:
         return [to_host(tensor) for _, tensor in trees.flatten(result)[1]]
 
     def _in_torch(self, call: Call, noise: tuple[int, float] | None) -> object:
-        with Supervisor(call.tensors, noise):
+        with draws.skipped() if self._compiled.facts.unused_draws else nullcontext(), Supervisor(call.tensors, noise):
             return wrapper_of(self._module).in_torch(call.args, call.kwargs)
 
 
@@ -150,8 +154,10 @@ def load_kernels(tensors: Sequence[Tensor]) -> None:
 
 
 def _have_overflowed(outputs: Sequence[Extent], exact: Sequence[Extent], inputs: Sequence[Extent]) -> bool:
-    """Minus infinity is a mask's if torch has it too. In the output that torch lacks, it has to come from an input."""
-    has_masks = [extent.has_minus_infinity for extent in exact] + [any(each.has_minus_infinity for each in inputs)]
+    """Minus infinity is a mask's if torch has it too. In an output that torch lacks, it has to come from an input."""
+    has_masks = chain(
+        (each.has_minus_infinity for each in exact), repeat(any(each.has_minus_infinity for each in inputs))
+    )
     return any(
         extent.may_be_an_overflow or (extent.has_minus_infinity and not has_a_mask)
         for extent, has_a_mask in zip(outputs, has_masks)

@@ -40,7 +40,8 @@ class Config(NamedTuple):
             return Fallback(Reason.OPTION_NOT_SAVED, f"{self.lost_option}=.")
         if self.examples is None:
             return None
-        if not self.example_for(call) or any(compiled.inputs.fit(call, in_any_type=True) for compiled in present):
+        alike = (compiled.inputs for compiled in present if compiled.inputs.autocast == call.autocast)
+        if not self.example_for(call) or any(inputs.fit(call, in_any_type=True) for inputs in alike):
             return Fallback(Reason.UNLIKE_EXAMPLES)
         return None
 

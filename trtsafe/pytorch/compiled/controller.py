@@ -141,7 +141,8 @@ class Controller:
         unwanted = self.config.obstacle(call, present)
         with lock:
             if not unwanted:
-                signature.note_miss(call.key[1], sum(compiled.calls for compiled in present))
+                served = None if self.config.background else sum(compiled.calls for compiled in present)
+                signature.note_miss(call.key[1], served)
             elif signature.status is signatures.Status.WARMING_UP and not self._could_be_like_examples(call):
                 signature.refuse(unwanted)
         return unwanted and (self._failure_of(state, call) or unwanted)
@@ -151,7 +152,7 @@ class Controller:
 
     def _patience(self, state: State, call: Call) -> int:
         engines = sum(compiled.inputs.fit(call, at_any_shape=True) for compiled in state.engines())
-        return state.family.signature_of(call).patience(engines, self.builds.count)
+        return state.family.signature_of(call).patience(engines, self.builds.count, self.config.background)
 
     def _failure_of(self, state: State, call: Call) -> Fallback | None:
         failures = (state.failures.get((call.key, compiled.token)) for compiled in state.engines())
@@ -223,6 +224,8 @@ class Controller:
                 compiled.calls, compiled.replaces = compiled.replaces.calls, None
             state.family.signature_of(call).note_agreement()
             remember(state.entries, call.key, entry)
+            if general := entry.for_other_shapes():
+                remember(state.entries, (call.key[0], call.pattern(), compiled.token), general)
         queue.announce_serving(compiled.token)
         return Outcome(eager.result, Fallback(Reason.NEW_VALUES if has_approved_shapes else Reason.COMPARING), entry)
 

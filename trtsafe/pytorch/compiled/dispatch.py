@@ -14,6 +14,7 @@ from ...errors import TrtsafeError
 from ...kinds import Args, Kwargs
 from ...optional import torch
 from ...torch_private import is_compiling
+from ..export import draws
 from ..reasons import PASSING, RULE_OUT_PARTS, Fallback, Reason
 from ..state.objects import ForwardWrapper
 from . import calls, signatures
@@ -21,7 +22,7 @@ from .calls import Call, ambient_obstacle, mode_obstacle
 from .config import Config
 from .controller import Controller
 from .entries import CacheEntry
-from .shared import lock
+from .shared import lock, remember
 from .states import State
 from .submodules import Approvals, Whole
 from .value_guard import Launch, objection
@@ -134,6 +135,9 @@ class Dispatcher(ForwardWrapper):
                 return self._attend(Call(args, kwargs), outer)
         call = Call(args, kwargs)
         entry = state and state.entries.get(call.key)
+        if state and not (entry or outer or call.needs_torch()):
+            predicted, launch = self._at_new_shapes(state, call)
+            entry = predicted
         if state and entry and (outer is None or outer.allows(entry)) and not call.needs_torch():
             launch = launch if entry is predicted else self._launch(entry, call)
             reason = launch and self._confirm(entry, state, launch, outer)
@@ -144,6 +148,22 @@ class Dispatcher(ForwardWrapper):
         if state and not (outer and outer.recorded) and state.family.only_waits(call):
             return self._decline(call, outer, Fallback(Reason.BUILDING))
         return self._attend(call, outer)
+
+    def _at_new_shapes(self, state: State, call: Call) -> tuple[CacheEntry | None, Launch | None]:
+        """Launches an engine whose range covers the call, and keeps an entry for it if the shape guards hold."""
+        entry = state.entry_for_new_shapes(call)
+        try:
+            launch = entry and entry.launch(call.args, call.kwargs)
+        except TrtsafeError:  # the comparison will tell
+            return None, None
+        if not (entry and launch and entry.holds_for(launch)):
+            return None, None
+        with lock:
+            if entry.compiled not in state.family.engines or state.family.signature_of(call).wants_fixed_profile(
+                call.key
+            ):
+                return None, None
+            return remember(state.entries, call.key, entry), launch
 
     def _launch(self, entry: CacheEntry, call: Call) -> Launch | None:
         try:
@@ -174,6 +194,8 @@ class Dispatcher(ForwardWrapper):
         if reason:
             with lock:
                 self._count(entry, outer, -1)
+        elif compiled.facts.unused_draws:
+            draws.repeat(compiled.facts.unused_draws)
         return reason
 
     def _count(self, entry: CacheEntry, outer: Whole | None, calls: int) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from typing import Any, Mapping, NamedTuple, Sequence
 
@@ -14,14 +15,15 @@ from ...errors import InputError
 from ...foreign import DType, Tensor, TorchDevice
 from ...kinds import Args, Kwargs
 from ...optional import torch
-from ...runtime import torch_gpu
+from ...runtime import dtypes, torch_gpu
 from ...runtime.engine import Engine
 from ...runtime.results import unpack
-from ...runtime.signature import Shape, Signature
+from ...runtime.signature import Signature
+from ..export.draws import Draw
 from ..state.snapshot import Change
 from .audits import Audits
 from .binding import Interface, callers_own, input_reader, quick_reader
-from .calls import Call
+from .calls import Autocast, Call
 from .value_guard import Launch, ValueGuard
 from .views import Views
 
@@ -32,11 +34,14 @@ class Inputs(NamedTuple):
     interface: Interface
     kinds: Sequence[tuple[DType, TorchDevice]]
     signature: Signature
+    autocast: Autocast = None
 
     def tensors_in(self, call: Call) -> list[Tensor]:
         return input_reader(self.interface, len(self.kinds))(call.args, call.kwargs)
 
     def fit(self, call: Call, in_any_type: bool = False, at_any_shape: bool = False) -> bool:
+        if call.autocast != self.autocast and not in_any_type:
+            return False
         try:
             tensors = self.tensors_in(call)
             if not all(map(torch.is_tensor, tensors)):
@@ -59,36 +64,46 @@ def covers(signature: Signature, tensors: Sequence[Any]) -> bool:
     return True
 
 
+class Facts(NamedTuple):
+    """What a build has found out about its engine, in plain data.
+
+    Attributes:
+        outputs: The names of the result's tensors.
+        writes: The attributes that the module's call sets, from the shapes alone, as YOLO's does its anchors.
+        checked_shapes: The inputs' shapes at which it was checked on random values.
+        is_lowered: Whether it has fp16 where the model has a wider range.
+        sizes: The values of its shape guards, with which it is right at any shape. None if that could not be shown.
+        stands_for: The precision in which the model computes, if the engine's outputs are cast to its types.
+        unused_draws: The random numbers that the module's call draws, and does nothing with.
+    """
+
+    outputs: Sequence[str]
+    writes: Sequence[str] = ()
+    checked_shapes: Sequence[Sequence[int]] = ()
+    is_lowered: bool = False
+    sizes: Sequence[int] | None = None
+    stands_for: str | None = None
+    unused_draws: Sequence[Draw] = ()
+
+
 class CompiledEngine:
     """An engine, with the calls and the state of the module that it was built for.
 
     Attributes:
-        outputs: The names of the result's tensors.
         rule: What its results are held to. None if they are not to be compared.
-        writes: The attributes that the module's call sets, from the shapes alone, as YOLO's does its anchors.
-        fingerprint: Of the module's state, without those attributes.
-        checked_shapes: The inputs' shapes at which its build has checked it on random values.
+        fingerprint: Of the module's state, without the attributes that it `writes`.
         replaces: The engine that it takes the place of, once it has agreed on a call.
         token: Names it without keeping it alive.
         calls: How many it has served.
         worst_errors: By output, among the calls on which it was approved.
     """
 
-    def __init__(
-        self,
-        engine: Engine,
-        inputs: Inputs,
-        outputs: Sequence[str],
-        rule: Rule | None,
-        writes: Sequence[str],
-        is_lowered: bool,
-    ) -> None:
-        self.engine, self.inputs, self.outputs, self.rule = engine, inputs, list(outputs), rule
-        self.writes, self.fingerprint = tuple(writes), b""
-        self.checked_shapes: Sequence[Shape] = ()
+    def __init__(self, engine: Engine, inputs: Inputs, rule: Rule | None, facts: Facts) -> None:
+        self.engine, self.inputs, self.rule, self.facts = engine, inputs, rule, facts
+        self.outputs, self.writes, self.fingerprint = list(facts.outputs), tuple(facts.writes), b""
         self.replaces: CompiledEngine | None = None
         self.token, self.calls = os.urandom(8), 0
-        self.guard, self.audits = ValueGuard(is_lowered), Audits()
+        self.guard, self.audits = ValueGuard(facts.is_lowered), Audits()
         self.worst_errors: dict[str, float] = {}
 
     def note_errors(self, findings: Mapping[str, Finding]) -> None:
@@ -98,7 +113,8 @@ class CompiledEngine:
     def is_shown_right_by(self, call: Call) -> bool:
         """Whether agreeing on a call is evidence for its shapes. On constant inputs, a frozen size may not show."""
         tensors, signature = self.inputs.tensors_in(call), self.inputs.signature
-        is_checked = not any(signature.profiles) or [tensor.shape for tensor in tensors] == list(self.checked_shapes)
+        checked_shapes = list(map(tuple, self.facts.checked_shapes))
+        is_checked = not any(signature.profiles) or [tensor.shape for tensor in tensors] == checked_shapes
         return is_checked or not self.rule or not is_constant(signature.inputs, list(map(to_host, tensors)))
 
 
@@ -125,9 +141,16 @@ class CacheEntry:
         self._gpu = self._device.index if self._device.type == "cuda" else -1
         inputs, interface = compiled.inputs.tensors_in(call), compiled.inputs.interface
         self.views = Views.of(tensors, inputs, self._weights(), self._device)
-        self._are_inputs_plain = len(set(devices)) == 1 and all(tensor.is_contiguous() for tensor in inputs)
-        self._are_results_plain = self.views.are_plain and len(compiled.engine.outputs) == len(tensors)
-        self._read = quick_reader(interface, len(devices))
+        self.dtypes = [tensor.dtype for tensor in tensors] if compiled.facts.stands_for else None
+        self._takes = [dtypes.for_torch(spec.dtype) for spec in compiled.inputs.signature.inputs]
+        are_contiguous, has_types = (
+            all(map(torch.Tensor.is_contiguous, inputs)),
+            [each.dtype for each in inputs] == self._takes,
+        )
+        self._are_inputs_plain = len(set(devices)) == 1 and are_contiguous and has_types
+        self._are_results_plain = self.views.are_plain and not self.dtypes
+        self._axes_of_one = _axes_of_one(tensors)
+        self.tensors_in = quick_reader(interface, len(devices))
         self._fill = trees.filler(own_tree(tree, tensors), callers_own)
 
     def is_being_captured(self) -> bool:
@@ -135,12 +158,27 @@ class CacheEntry:
 
     def launch(self, args: Args, kwargs: Kwargs) -> Launch:
         """Runs the engine. The result is not to be handed out before the guards have passed."""
-        given, compiled = self._read(args, kwargs), self.compiled
-        inputs = given if self._are_inputs_plain else self._as_engine_inputs(given)
+        given, compiled = self.tensors_in(args, kwargs), self.compiled
+        inputs = given if self._are_inputs_plain else self.as_engine_inputs(given)
         stream = compiled.guard.stream_for_scan(self._gpu)
         outputs = unpack(compiled.engine(*inputs, _is_guarded=bool(compiled.guard.inputs.extents)))
-        results = outputs if self._are_results_plain else self.views.arrange(outputs, given, self._weights)
+        results = outputs if self._are_results_plain else self.views.arrange(self.cast(outputs), given, self._weights)
         return Launch(self._fill(results), self._gpu, stream, inputs, outputs)
+
+    def cast(self, outputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Gives the outputs the types of the model's results."""
+        return list(map(torch.Tensor.to, outputs, self.dtypes)) if self.dtypes else outputs
+
+    def for_other_shapes(self) -> CacheEntry | None:
+        """Returns an entry for the calls with the same `Call.pattern`, if the shape guards can speak for those."""
+        is_general = self.compiled.facts.sizes is not None and self.views.hold_at_any_shape and not self.writes
+        return copy.copy(self) if is_general else None
+
+    def holds_for(self, launch: Launch) -> bool:
+        """Reads the shape guards of a call at new shapes, which waits for the GPU."""
+        sizes, count = self.compiled.facts.sizes, len(self.compiled.outputs)
+        has_same_form = _axes_of_one(launch.outputs[:count]) == self._axes_of_one
+        return has_same_form and (not sizes or launch.outputs[count].tolist() == list(sizes))
 
     def _weights(self) -> Sequence[Tensor]:
         snapshot = self.after.snapshot
@@ -148,12 +186,17 @@ class CacheEntry:
             raise TransientFailure("The module has left the state in which it was compared.")
         return snapshot.tensors
 
-    def _as_engine_inputs(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        return [tensor.to(self._device).contiguous() for tensor in tensors]
+    def as_engine_inputs(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return [tensor.to(self._device, dtype).contiguous() for tensor, dtype in zip(tensors, self._takes)]
 
     def outputs_for(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """Runs the engine, for the values alone. A lowered one may have one output more than the model."""
-        return unpack(self.compiled.engine(*self._as_engine_inputs(tensors)))
+        """Runs the engine, for the values alone. Its guards' outputs follow the model's."""
+        return unpack(self.compiled.engine(*self.as_engine_inputs(tensors)))
+
+
+def _axes_of_one(tensors: Sequence[Tensor]) -> list[list[int]]:
+    """Marks the axes of size 0 or 1, for which torch's strides and views are special."""
+    return [[min(size, 2) for size in tensor.shape] for tensor in tensors]
 
 
 def own_tree(tree: trees.Tree, tensors: Sequence[Tensor]) -> trees.Tree:

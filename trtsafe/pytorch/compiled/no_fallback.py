@@ -7,13 +7,14 @@ from contextlib import suppress
 from typing import Collection, Iterable, NamedTuple, NoReturn, Sequence
 
 from ... import trees
-from ...errors import EngineError, InputError
+from ...errors import BuildError, EngineError, InputError
 from ...foreign import DType, Module, TorchDevice
 from ...kinds import Args, Kwargs
 from ...optional import torch
 from ...runtime import dtypes, torch_gpu
 from ...runtime.engine import Engine
 from ...runtime.results import unpack
+from ...torch_private import is_autocast_enabled
 from ..reasons import Reason
 from ..state import objects
 from ..state.samples import Samples
@@ -41,19 +42,24 @@ class Form(NamedTuple):
     Attributes:
         views: How the results lay in memory for each layout of the examples.
         outputs: For an engine that was lowered to fp16, what each of its outputs held on the examples.
+        dtypes: Those of the results, if the engine's outputs have others.
     """
 
     engine: Engine
     interface: Interface
     views: Sequence[Views] = ()
     outputs: Sequence[Extent] | None = None
+    dtypes: Sequence[DType] | None = None
 
     @classmethod
     def of(cls, compiled: CompiledEngine, entries: Iterable[CacheEntry]) -> Form:
-        views = [entry.views.without_weights() for entry in entries if entry.compiled is compiled]
+        own = [entry for entry in entries if entry.compiled is compiled]
+        if compiled.facts.stands_for and not own:
+            raise BuildError("Its engine has not agreed with the model on the examples. Leave precision= out.")
+        views, result_types = [entry.views.without_weights() for entry in own], own[0].dtypes if own else None
         guard, engine = compiled.guard, compiled.engine
         outputs = guard.outputs.extents or [ANY_FINITE] * len(engine.outputs)
-        return cls(engine, compiled.inputs.interface, views, outputs if guard.is_lowered else None)
+        return cls(engine, compiled.inputs.interface, views, outputs if guard.is_lowered else None, result_types)
 
 
 class _Caller:
@@ -63,6 +69,7 @@ class _Caller:
         self._engine, self._views = form.engine, form.views if any(not each.are_plain for each in form.views) else ()
         self._read = quick_reader(form.interface, len(form.engine.inputs))
         self._fill = trees.filler(form.interface.result, callers_own)
+        self._dtypes = form.dtypes
         self.guard = ValueGuard(is_lowered=form.outputs is not None)
         if form.outputs:
             self.guard.approve_outputs(form.outputs, [dtypes.for_torch(spec.dtype) for spec in form.engine.outputs])
@@ -70,9 +77,11 @@ class _Caller:
     def launch(self, args: Args, kwargs: Kwargs) -> Launch:
         inputs = self._read(args, kwargs)
         results = outputs = unpack(self._engine(*inputs))
+        if self._dtypes and torch.is_tensor(outputs[0]):
+            results = list(map(torch.Tensor.to, outputs, self._dtypes))
         if self._views and all(map(torch.is_tensor, inputs)):
             same = (views for views in self._views if views.layout == layout_of(inputs))
-            results = (next(same, None) or self._views[0].for_any_layout()).arrange(outputs, inputs, tuple)
+            results = (next(same, None) or self._views[0].for_any_layout()).arrange(results, inputs, tuple)
         outputs = list(map(torch.as_tensor, outputs)) if self.guard.is_lowered else outputs
         gpu = outputs[0].get_device() if torch.is_tensor(outputs[0]) else -1
         return Launch(self._fill(results), gpu, torch_gpu.current_stream(gpu) if gpu >= 0 else 0, (), outputs)
@@ -110,6 +119,8 @@ class EnginesOnly(objects.ForwardWrapper):
         self.seal()
         if obstacle := ambient_obstacle():
             raise self._refusal(obstacle.value)
+        if is_autocast_enabled():
+            raise self._refusal("It runs under autocast.")
         caller, launch = self._launch(args, kwargs)
         if torch.is_grad_enabled() and self._wants_gradient(Call(args, kwargs)):
             raise self._refusal(Reason.REQUIRES_GRAD.value)

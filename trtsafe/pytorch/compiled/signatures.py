@@ -57,7 +57,8 @@ class CallSignature:
         self._has_an_engine = False
         self._missed: set[CallShapes] = set()  # since the last build
         self._wants_fixed: dict[CallKey, bool] = {}  # the keys that have had most calls. False once it has been built
-        self._seconds, self._in_a_row, self._served = 0.0, 0, 0
+        self._seconds, self._misses = 0.0, 0
+        self._served: int | None = None
         self._failures, self._retry_at, self._guards_at = 0, 0.0, 0.0
 
     def begin_build(self, key: CallKey, is_for_a_fixed_profile: bool) -> None:
@@ -67,7 +68,7 @@ class CallSignature:
 
     def finish_build(self) -> None:
         self.fallback, self._has_an_engine, self._failures = None, True, 0
-        self._seconds, self._in_a_row, self._missed = 0.0, 0, set()
+        self._seconds, self._misses, self._missed = 0.0, 0, set()
         self._settle()
 
     def cancel_build(self) -> None:
@@ -115,9 +116,9 @@ class CallSignature:
         is_waiting = self.status is Status.BUILDING and not self._has_an_engine
         return is_waiting and shapes in self.shapes and time.monotonic() < self._guards_at
 
-    def note_miss(self, shapes: CallShapes, served: int) -> None:
-        """Counts a call that no engine takes. `served` is the running total of those that engines took."""
-        self._in_a_row, self._served = self._in_a_row + 1 if served == self._served else 1, served
+    def note_miss(self, shapes: CallShapes, served: int | None) -> None:
+        """Counts a call that no engine takes. With the running total of those that engines `served`, only in a row."""
+        self._misses, self._served = self._misses + 1 if served == self._served else 1, served
         self._guards_at = time.monotonic() + SECONDS_BETWEEN_GUARDS
         if shapes in self.shapes or len(self.shapes) < _MOST_SHAPES:
             self.shapes[shapes] = None
@@ -126,24 +127,26 @@ class CallSignature:
     def note_time(self, seconds: float) -> None:
         self._seconds += seconds
 
-    def patience(self, engines: int, module_builds: int) -> int:
-        """Returns how many misses in a row earn a build.
+    def patience(self, engines: int, module_builds: int, is_in_background: bool) -> int:
+        """Returns how many misses earn a build.
 
-        It is four times as many for each engine that the signature has, and twice as many for each build of this
-        module beyond the first few. So a program that never settles builds ever more rarely.
+        It grows with each engine that the signature has, faster where a call has to wait for the build, and doubles for
+        each build of this module beyond the first few. So a program that never settles builds ever more rarely.
         """
         calls = _CALLS_FOR_ONE_SHAPE if len(self._missed) <= 1 else _CALLS_FOR_A_RANGE
-        return calls * 4**engines * 2 ** max(module_builds + 1 - _BUILDS_WITHOUT_DELAY, 0)
+        return (
+            calls * (2 if is_in_background else 4) ** engines * 2 ** max(module_builds + 1 - _BUILDS_WITHOUT_DELAY, 0)
+        )
 
     def is_due(self, patience: int) -> bool:
-        """Whether the work has moved to the calls that miss, or they have cost a build's time."""
-        return self._in_a_row >= patience or self._seconds >= BUILD_SECONDS
+        """Whether enough calls have missed, or they have cost a build's time."""
+        return self._misses >= patience or self._seconds >= BUILD_SECONDS
 
     def progress(self, patience: int) -> Fallback:
         """Tells why a call that misses has no engine yet."""
         if self.status is Status.BUILDING:
             return Fallback(Reason.BUILDING)
-        return self.fallback or Fallback(Reason.WARMING_UP, f"{self._in_a_row} of {patience} calls.")
+        return self.fallback or Fallback(Reason.WARMING_UP, f"{self._misses} of {patience} calls.")
 
     def candidates(self, latest: NamedShapes, seen: Sequence[NamedShapes]) -> list[list[Profile]]:
         """Returns the profiles for each build to try, from the widest range to the `latest` call's own shapes.
@@ -151,7 +154,8 @@ class CallSignature:
         If the work has moved to that call, its shapes get a fixed profile beside the range.
         """
         seen = [latest, *seen]
-        ranges = [generous(seen, 2), generous(seen, 1), spanned_by(seen), {}]
+        widened = [generous(seen, room, from_one) for room in (2, 1) for from_one in (True, False)]
+        ranges = [*widened, spanned_by(seen), {}]
         ranges = [profile for place, profile in enumerate(ranges) if profile not in ranges[:place]]
         return [with_fixed([profile], latest) if len(self._missed) == 1 else [profile] for profile in ranges]
 

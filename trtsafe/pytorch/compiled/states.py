@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any, Callable, Sequence
 
 from ...foreign import Module
 from ..state.snapshot import Snapshot
 from .calls import Call, CallKey
-from .entries import CacheEntry, CompiledEngine
+from .entries import CacheEntry, CompiledEngine, covers
 from .shared import lock, remember
 from .signatures import CallSignature
 from .submodules import Approvals
@@ -55,14 +56,14 @@ class State:
 
     Attributes:
         snapshot: Its guards. None while it is not among the latest.
-        entries: By a call's key.
+        entries: By a call's key. Those for other shapes go by its layout and pattern, and their engine's token.
         failures: Why an engine has disagreed, by a call's key and the engine's token.
     """
 
     def __init__(self, family: Family) -> None:
         self.family = family
         self.snapshot: Snapshot | None = None
-        self.entries: dict[CallKey, CacheEntry] = {}
+        self.entries: dict[tuple[Any, ...], CacheEntry] = {}
         self.failures: dict[tuple[CallKey, bytes], str] = {}
         self.is_new = True
         self._fingerprints: dict[tuple[str, ...], bytes] = {}  # by the attributes that are left out
@@ -76,6 +77,15 @@ class State:
         if snapshot and ignoring not in self._fingerprints:
             remember(self._fingerprints, ignoring, snapshot.fingerprint(ignoring))
         return self._fingerprints.get(ignoring)
+
+    def entry_for_new_shapes(self, call: Call) -> CacheEntry | None:
+        """Returns a copy of an entry that may serve the call, if the engine's shape guards then hold."""
+        for compiled in self.engines():
+            has_guards = compiled.facts.sizes is not None and (call.key, compiled.token) not in self.failures
+            general = has_guards and self.entries.get((call.key[0], call.pattern(), compiled.token))
+            if general and covers(compiled.inputs.signature, general.tensors_in(call.args, call.kwargs)):
+                return copy.copy(general)
+        return None
 
     def untried(self, call: Call) -> CompiledEngine | None:
         """Returns the latest engine that takes the call, and has not failed on one like it."""

@@ -66,7 +66,7 @@ class Whole:
         self.approved |= {entry.compiled.token}
         rules = filter(None, (self._rule, entry.compiled.rule))
         self._rule = max(rules, key=lambda rule: rule.tolerance, default=None)
-        outputs = entry.outputs_for(list(map(self.shadows.of, inputs)))
+        outputs = entry.cast(entry.outputs_for(list(map(self.shadows.of, inputs))))
         self.shadows.attach(results, [output.to(result.device) for output, result in zip(outputs, results)])
         self.shadows.check(results)
 

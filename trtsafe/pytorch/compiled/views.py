@@ -31,10 +31,17 @@ class Storage(NamedTuple):
     device: TorchDevice
 
 
+class Permuted(NamedTuple):
+    """New memory that one result fills, of any shape, with its axes in this order from the outermost."""
+
+    order: Sequence[int]
+    device: TorchDevice
+
+
 class View(NamedTuple):
     """A result within its base. `geometry` is None for the base itself."""
 
-    base: Operand | Storage
+    base: Operand | Storage | Permuted
     geometry: tuple[Sequence[int], Sequence[int], int] | None
 
 
@@ -84,8 +91,12 @@ class Views(NamedTuple):
         return self._replace(views=views)
 
     def for_any_layout(self) -> Views:
-        """Keeps only which results are an input, or another result, again."""
+        """Leaves out the views that hold only at that call's shapes."""
         return self._replace(views={place: view for place, view in self.views.items() if not view.geometry})
+
+    @property
+    def hold_at_any_shape(self) -> bool:
+        return not any(view.geometry for view in self.views.values())
 
     def arrange(
         self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], weights: Callable[[], Sequence[Tensor]]
@@ -93,7 +104,10 @@ class Views(NamedTuple):
         """Raises `InputError` if an operand no longer lies as it did."""
         results, storages = list(outputs), {}
         for place, (base, geometry) in self.views.items():
-            if isinstance(base, Operand):
+            if isinstance(base, Permuted):
+                inverse = sorted(range(len(base.order)), key=base.order.__getitem__)
+                within = outputs[place].permute(base.order).contiguous().to(base.device).permute(inverse)
+            elif isinstance(base, Operand):
                 within = (weights() if base.is_a_weight else inputs)[base.place]
                 if geometry and within.stride() != base.strides:
                     raise InputError("A result is a view of a tensor whose strides have changed.")
@@ -134,6 +148,9 @@ def _view_of(operands: Sequence[tuple[Operand, Tensor]], result: Tensor) -> View
 def _views_in_new_memory(number: int, results: Sequence[Tensor]) -> list[View]:
     if len({tensor.dtype for tensor in results}) > 1:
         raise Irreproducible
+    order = sorted(range(results[0].dim()), key=lambda axis: -results[0].stride(axis))
+    if len(results) == 1 and results[0].permute(order).is_contiguous():
+        return [View(Permuted(order, results[0].device), None)]
     start = min(tensor.storage_offset() for tensor in results)
     end = max(
         tensor.storage_offset() + 1 + sum(max(size - 1, 0) * step for size, step in zip(tensor.shape, tensor.stride()))

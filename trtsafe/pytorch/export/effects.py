@@ -12,12 +12,14 @@ import numpy as np
 from ... import trees
 from ...builder.batches import to_host
 from ...builder.check.rule import TOLERANCES, Rule
+from ...builder.transient import raise_if_transient
 from ...errors import BuildError
 from ...foreign import Array, Arrays, Module
 from ...optional import torch
 from ..reasons import Fallback, Reason
 from ..state import objects
 from ..state.snapshot import Snapshot
+from . import draws
 from .subject import Subject
 from .watch import Watch
 
@@ -33,6 +35,7 @@ class Effects(NamedTuple):
         writes: The paths of the attributes that the calls have changed.
         obstacle: Why an engine could not stand in for such a call, even by setting those attributes.
         stateful_arguments: The names of the objects among the arguments that it has changed.
+        unused_draws: The random numbers that each call draws, and does nothing with.
     """
 
     result: Arrays
@@ -40,6 +43,7 @@ class Effects(NamedTuple):
     writes: tuple[str, ...]
     obstacle: Fallback | None
     stateful_arguments: tuple[str, ...]
+    unused_draws: Sequence[draws.Draw]
 
     def require_repeatable(self, label: str) -> None:
         if not self.is_repeatable:
@@ -54,7 +58,7 @@ def find_effects(subject: Subject, batches: Sequence[Arrays]) -> Effects:
     with subject.copied() as module, torch.no_grad():
         runs, dice = _Runs(subject, module), _other_random_states()
         result, error = runs.drift(batches)
-        obstacle, writes = runs.obstacle(batches[0]), tuple(sorted(runs.writes))
+        obstacle, writes = runs.obstacle(batches), tuple(sorted(runs.writes))
         if all(runs.draws):
             random.setstate(dice[0])
             np.random.set_state(pickle.loads(dice[1]))
@@ -64,7 +68,7 @@ def find_effects(subject: Subject, batches: Sequence[Arrays]) -> Effects:
             error = 0.0
             with suppress(Exception):  # it runs only on a GPU
                 error = _Runs(subject, module.cpu(), "cpu").drift(batches)[1]
-    return Effects(result, error <= _REPEATABLE, writes, obstacle, tuple(runs.stateful_arguments))
+    return Effects(result, error <= _REPEATABLE, writes, obstacle, tuple(runs.stateful_arguments), runs.unused_draws)
 
 
 def is_state_object(argument: object) -> bool:
@@ -86,8 +90,9 @@ class _Runs:
         self.writes: set[str] = set()
         self.state: set[str] = set()
         self.stateful_arguments: dict[str, None] = {}
-        self._has_mutated = self._has_nested = self._returns_code = False
+        self._has_mutated = self._has_nested = self._returns_code = self._uses_torchs_draws = False
         self.draws: list[bool] = []
+        self.unused_draws: Sequence[draws.Draw] = ()
 
     def drift(self, batches: Sequence[Arrays]) -> tuple[Arrays, float]:
         """Returns the examples' result, and its relative error at another call after the other batches."""
@@ -100,22 +105,37 @@ class _Runs:
         errors = (Rule("fp32", _REPEATABLE).judge(*pair).error for pair in zip(again, first))
         return first, max(errors, default=0) if len(again) == len(first) else np.inf
 
-    def obstacle(self, examples: Arrays) -> Fallback | None:
+    def obstacle(self, batches: Sequence[Arrays]) -> Fallback | None:
         """Repeats the last call, unwatched as in the program, and sums up. Now no attribute may get a new value."""
         before = Snapshot(self._module) if self.writes else None
         fingerprint = before and before.fingerprint()
-        self._call(examples, "its examples", is_watched=False)
+        self._call(batches[0], "its examples", is_watched=False)
         if before and Snapshot(self._module).fingerprint() != fingerprint:
             self.state.update(change.path for change in before.changes())
+        is_random = (self._subject.draws_random or all(self.draws)) and not self._are_draws_unused(batches)
         found = [
             (self.stateful_arguments, Fallback(Reason.STATEFUL_ARGUMENT)),
             (self._has_mutated, Fallback(Reason.MUTATES_ARGUMENT)),
-            (self._subject.draws_random or all(self.draws), Fallback(Reason.RANDOM)),
+            (is_random, Fallback(Reason.RANDOM)),
             (self.state, Fallback(Reason.KEEPS_STATE, f"{_named(sorted(self.state))}.")),
             (self._returns_code, Fallback(Reason.UNSUPPORTED_RESULT, "A function or a module may hold tensors.")),
             (self._has_nested, Fallback(Reason.NESTED_TENSORS)),
         ]
         return next((fallback for is_found, fallback in found if is_found), None)
+
+    def _are_draws_unused(self, batches: Sequence[Arrays]) -> bool:
+        """Whether each call draws the same few numbers, and needs none."""
+        found = []
+        try:
+            for batch in () if self._uses_torchs_draws else batches:
+                with draws.skipped() as skipped:
+                    self._run(batch, is_watched=False)
+                found.append(None if self.draws.pop() else skipped)
+        except (Exception, draws.Used) as error:
+            raise_if_transient(error)
+            return False
+        self.unused_draws = found[0] if found and found[0] and found.count(found[0]) == len(found) else ()
+        return bool(self.unused_draws)
 
     def _call(self, arrays: Arrays, what: str, is_watched: bool = True) -> list[Array]:
         with self._subject.failing_on(what):
@@ -141,6 +161,10 @@ class _Runs:
         self._has_mutated |= bool(changed)
         self._has_nested |= supervisor.has_nested
         outputs = subject.name_outputs(result)
+        kept = (value for _, value, _ in objects.reachable((result, self._module)) if torch.is_tensor(value))
+        self._uses_torchs_draws |= (
+            is_watched and supervisor.has_drawn and (watch.has_read_random or watch.random.any(list(kept)))
+        )
         constants = trees.constants(subject.result_tree)
         self._returns_code |= any(callable(value) and not isinstance(value, type) for value in constants)
         return [to_host(tensor).copy() for _, tensor in outputs]

@@ -31,6 +31,11 @@ def written_by(operator: Operator, args: Args, kwargs: Kwargs | None) -> list[Te
     return tensors_in([_by_name(operator, args, kwargs).get(name) for name in names]) if names else []
 
 
+def returns_an_operand(operator: Operator) -> bool:
+    """Whether its result is one of its operands, or a view of one."""
+    return any(result.alias_info for result in operator._schema.returns)
+
+
 def draws_random(operator: Operator, args: Args, kwargs: Kwargs | None) -> bool:
     """Whether a call draws random numbers. Attention and recurrent layers do so only with dropout in training."""
     if torch.Tag.nondeterministic_seeded not in operator.tags:

@@ -209,6 +209,27 @@ def _narrow(input: Tensor, dim: int, start: int, length: int) -> Tensor:
     return input[(*before, slice(start, None))][(*before, slice(None, length))]
 
 
+def _unflatten(input: Tensor, dim: int, sizes: Sequence[Any]) -> Tensor:
+    """Reshapes. The exporter takes the result of its own to have the example's sizes."""
+    shape, dim = list(input.shape), dim % input.dim()
+    return input.reshape([*shape[:dim], *sizes, *shape[dim + 1 :]])
+
+
+def _rms_norm(input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None = None, eps: Any = None) -> Tensor:
+    """Computes in fp32, as torch does. Only the newer exporter has it, and not in every version."""
+    wide, axes = input.float() if input.element_size() < 4 else input, list(range(-len(normalized_shape), 0))
+    normal = wide * torch.rsqrt(
+        (wide * wide).mean(axes, keepdim=True) + (torch.finfo(wide.dtype).eps if eps is None else eps)
+    )
+    return (normal if weight is None else normal * weight).to(input.dtype)
+
+
+def _sign(input: Tensor) -> Tensor | None:
+    """Compares integers, for which TensorRT 8 has no `Sign`."""
+    is_an_integer = input.dtype in (torch.int32, torch.int64)
+    return (input > 0).to(input.dtype) - (input < 0).to(input.dtype) if is_an_integer else None
+
+
 def _adaptive_average(axes: int) -> Spelling:
     """Pools by a product with each window's weights, which takes any size. The exporter takes only even windows."""
 
@@ -253,6 +274,9 @@ SPELLINGS: dict[str, Spelling] = {
     "data": lambda tensor: tensor.detach(),  # the tracer loses sight of `.data`
     "addcmul": _add_product,
     "narrow": _narrow,
+    "unflatten": _unflatten,
+    "rms_norm": _rms_norm,
+    **dict.fromkeys(("sign", "sgn"), _sign),
     "embedding": _embedding,
     "scaled_dot_product_attention": _attention,
     "index_add": _index_add,

@@ -18,7 +18,7 @@ from ...builder.check.comparison import Reference, Run, check
 from ...builder.check.inputs import SHORTER_LENGTHS, Case
 from ...builder.check.rule import TOLERANCES, Rule
 from ...builder.job import Job, Original
-from ...builder.onnx import rewrite
+from ...builder.onnx import size_guards
 from ...builder.onnx.source import Source
 from ...builder.runners import CannotRun
 from ...builder.shapes import profiles_for, spread
@@ -69,12 +69,13 @@ def build_module(
     running = _vetted(subject, batches, identity) if job.check else subject.running
     job.use_device_of(subject.examples)
     with tempfile.TemporaryDirectory(prefix="trtsafe-") as folder:
-        source = export(subject, profiles, outputs, folder, opset)
+        source = export(subject, profiles, outputs, folder, opset, with_size_guards=job.check)
         if len(source.outputs) != len(outputs):
             raise BuildError(f"{subject.label} returns other tensors when it is traced than its {outputs}.")
-        rewrite.mend_export(source)
+        sweep = size_guards.split_off(source) if subject.checks_sizes else None
+        subject.has_size_guards = source.has_size_guards and not subject.checks_sizes
         blame = partial(_blame_export, subject, outputs)
-        original = Original(batches, running, identity or os.urandom(16), blame, subject.checks_sizes)
+        original = Original(batches, running, identity or os.urandom(16), blame, subject.checks_sizes, sweep)
         return build_engine(Blueprint(job, source, profiles, original, folder)), source
 
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import inspect
 import threading
-from contextlib import ExitStack, contextmanager, suppress
-from typing import TYPE_CHECKING, Any, Callable, Iterator, Mapping, NamedTuple, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from typing import TYPE_CHECKING, Any, Callable, ContextManager, Iterator, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from ...optional import torch
 from ...quiet import no_warnings
 from ...torch_private import without_torch_compile
 from ..state import copies
+from . import draws
 from .supervisor import Supervisor
 
 if TYPE_CHECKING:
@@ -51,6 +52,7 @@ class Subject:
         self.first_result_tree: Any = None
         self.output_names: list[str] = []  # of the first call
         self.draws_random = False
+        self.has_size_guards = False  # whether its engine tells at which shapes the export holds
         self.effects: Effects | None = None  # if they are known already
         if not self.examples:
             raise BuildError(f"{self.label} needs example tensors: trtsafe.build(model, [x]).")
@@ -76,7 +78,8 @@ class Subject:
         args, kwargs = self.arguments_with(tensors)
         arguments = dict(zip(self.arguments, (*args, *kwargs.values())))
         objects = {name: trees.flatten(value)[1] for name, value in arguments.items() if trees.attributes_of(value)}
-        result = self.entry(module)(*args, **kwargs)
+        with self.without_unused_draws():
+            result = self.entry(module)(*args, **kwargs)
         outputs = self.name_outputs(result)
         for name, before in objects.items():
             known = {id(tensor) for _, tensor in (*before, *outputs)}
@@ -85,6 +88,10 @@ class Subject:
                     f"{self.label} stores new tensors in its argument {name!r}, which an engine cannot do. Return them."
                 )
         return outputs
+
+    def without_unused_draws(self) -> ContextManager[None]:
+        """Keeps a copy's run from moving Python's and NumPy's generators. `isolated` sees to torch's."""
+        return draws.skipped_outside_torch([]) if self.effects and self.effects.unused_draws else nullcontext()
 
     def entry(self, module: Module) -> Callable[..., object]:
         """Returns what the engine is to stand in for."""
@@ -195,12 +202,14 @@ class ModuleReference:
 
     def __init__(self, subject: Subject, module: Module) -> None:
         self._subject, self.module = subject, module
+        self.largest_activation = 0  # in bytes, in the latest call
 
     def __call__(self, arrays: Arrays, noise: tuple[int, float] | None = None) -> list[Array]:
         with self._subject.isolated(), torch.no_grad():
             tensors = self._subject.tensors_from(arrays)
-            with _Unfused(), self._subject.supervised(tensors, noise):
+            with _Unfused(), self._subject.supervised(tensors, noise) as supervisor:
                 outputs = self._subject.call(self.module, tensors)
+        self.largest_activation = supervisor.largest
         if noise is None:
             self._subject.note_result(outputs)
         return [to_host(tensor) for _, tensor in outputs]

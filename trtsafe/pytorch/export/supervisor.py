@@ -6,12 +6,12 @@ from contextlib import suppress
 from typing import Any, Sequence
 
 from ...builder.check.rule import disturb
-from ...foreign import Operator, Tensor
+from ...foreign import DType, Operator, Tensor
 from ...kinds import Args, Kwargs
 from ...optional import torch
 from ...torch_private import DispatchMode, tree_map
 from ...trees import tensors_in
-from .operators import Derived, draws_random, stem_of, written_by
+from .operators import Derived, draws_random, returns_an_operand, stem_of, written_by
 
 _PRODUCTS = ("convolution", "mm", "addmm", "bmm", "baddbmm")
 _RANKINGS = ("topk", "sort", "argsort", "argmax", "argmin", "max", "min")
@@ -25,13 +25,16 @@ class Supervisor(DispatchMode):
     Attributes:
         has_nested: Whether one has made a nested tensor, or asked if it could.
         has_drawn: Whether an operator has drawn random numbers.
+        dtypes: Those of all that operators have made.
+        largest: The bytes of the largest tensor that one has made, views aside.
     """
 
     def __init__(self, inputs: Sequence[Tensor] = (), noise: tuple[int, float] | None = None) -> None:
         """Disturbs the `inputs` at once, in place."""
         super().__init__()
         self.has_drawn, self._noise, self._derived = False, noise, Derived(inputs)
-        self.has_nested = False
+        self.has_nested, self.largest = False, 0
+        self.dtypes: set[DType] = set()
         for tensor in inputs:
             self._disturb(tensor)
 
@@ -53,8 +56,11 @@ class Supervisor(DispatchMode):
 
     def _after(self, operator: Operator, operands: list[Tensor], result: object, written: list[Tensor]) -> object:
         """Disturbs what an operator has made or written, if that comes from the inputs."""
+        made = tensors_in(result)
+        self.dtypes.update(tensor.dtype for tensor in made)
+        if not (self._noise or self.has_nested or returns_an_operand(operator)):
+            self.largest = max((self.largest, *(tensor.numel() * tensor.element_size() for tensor in made)))
         if self._noise:
-            made = tensors_in(result)
             fresh = [tensor for tensor in made if not self._derived.any([tensor])]
             if self._derived.follow(stem_of(operator), operands, made):
                 aliases = Derived(operands)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import inspect
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Callable, ContextManager, Sequence
 
 from ...builder import shapes
+from ...builder.onnx import rewrite, size_guards
 from ...builder.onnx.graphs import import_onnx
 from ...builder.onnx.source import ONNX_TYPES, WRAPPED, Source
 from ...builder.transient import raise_if_transient
@@ -21,6 +22,7 @@ from ...runtime.signature import Profile
 from ...torch_private import onnx_loggers
 from .corrections import Corrections
 from .places import users_line
+from .size_reads import SizeReads
 from .spellings import Unfaithful
 from .subject import Subject
 
@@ -31,14 +33,18 @@ _PACKED = (
 
 
 class Flat(torch.nn.Module):
-    """Wraps a module, so that it takes and returns only tensors."""
+    """Wraps a module, so that it takes and returns only tensors. With `reads`, those follow the module's own."""
 
     def __init__(
-        self, subject: Subject, module: Module, mode: Callable[[Sequence[Tensor]], ContextManager[object]]
+        self,
+        subject: Subject,
+        module: Module,
+        mode: Callable[[Sequence[Tensor]], ContextManager[object]],
+        reads: SizeReads | None = None,
     ) -> None:
         super().__init__()
         setattr(self, WRAPPED, module)
-        self.subject, self.mode, self.training = subject, mode, False
+        self.subject, self.mode, self.reads, self.training = subject, mode, reads, False
         self.outputs: list[Tensor] = []  # of the latest call
         self._has_run = False
 
@@ -58,18 +64,26 @@ class Flat(torch.nn.Module):
         return named
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        with self.mode(tensors):
+        with self.reads.over(tensors) if self.reads else nullcontext(), self.mode(tensors):
             outputs = self.subject.call(getattr(self, WRAPPED), tensors)
         self.outputs[:] = [tensor for _, tensor in outputs] if torch.jit.is_tracing() else []
         self._has_run = torch.onnx.is_in_onnx_export() and torch.jit.is_tracing()
         # Told this, the exporter shares only weights that are one. Finding equal ones can take it seconds.
         self.training = self._has_run
         # To the tracer a returned size is a tensor too. And ONNX needs each output to be a value of its own.
-        return tuple(tensor.clone() for name, tensor in outputs if name in self.subject.output_names)
+        own = [tensor.clone() for name, tensor in outputs if name in self.subject.output_names]
+        if self.reads:
+            self.reads.note([tensor for name, tensor in outputs if name not in self.subject.output_names])
+        return (*own, *(self.reads.tensors if self.reads else ()))
 
 
 def export(
-    subject: Subject, profiles: Sequence[Profile], outputs: Sequence[str], folder: str, opset: int | None
+    subject: Subject,
+    profiles: Sequence[Profile],
+    outputs: Sequence[str],
+    folder: str,
+    opset: int | None,
+    with_size_guards: bool,
 ) -> Source:
     """Exports a copy of the module into `folder`: by tracing, or else with torch's newer exporter."""
     import_onnx()
@@ -78,13 +92,14 @@ def export(
         for name, example in zip(subject.input_names, subject.examples)
     }
     path, failure, where = os.path.join(folder, "model.onnx"), None, ""
-    corrections = Corrections()
+    corrections, with_size_guards = Corrections(), with_size_guards and any(axes.values())
     names = {"input_names": subject.input_names, "output_names": list(outputs)}
     try:
         with subject.copied() as module:
             usual = 17 if tensorrt.is_rtx() or tensorrt.version() >= (8, 6) else 16
             with no_warnings() as heard:
-                _trace(Flat(subject, module, lambda _: corrections), path, axes, opset or usual, names)
+                reads = SizeReads(heard) if with_size_guards else None
+                _trace(Flat(subject, module, lambda _: corrections, reads), path, axes, opset or usual, names)
             corrections.require_all_mended(heard)
     except Unfaithful as error:
         raise BuildError(f"{subject.label} cannot be exported to ONNX: {error}") from None
@@ -92,6 +107,8 @@ def export(
         raise_if_transient(error)
         where = _where_it_failed(error)
         failure = error.with_traceback(None)  # which would keep the copy alive
+    if failure and with_size_guards:  # one of those may have no ONNX form
+        return export(subject, profiles, outputs, folder, opset, with_size_guards=False)
     if failure and "_pack_padded_sequence" in corrections.called:
         raise BuildError(f"{subject.label} cannot be exported to ONNX: {_PACKED}") from failure
     if failure:
@@ -107,6 +124,9 @@ def export(
     source.classes = {name: type(part).__name__ for name, part in subject.module.named_modules() if name}
     source.has_optional_layers = subject.has_optional_layers
     _restore_unused_inputs(source, subject, axes)
+    rewrite.mend_export(source)
+    if with_size_guards and reads:
+        size_guards.join(source, len(source.outputs) - len(reads.tensors))
     return source
 
 

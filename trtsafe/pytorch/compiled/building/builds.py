@@ -5,14 +5,15 @@ from __future__ import annotations
 import hashlib
 import logging
 import weakref
+from itertools import islice
 from typing import Any, Callable, Mapping, Sequence, cast
 
 from .... import trees
-from ....builder.check.rule import Rule
+from ....builder.check.rule import TOLERANCES, Rule
 from ....builder.ranges import NamedShapes
 from ....builder.transient import OutOfMemory, TransientFailure, as_transient
 from ....errors import TrtsafeError
-from ....foreign import Module
+from ....foreign import DType, Module
 from ....runtime.engine import Engine, device_index
 from ....runtime.signature import Shape
 from ...export.subject import Arguments, positional_names, signature_of
@@ -44,7 +45,7 @@ class Build:
 
     def __init__(self, module: Module, state: State, snapshot: Snapshot, call: Call, device: object) -> None:
         subject = Forward(module, Arguments(call.args, call.kwargs))
-        self.state, self.snapshot, self.key = state, snapshot, call.key
+        self.state, self.snapshot, self.key, self.autocast = state, snapshot, call.key, call.autocast
         self.signature = state.family.signature_of(call)
         self.label, self.interface = subject.label, _interface(subject)
         self.kinds = [(tensor.dtype, tensor.device) for tensor in subject.examples]
@@ -135,7 +136,7 @@ class Builds:
             is_asked_for = config.examples is not None
             build.work = Request(
                 frozen, arguments, (), config.name, config.options, shapes, None, not config.fallback, is_asked_for
-            )
+            )._replace(autocast=_autocast_for(module, call))
         except TrtsafeError as error:
             self._conclude(build, as_transient(error) or Refused(Fallback(Reason.BUILD_FAILED, str(error))))
         except BaseException:
@@ -206,10 +207,11 @@ class Builds:
 
     def _add_engine(self, build: Build, built: Built, task: Task) -> None:
         family, options, signature = build.state.family, self.config.options, built.engine.signature
-        rule = Rule(signature.precision or "fp16", options.get("tolerance")) if options.get("check", True) else None
-        inputs = Inputs(build.interface, build.kinds, signature)
-        compiled = CompiledEngine(built.engine, inputs, built.outputs, rule, built.writes, built.is_lowered)
-        compiled.checked_shapes, compiled.replaces = built.checked_shapes, build.replaces
+        precision = max(signature.precision or "fp16", built.facts.stands_for or "fp32", key=TOLERANCES.__getitem__)
+        rule = Rule(precision, options.get("tolerance")) if options.get("check", True) else None
+        inputs = Inputs(build.interface, build.kinds, signature, build.autocast)
+        compiled = CompiledEngine(built.engine, inputs, rule, built.facts)
+        compiled.replaces = build.replaces
         if family.index:
             family.index.add(build.snapshot, build.key[0], built)
         if not build.state.snapshot:  # the module has left that state
@@ -251,6 +253,13 @@ def _is_unchanged(snapshot: Snapshot) -> bool:
 def _cancel(tasks: Sequence[Task]) -> None:
     for task in list(tasks):
         task.cancel()
+
+
+def _autocast_for(module: Module, call: Call) -> DType | None:
+    """Returns the type to which autocast is on where the module computes."""
+    on_gpu, on_cpu = call.autocast or (None, None)
+    weights = islice(module.parameters(), 1)
+    return on_gpu if any(tensor.is_cuda for tensor in (*call.tensors, *weights)) else on_cpu
 
 
 def _device_for(call: Call, named: object) -> int:

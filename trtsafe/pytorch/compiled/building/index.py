@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import re
-from typing import Any, NamedTuple, Sequence
+from typing import Any, NamedTuple
 
 from ....foreign import Module
 from ....optional import torch
@@ -15,6 +15,7 @@ from ....runtime.signature import Signature
 from ...state.snapshot import Snapshot
 from ..calls import Call
 from ..config import Config
+from ..entries import Facts
 from .code import Code
 from .request import Built
 
@@ -27,14 +28,11 @@ class Record(NamedTuple):
     """One engine."""
 
     call: str  # a digest of its call signature
-    state: str  # a digest of the module's state, without the attributes in `writes`
-    writes: Sequence[str]
+    state: str  # a digest of the module's state, without the attributes that the engine writes
     signature: str  # the engine's, encoded
     plan_name: str
     engine: dict[str, Any]  # its pickled state, without the plan
-    outputs: Sequence[str]
-    checked_shapes: Sequence[Sequence[int]]
-    is_lowered: bool
+    facts: Facts
 
     def decoded(self) -> Signature:
         decoded = signature.embedded_in(self.signature.encode())
@@ -49,8 +47,7 @@ class Record(NamedTuple):
         engine, check = Engine.__new__(Engine), self.engine["check"]
         check = {**check, "kept_fp32": tuple(check["kept_fp32"]), "notes": tuple(check["notes"])}
         engine.__setstate__({**self.engine, "plan": plan, "check": check})
-        checked_shapes = list(map(tuple, self.checked_shapes))
-        return Built(engine, self.plan_name, self.outputs, self.writes, checked_shapes, self.is_lowered)
+        return Built(engine, self.plan_name, self.facts)
 
 
 class Index:
@@ -79,7 +76,7 @@ class Index:
         """Lists the records for a call's signature in a state, with the latest first."""
         digest = _digest(repr(call.key[0])) if self.records else None
         found = [record for record in self.records[::-1] if record.call == digest]
-        return [record for record in found if record.state == _digest(snapshot.description(record.writes))]
+        return [record for record in found if record.state == _digest(snapshot.description(record.facts.writes))]
 
     def add(self, snapshot: Snapshot, layout: object, built: Built) -> None:
         """Records an engine that is in the cache. This process does not look it up again."""
@@ -87,14 +84,11 @@ class Index:
             engine = {name: value for name, value in built.engine.__getstate__().items() if name != "plan"}
             record = Record(
                 call=_digest(repr(layout)),
-                state=_digest(snapshot.description(built.writes)),
-                writes=built.writes,
+                state=_digest(snapshot.description(built.facts.writes)),
                 signature=built.engine.signature.encode(),
                 plan_name=built.plan_name,
                 engine=engine,
-                outputs=built.outputs,
-                checked_shapes=built.checked_shapes,
-                is_lowered=built.is_lowered,
+                facts=built.facts,
             )
             others = [
                 other for other in self._read() if (other.call, other.plan_name) != (record.call, record.plan_name)
@@ -102,7 +96,9 @@ class Index:
             cache.write(self._name, json.dumps([*others, record][-_MOST_RECORDS:]).encode())
 
     def _read(self) -> list[Record]:
-        return [Record(*fields) for fields in json.loads(cache.read(self._name) or b"[]")]
+        return [
+            Record._make([*fields, Facts(*facts)]) for *fields, facts in json.loads(cache.read(self._name) or b"[]")
+        ]
 
 
 def _digest(text: str) -> str:

@@ -263,7 +263,7 @@ def _warmed_up(outcome: Outcome, task: Task) -> Outcome:
             return as_transient(error) or (None if isinstance(task.work, Record) else TransientFailure(str(error)))
         zeros = [
             torch.zeros(shape, dtype=dtypes.for_torch(spec.dtype), device=task.device)
-            for spec, shape in zip(specs, outcome.checked_shapes)
+            for spec, shape in zip(specs, outcome.facts.checked_shapes)
         ]
         with suppress(TrtsafeError):  # the comparison with a real call will tell
             load_kernels([*zeros, *unpack(outcome.engine(*zeros))])

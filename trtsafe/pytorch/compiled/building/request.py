@@ -20,7 +20,7 @@ from ....builder.steps import TooImprecise
 from ....builder.subprocesses import Unavailable, is_a_subprocess
 from ....builder.transient import raise_if_transient
 from ....errors import BuildError
-from ....foreign import Arrays, Module, Tensor
+from ....foreign import Arrays, DType, Module, Tensor
 from ....optional import torch
 from ....runtime.engine import Engine
 from ....runtime.signature import Shape
@@ -30,9 +30,10 @@ from ...export.subject import Arguments, Subject
 from ...reasons import Fallback, Reason
 from ...state import copies
 from ...state.snapshot import Snapshot
+from ..entries import Facts
+from . import ranges, variants
 
 _OF_THE_MODEL = {"shapes", "samples", "input_names", "output_names", "opset"}
-_NARROW = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 
 
 class Request(NamedTuple):
@@ -49,6 +50,7 @@ class Request(NamedTuple):
         checks_sizes: Whether the check tries sizes from all over each range, as no call will be compared.
         is_asked_for: Whether examples have asked for it. If not, its engine has to pay, and may have another precision.
         is_at_compile: Whether `compile` is waiting for it, rather than a call.
+        autocast: The type to which it is on for the call.
     """
 
     module: Module
@@ -61,6 +63,7 @@ class Request(NamedTuple):
     checks_sizes: bool
     is_asked_for: bool
     is_at_compile: bool = False
+    autocast: DType | None = None
 
 
 class Built(NamedTuple):
@@ -68,10 +71,7 @@ class Built(NamedTuple):
 
     engine: Engine
     plan_name: str | None  # in the cache
-    outputs: Sequence[str]
-    writes: Sequence[str]
-    checked_shapes: Sequence[Shape]
-    is_lowered: bool
+    facts: Facts
 
 
 class Refused(NamedTuple):
@@ -130,11 +130,16 @@ def run(request: Request, **job: Any) -> Built | Refused:
 
 
 def _build(request: Request, job: Mapping[str, Any]) -> Built | Refused:
+    if request.autocast:  # under which a module in fp32 takes narrower inputs too
+        request = request._replace(arguments=variants.arguments_for_weights(request.module, request.arguments))
     subject = Forward(request.module, request.arguments)
     other = _call_at_other_shapes(subject, request.other_shapes)
-    effects = _effects_of(subject, other, request.expected)
+    effects = _effects_of(subject, other, request)
     if effects.obstacle:
         return Refused(effects.obstacle, effects.stateful_arguments)
+    if effects.unused_draws and request.checks_sizes:  # without a fallback, only engines run
+        return Refused(Fallback(Reason.RANDOM))
+    subject.effects = effects
     module = request.module
     if other and effects.writes:  # it may cache something for its last shape, and then compute it only for another
         with subject.isolated(), torch.no_grad():
@@ -159,7 +164,7 @@ def _call_at_other_shapes(subject: Forward, other_shapes: Sequence[Shape] | None
     return None
 
 
-def _effects_of(subject: Forward, other: Arrays | None, expected: Sequence[Tensor]) -> Effects:
+def _effects_of(subject: Forward, other: Arrays | None, request: Request) -> Effects:
     """Finds the effects. In a subprocess, it raises `Unavailable` unless the module does what it did in the program."""
     try:
         effects = find_effects(subject, [list(map(to_host, subject.examples)), *filter(None, [other])])
@@ -168,48 +173,69 @@ def _effects_of(subject: Forward, other: Arrays | None, expected: Sequence[Tenso
         if is_a_subprocess():
             raise Unavailable(f"It does not run in another process. {error}") from error
         raise
-    if is_a_subprocess() and not effects.obstacle and effects.is_repeatable and not _agree(effects.result, expected):
+    if is_a_subprocess() and not effects.obstacle and effects.is_repeatable and not _agree(effects.result, request):
         raise Unavailable("It gives another result in another process, so it depends on more than could be sent.")
     return effects
 
 
-def _agree(result: Arrays, expected: Sequence[Tensor]) -> bool:
+def _agree(result: Arrays, request: Request) -> bool:
     def is_off(array: Any, tensor: Tensor) -> bool:
-        precision = _NARROW.get(tensor.dtype, "fp32")
+        precision = variants.NARROW.get(request.autocast or tensor.dtype, "fp32")
         error = Rule(precision, TOLERANCES[precision]).judge(array, to_host(tensor)).error
         return not error <= TOLERANCES[precision]
 
-    return len(result) == len(expected) and not any(map(is_off, result, expected))
+    return len(result) == len(request.expected) and not any(map(is_off, result, request.expected))
 
 
 def _first_that_builds(request: Request, effects: Effects) -> Built:
     """Tries the candidates in turn, and raises the last one's error if none succeeds."""
-    failure = BuildError()
-    for candidate in request.candidates:
-        options = {**request.options, "shapes": candidate}
+    subject, (*wider, narrowest) = Forward(request.module, request.arguments), request.candidates
+    subject.effects = effects
+    for candidate in wider:
         try:
-            return _build_with(request, options, effects)
-        except TooImprecise:
-            if request.is_asked_for or options.get("precision") in (None, "fp32"):
-                raise
-            # No one is there to be told, and an engine in the model's own types may still beat torch.
-            return _build_with(request, {**options, "precision": None}, effects)
-        except (UnknownLayer, Unavailable):
+            if ranges.is_worth_building(subject, candidate):
+                built = _first_variant_that_holds(request, candidate, effects)
+                if ranges.has_room(built.engine):
+                    return built
+                built.engine.close()
+        except (TooImprecise, UnknownLayer, Unavailable):
             raise
         except BuildError as error:
             raise_if_transient(error)
-            failure = error.with_traceback(None)
-    raise failure
+    return _first_variant_that_holds(request, narrowest, effects)
 
 
-def _build_with(request: Request, options: Mapping[str, Any], effects: Effects) -> Built:
-    subject = Forward(request.module, request.arguments, request.checks_sizes)
+def _first_variant_that_holds(request: Request, candidate: Any, effects: Effects) -> Built:
+    subject, wanted = Forward(request.module, request.arguments), request.options.get("precision")
+    *earlier, last = variants.to_try(subject, wanted, request.autocast, request.is_asked_for)
+    for variant in earlier:
+        with suppress(TooImprecise):
+            return _build_variant(request, candidate, variant, effects)
+    return _build_variant(request, candidate, last, effects)
+
+
+def _build_variant(request: Request, candidate: Any, variant: variants.Variant, effects: Effects) -> Built:
+    module, arguments = request.module, request.arguments
+    if variant.widens:
+        module, arguments = variants.in_fp32(module, arguments)
+    subject = Forward(module, arguments, request.checks_sizes)
     subject.effects = effects
+    options = {**request.options, "shapes": candidate, "precision": variant.precision}
     of_model = {name: options[name] for name in options.keys() & _OF_THE_MODEL}
     job = Job.of(**{name: value for name, value in options.items() if name not in of_model})
     engine = build_subject(job, subject, **of_model)
     checked_shapes = [tuple(tensor.shape) for tensor in subject.examples]
-    return Built(engine, job.plan_name, subject.returned, effects.writes, checked_shapes, job.is_lowered)
+    sizes = ranges.proven_sizes(engine, subject, job.tolerance) if subject.has_size_guards else None
+    facts = Facts(
+        subject.returned,
+        effects.writes,
+        checked_shapes,
+        job.is_lowered,
+        sizes,
+        variant.stands_for,
+        effects.unused_draws,
+    )
+    return Built(engine, job.plan_name, facts)
 
 
 def patterns_within(part: Module, prefix: str, wanted: Sequence[str]) -> Iterator[str]:
@@ -243,7 +269,7 @@ def pays(engine: Engine, subject: Forward) -> bool:
             times.append(time.perf_counter() - start)
         return min(times)
 
-    with subject.copied() as module, torch.no_grad(), ExitStack() as stack:
+    with subject.copied() as module, torch.no_grad(), subject.without_unused_draws(), ExitStack() as stack:
         final, guards = serving_variants(engine, stack)[0], Snapshot(module)
         args, kwargs = subject.arguments_with(subject.examples)
         guards.take_samples()

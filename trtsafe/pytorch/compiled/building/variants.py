@@ -1,0 +1,77 @@
+"""The precisions in which to try a module's build, for its own types, the caller's autocast and `precision=`."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from .... import trees
+from ....builder.precision import has_bf16
+from ....builder.transient import raise_if_transient
+from ....foreign import DType, Module, Tensor
+from ....optional import torch
+from ...export.subject import Arguments, Subject
+from ...state import copies
+
+NARROW = {torch.float16: "fp16", torch.bfloat16: "bf16"}
+
+
+class Variant(NamedTuple):
+    """One way to build.
+
+    Attributes:
+        precision: As for `build`.
+        stands_for: The precision of the model's own call, if the engine's results have to be cast to that call's types.
+        widens: Whether the engine is that of a copy in fp32.
+    """
+
+    precision: str | None
+    stands_for: str | None = None
+    widens: bool = False
+
+
+def to_try(subject: Subject, wanted: str | None, autocast: DType | None, is_asked_for: bool) -> list[Variant]:
+    """Lists them in order. Each is tried only if those before it are too far off."""
+    weights = {weight.dtype for weight in subject.module.parameters()}
+    own = [Variant(None, NARROW.get(autocast))] if has_bf16() or torch.bfloat16 not in weights else []
+    if torch.bfloat16 in weights and (wanted == "fp16" or autocast):
+        if not _runs_in_fp32(subject):
+            return own or [Variant(None)]
+        lowered = [Variant("fp16", "bf16", widens=True)] if wanted == "fp16" or not own else []
+        return [*lowered, *(own or [Variant(None, "bf16", widens=True)])]
+    if autocast and torch.float16 not in weights:
+        named = NARROW[autocast] if has_bf16() else "fp16"
+        return [Variant(wanted or named, NARROW[autocast]), *own]
+    # Without examples no one is there to be told, and an engine in the model's own types may still beat torch.
+    has_a_second = not is_asked_for and wanted not in (None, "fp32")
+    return [Variant(wanted, NARROW.get(autocast)), *(own if has_a_second else ())]
+
+
+def arguments_for_weights(module: Module, arguments: Arguments) -> Arguments:
+    """Casts narrow inputs to fp32, if all the module's weights are."""
+    is_narrow = any(weight.dtype in NARROW for weight in module.parameters())
+    return arguments if is_narrow else _widened(arguments)
+
+
+def in_fp32(module: Module, arguments: Arguments) -> tuple[Module, Arguments]:
+    with torch.inference_mode(False):
+        return copies.copy_of(module, borrows=True).float(), _widened(arguments)
+
+
+def _widened(arguments: Arguments) -> Arguments:
+    def widened(tensor: Tensor) -> Tensor:
+        return tensor.float() if tensor.dtype in NARROW else tensor
+
+    tree, named = trees.flatten(tuple(arguments))
+    return Arguments(*trees.filler(tree)([widened(tensor) for _, tensor in named]))
+
+
+def _runs_in_fp32(subject: Subject) -> bool:
+    """It does not if its code names bf16."""
+    module, (args, kwargs) = in_fp32(subject.module, subject.arguments_with(subject.examples))
+    try:
+        with subject.isolated(), torch.no_grad(), subject.supervised() as supervisor:
+            subject.entry(module)(*args, **kwargs)
+    except Exception as error:
+        raise_if_transient(error)
+        return False
+    return torch.bfloat16 not in supervisor.dtypes
