@@ -153,6 +153,15 @@ def error(got, expected):
     return max(float((ours - theirs).norm() / theirs.norm().clamp(min=1e-30)) for ours, theirs in pairs)
 
 
+def with_batch_statistics(model, given):
+    """Without them, the activations of an untrained network can fade away."""
+    norms = [layer for layer in model.modules() if isinstance(layer, nn.BatchNorm2d)]
+    for layer in norms:
+        layer.train().momentum = 1.0
+    model(**given)
+    model.eval()
+
+
 def row(name):
     sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
     import on_the_cpu
@@ -163,7 +172,10 @@ def row(name):
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
     (make, inputs), dice, worst = MODELS[name], np.random.default_rng(0), 0.0
-    model = make().eval().to(DEVICE)
+    model = make().eval()
+    if any(isinstance(layer, nn.BatchNorm2d) for layer in model.modules()):
+        with_batch_statistics(model, inputs(8, 20))
+    model.to(DEVICE)
     fast = trtsafe.compile(model, precision="fp16", optimization_level=0, progress=False, background=False)
 
     def call(batch, length):
@@ -178,13 +190,14 @@ def row(name):
             call(batch, int(dice.integers(12, 32)))
         if trtsafe.report(fast).share_on_engines > 0.9:
             break
-    call(3, 20)
+    for _ in range(3):
+        call(3, 20)
     before = trtsafe.report(fast).engine_calls
     for batch, length in zip(range(6, 14), range(33, 41)):
         call(batch, length)
     report, engines = trtsafe.report(fast), trtsafe.engines(fast)
-    reasons = [each for each in report.as_dict()["signatures"] if not each["module"] and each["reason"]]
-    how = "One engine" if "" in engines else f"Parts: `{reasons[0]['reason']}`" if reasons else "None"
+    reasons = [each for each in report.as_dict()["fallbacks"] if "" in each["calls"] and each["reason"] != "warming_up"]
+    how = "One engine" if "" in engines else f"Parts: `{reasons[0]['reason']}`" if engines else "Eagerly"
     cells = name, how, f"{report.share_on_engines:.0%}", f"{report.engine_calls - before} of 8", f"{worst:.2g}"
     return f"| {' | '.join(cells)} |", str(report)
 

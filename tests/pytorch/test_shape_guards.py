@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from models import Function
 from torch import nn
-from twins import DEVICE, assert_agree, compiled, mlp, reloaded, rows, served, settle
+from twins import DEVICE, assert_agree, compiled, in_range, mlp, reloaded, rows, served, settle
 
 pytestmark = pytest.mark.usefixtures("any_engine_pays")
 RANGE = {"shapes": {"*": ((1, 1), (2, 16), (4, 1000))}}
@@ -46,11 +46,31 @@ def test_an_axis_of_one_is_compared_once():
     assert fast(x).stride() == model(x).stride()
 
 
-def test_a_slice_of_a_result_is_compared_at_each_shape():
-    model = Function(lambda x, net: ((y := net(x)), y[:, -1]), mlp())
-    fast, x = compiled(model, [sequences(16)], **RANGE), sequences(30)
-    settle(fast, model, x, calls=1)
-    assert fast(x)[1].storage_offset() == model(x)[1].storage_offset()
+SLICES = {
+    "the first token": (lambda y: y[:, 0], 0),
+    "all but the first": (lambda y: y[:, 1:, 3], 0),
+    "the last token": (lambda y: y[:, -1], 1),
+    "the last sixteen": (lambda y: y[:, -16:], 1),
+}
+
+
+@pytest.mark.parametrize("name", SLICES)
+def test_a_slice_of_a_result_is_carried_over_only_if_it_begins_at_the_same_place(name):
+    (pick, comparisons), x = SLICES[name], sequences(30, 3)
+    model = Function(lambda x, net: ((y := net(x)), pick(y)), mlp())
+    fast = compiled(model, [sequences(16)], **RANGE)
+    settle(fast, model, x, calls=comparisons)
+    ours, theirs = fast(x), model(x)
+    for _, view in (ours, theirs):
+        view.mul_(9)
+    assert_agree(ours, theirs)
+    assert (ours[1].stride(), ours[1].storage_offset()) == (theirs[1].stride(), theirs[1].storage_offset())
+
+
+def test_parts_serve_new_shapes_at_once():
+    model = Function(lambda x, net: net(in_range(x)), mlp())
+    fast = compiled(model, [sequences(16)], **RANGE)
+    settle(fast, model, sequences(99, 3), calls=0)
 
 
 AT_ONE_LENGTH = {

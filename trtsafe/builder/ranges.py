@@ -30,8 +30,8 @@ def spanned_by(calls: Sequence[NamedShapes]) -> Profile:
     return profile
 
 
-def generous(calls: Sequence[NamedShapes], room: int, from_one: bool = True) -> Profile:
-    """Widens the calls' ranges to powers of two, and by the factor `room`. With `from_one`, a length begins at 1.
+def generous(calls: Sequence[NamedShapes], room: int, reaches_down: bool = True) -> Profile:
+    """Widens the calls' ranges to powers of two, and by the factor `room`. If it `reaches_down`, far below them too.
 
     Other data of the same kind then gives the same ranges, and finds its plan in the cache.
     """
@@ -46,10 +46,10 @@ def generous(calls: Sequence[NamedShapes], room: int, from_one: bool = True) -> 
             if low == high and not may_follow_others:
                 axes.append((low, usual, high))
             elif axis < 2:  # a batch or a length, which may be smaller
-                lower = min(low, 1) if from_one or not axis else min(low, max(_rounded_up(low) // (4 * room), 1))
+                lower = min(low, 1) if reaches_down or not axis else min(low, max(_rounded_up(low) // (4 * room), 1))
                 axes.append((lower, _rounded_up(usual), _rounded_up(high * (room if low < high else 1))))
             else:
-                lower = max(_rounded_up(low + 1) // (2 * room), 1)
+                lower = max(_rounded_up(low + 1) // (2 * room), 1) if reaches_down else low
                 axes.append((min(low, lower), usual, _rounded_up(high + room - 1)))
         if any(low < high for low, _, high in axes):
             profile[name] = tuple(zip(*axes))

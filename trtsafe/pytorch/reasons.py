@@ -13,7 +13,7 @@ class Reason(Enum):
     WARMING_UP = "It is warming up."
     BUILDING = "Its engine is being built."
     COMPARING = "It is compared with its engine, as at the first call with a shape that its guards cannot vouch for."
-    CHECKING_PARTS = "Its result is checked, as after each new shape or engine."
+    CHECKING_PARTS = "Its result is checked, as after each new engine."
     CONSTANT_INPUTS = "Its inputs are constant, so agreeing on them would not show that the engine is right."
     AUDIT = "It is compared with its engine, as one call is now and then."
     NEW_VALUES = "Its inputs hold NaN, or values far beyond those on which its engine has agreed."

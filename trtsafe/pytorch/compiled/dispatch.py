@@ -135,7 +135,7 @@ class Dispatcher(ForwardWrapper):
                 return self._attend(Call(args, kwargs), outer)
         call = Call(args, kwargs)
         entry = state and state.entries.get(call.key)
-        if state and not (entry or outer or call.needs_torch()):
+        if state and not (entry or (outer and outer.recorded) or call.needs_torch()):
             predicted, launch = self._at_new_shapes(state, call)
             entry = predicted
         if state and entry and (outer is None or outer.allows(entry)) and not call.needs_torch():
@@ -153,17 +153,13 @@ class Dispatcher(ForwardWrapper):
         """Launches an engine whose range covers the call, and keeps an entry for it if the shape guards hold."""
         entry = state.entry_for_new_shapes(call)
         try:
-            launch = entry and entry.launch(call.args, call.kwargs)
+            launch = entry and entry.launch_at_new_shapes(call)
         except TrtsafeError:  # the comparison will tell
             return None, None
-        if not (entry and launch and entry.holds_for(launch)):
-            return None, None
         with lock:
-            if entry.compiled not in state.family.engines or state.family.signature_of(call).wants_fixed_profile(
-                call.key
-            ):
-                return None, None
-            return remember(state.entries, call.key, entry), launch
+            if entry and launch and entry.compiled in state.family.engines:
+                return remember(state.entries, call.key, entry), launch
+        return None, None
 
     def _launch(self, entry: CacheEntry, call: Call) -> Launch | None:
         try:
@@ -291,7 +287,7 @@ class Dispatcher(ForwardWrapper):
             return run(outer)
         if fault := approvals.fault_at(call):
             return self._decline(call, None, fault)
-        result, whole = approvals.run(call.key[1], run)
+        result, whole = approvals.run(call.pattern(), run)
         self.note(fallback, None, counts=not whole.engine_calls)
         with lock:
             self.engine_calls += bool(whole.engine_calls)

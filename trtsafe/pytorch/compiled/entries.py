@@ -158,12 +158,16 @@ class CacheEntry:
 
     def launch(self, args: Args, kwargs: Kwargs) -> Launch:
         """Runs the engine. The result is not to be handed out before the guards have passed."""
-        given, compiled = self.tensors_in(args, kwargs), self.compiled
-        inputs = given if self._are_inputs_plain else self.as_engine_inputs(given)
-        stream = compiled.guard.stream_for_scan(self._gpu)
-        outputs = unpack(compiled.engine(*inputs, _is_guarded=bool(compiled.guard.inputs.extents)))
+        given = self.tensors_in(args, kwargs)
+        inputs, stream, outputs = self._run(given)
         results = outputs if self._are_results_plain else self.views.arrange(self.cast(outputs), given, self._weights)
         return Launch(self._fill(results), self._gpu, stream, inputs, outputs)
+
+    def _run(self, given: Sequence[Tensor]) -> tuple[Sequence[Tensor], int, list[Tensor]]:
+        """Returns the engine's inputs, the stream for their scan, and its outputs."""
+        inputs, guard = given if self._are_inputs_plain else self.as_engine_inputs(given), self.compiled.guard
+        stream = guard.stream_for_scan(self._gpu)
+        return inputs, stream, unpack(self.compiled.engine(*inputs, _is_guarded=bool(guard.inputs.extents)))
 
     def cast(self, outputs: Sequence[Tensor]) -> Sequence[Tensor]:
         """Gives the outputs the types of the model's results."""
@@ -171,14 +175,20 @@ class CacheEntry:
 
     def for_other_shapes(self) -> CacheEntry | None:
         """Returns an entry for the calls with the same `Call.pattern`, if the shape guards can speak for those."""
-        is_general = self.compiled.facts.sizes is not None and self.views.hold_at_any_shape and not self.writes
-        return copy.copy(self) if is_general else None
+        return copy.copy(self) if self.compiled.facts.sizes is not None and not self.writes else None
 
-    def holds_for(self, launch: Launch) -> bool:
-        """Reads the shape guards of a call at new shapes, which waits for the GPU."""
-        sizes, count = self.compiled.facts.sizes, len(self.compiled.outputs)
-        has_same_form = _axes_of_one(launch.outputs[:count]) == self._axes_of_one
-        return has_same_form and (not sizes or launch.outputs[count].tolist() == list(sizes))
+    def launch_at_new_shapes(self, call: Call) -> Launch | None:
+        """Takes the call's shapes for its own, if the shape guards hold there. Reading those waits for the GPU."""
+        given, sizes, count = self.tensors_in(call.args, call.kwargs), self.compiled.facts.sizes, len(self._axes_of_one)
+        inputs, stream, outputs = self._run(given)
+        if _axes_of_one(outputs[:count]) != self._axes_of_one or (sizes and outputs[count].tolist() != list(sizes)):
+            return None
+        results = self.cast(outputs)
+        views = self.views.for_shapes_of(results)
+        if views is None:
+            return None
+        self.views = views
+        return Launch(self._fill(views.arrange(results, given, self._weights)), self._gpu, stream, inputs, outputs)
 
     def _weights(self) -> Sequence[Tensor]:
         snapshot = self.after.snapshot

@@ -154,7 +154,7 @@ class CallSignature:
         If the work has moved to that call, its shapes get a fixed profile beside the range.
         """
         seen = [latest, *seen]
-        widened = [generous(seen, room, from_one) for room in (2, 1) for from_one in (True, False)]
+        widened = [generous(seen, room, reaches_down) for room in (2, 1) for reaches_down in (True, False)]
         ranges = [*widened, spanned_by(seen), {}]
         ranges = [profile for place, profile in enumerate(ranges) if profile not in ranges[:place]]
         return [with_fixed([profile], latest) if len(self._missed) == 1 else [profile] for profile in ranges]

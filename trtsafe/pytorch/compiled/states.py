@@ -80,7 +80,8 @@ class State:
 
     def entry_for_new_shapes(self, call: Call) -> CacheEntry | None:
         """Returns a copy of an entry that may serve the call, if the engine's shape guards then hold."""
-        for compiled in self.engines():
+        signature = self.family.signatures.get(call.key[0])
+        for compiled in () if signature and signature.wants_fixed_profile(call.key) else self.engines():
             has_guards = compiled.facts.sizes is not None and (call.key, compiled.token) not in self.failures
             general = has_guards and self.entries.get((call.key[0], call.pattern(), compiled.token))
             if general and covers(compiled.inputs.signature, general.tensors_in(call.args, call.kwargs)):

@@ -10,7 +10,7 @@ from ...foreign import Module, Tensor
 from ...optional import torch
 from ..reasons import Fallback, Reason
 from ..state import objects
-from .calls import Call, CallShapes
+from .calls import Call
 from .entries import CacheEntry
 from .shadow import Shadows
 from .shared import lock, remember
@@ -43,7 +43,7 @@ class Whole:
     Attributes:
         shadows: Set if this call is a check. All then runs in torch, with the engines beside it.
         engine_calls: How many of its parts' calls engines have served.
-        has_waiting_engines: Whether a part has one that is not approved for these shapes yet.
+        has_waiting_engines: Whether a part has one that is not approved for such a call yet.
         recorded: Set while `compile` runs its examples. It has what serves each dispatcher whose calls it records.
     """
 
@@ -77,40 +77,40 @@ class Whole:
 
 
 class Approvals:
-    """The parts' engines with which a module's result was right, for each set of shapes that it gets."""
+    """The parts' engines with which a module's result was right, for each `Call.pattern`."""
 
     def __init__(self) -> None:
-        self._approved: dict[CallShapes, frozenset[bytes]] = {}
-        self._faults: dict[CallShapes, str] = {}
-        self._waiting: dict[CallShapes, None] = {}
+        self._approved: dict[object, frozenset[bytes]] = {}
+        self._faults: dict[object, str] = {}
+        self._waiting: dict[object, None] = {}
         self._has_seen_an_engine = False
 
     def fault_at(self, call: Call) -> Fallback | None:
-        fault = self._faults.get(call.key[1])
-        return Fallback(Reason.PARTS_IMPRECISE, f"At the shapes {call}, a result {fault}.") if fault else None
+        fault = self._faults.get(call.pattern())
+        return Fallback(Reason.PARTS_IMPRECISE, f"At shapes like {call}, a result {fault}.") if fault else None
 
-    def run(self, shapes: CallShapes, call: Callable[[Whole], object]) -> tuple[object, Whole]:
+    def run(self, pattern: object, call: Callable[[Whole], object]) -> tuple[object, Whole]:
         """Makes the call, as a check if it is due."""
-        is_new = self._has_seen_an_engine and shapes not in self._approved
-        whole = Whole(self._approved.get(shapes, frozenset()), is_new or shapes in self._waiting)
+        is_new = self._has_seen_an_engine and pattern not in self._approved
+        whole = Whole(self._approved.get(pattern, frozenset()), is_new or pattern in self._waiting)
         try:
             result = call(whole)
             if whole.shadows:
                 whole.shadows.check([value for _, value, _ in objects.reachable(result) if torch.is_tensor(value)])
-                self._conclude(shapes, whole, whole.shadows)
+                self._conclude(pattern, whole, whole.shadows)
         finally:
             if whole.shadows:
                 whole.shadows.close()
         if whole.has_waiting_engines:
             with lock:
                 self._has_seen_an_engine = True
-                remember(self._waiting, shapes, None)
+                remember(self._waiting, pattern, None)
         return result, whole
 
-    def _conclude(self, shapes: CallShapes, whole: Whole, shadows: Shadows) -> None:
+    def _conclude(self, pattern: object, whole: Whole, shadows: Shadows) -> None:
         if shadows.fault:
-            remember(self._faults, shapes, shadows.fault)
+            remember(self._faults, pattern, shadows.fault)
         elif whole.is_complete:
             with lock:
-                remember(self._approved, shapes, whole.approved)
-                self._waiting.pop(shapes, None)
+                remember(self._approved, pattern, whole.approved)
+                self._waiting.pop(pattern, None)

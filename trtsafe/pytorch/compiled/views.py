@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Callable, Mapping, NamedTuple, Sequence
+import math
+from typing import Callable, Mapping, NamedTuple, Sequence, Tuple
 
 from ...errors import InputError
 from ...foreign import DType, Tensor, TorchDevice
 from ...optional import torch
 from ..export.operators import storage_of
+
+Geometry = Tuple[Sequence[int], Sequence[int], int]  # a shape, strides and an offset
 
 
 class Irreproducible(Exception):
@@ -42,7 +45,7 @@ class View(NamedTuple):
     """A result within its base. `geometry` is None for the base itself."""
 
     base: Operand | Storage | Permuted
-    geometry: tuple[Sequence[int], Sequence[int], int] | None
+    geometry: Geometry | None
 
 
 class Views(NamedTuple):
@@ -94,9 +97,20 @@ class Views(NamedTuple):
         """Leaves out the views that hold only at that call's shapes."""
         return self._replace(views={place: view for place, view in self.views.items() if not view.geometry})
 
-    @property
-    def hold_at_any_shape(self) -> bool:
-        return not any(view.geometry for view in self.views.values())
+    def for_shapes_of(self, outputs: Sequence[Tensor]) -> Views | None:
+        """Carries them over to other shapes, or returns None. A slice's values have to confirm its place."""
+        views, sliced = dict(self.views), {place: view for place, view in self.views.items() if view.geometry}
+        for base in {view.base for view in sliced.values()}:
+            places = [place for place, view in sliced.items() if view.base == base]
+            whole = next((place for place in places if _fills(sliced[place])), None)
+            if whole is None or not isinstance(base, Storage) or outputs[whole].device != base.device:
+                return None
+            for place in places:
+                geometry = _same_slice(sliced[place], sliced[whole], outputs[place], outputs[whole])
+                if geometry is None:
+                    return None
+                views[place] = View(base._replace(size=outputs[whole].numel()), geometry)
+        return self._replace(views=views)
 
     def arrange(
         self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], weights: Callable[[], Sequence[Tensor]]
@@ -121,6 +135,27 @@ class Views(NamedTuple):
                 _copy(outputs[place], within)
             results[place] = within
         return [results[place] for place in self.firsts]
+
+
+def _fills(view: View) -> bool:
+    """Whether it is contiguous, and all of its storage."""
+    shape, strides, _ = view.geometry or ((), (), 0)
+    dense = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    return isinstance(view.base, Storage) and view.base.size == math.prod(shape) and list(strides) == dense
+
+
+def _same_slice(view: View, within: View, values: Tensor, whole: Tensor) -> Geometry | None:
+    """Finds the slice of `whole` that begins at the same indices as `view` did, if that holds the `values`."""
+    assert view.geometry and within.geometry
+    (_, strides, offset), steps, start = view.geometry, dict(zip(within.geometry[1], whole.stride())), 0
+    for old, new in steps.items():
+        index, offset = divmod(offset, old)
+        start += index * new
+    if not steps.keys() >= set(strides):
+        return None
+    geometry = tuple(values.shape), tuple(steps[stride] for stride in strides), start
+    last = start + sum((size - 1) * stride for size, stride in zip(*geometry[:2]))
+    return geometry if last < whole.numel() and torch.equal(whole.as_strided(*geometry), values) else None
 
 
 def layout_of(tensors: Sequence[Tensor]) -> list[tuple[Sequence[int], Sequence[int]]]:
