@@ -53,6 +53,13 @@ def test_a_part_takes_the_narrow_inputs_that_autocast_gives_it():
     assert list(trtsafe.engines(fast)) == ["layers.0", "layers.1"]
 
 
+def test_a_half_model_takes_fp32_inputs_under_autocast():
+    model = mlp().half()
+    fast = compiled(model)
+    with torch.autocast(DEVICE, torch.float16):
+        settle(fast, model, rows(), tolerance=0.005)
+
+
 @pytest.mark.child
 def test_autocast_in_the_background():
     model, x = TwoTypes(), rows()

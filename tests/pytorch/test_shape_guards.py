@@ -4,6 +4,7 @@ import math
 import tracemalloc
 
 import trtsafe
+from trtsafe.builder import planner
 from trtsafe.pytorch.compiled import shared
 from trtsafe.pytorch.compiled.building import ranges
 from trtsafe.pytorch.export.size_reads import SizeReads
@@ -67,6 +68,13 @@ def test_a_slice_of_a_result_is_carried_over_only_if_it_begins_at_the_same_place
     assert (ours[1].stride(), ours[1].storage_offset()) == (theirs[1].stride(), theirs[1].storage_offset())
 
 
+def test_equal_rows_do_not_tell_where_a_slice_lies():
+    model, x = Function(lambda x, net: ((y := net(x)), y[:, -1]), mlp()), sequences(30)
+    fast = compiled(model, [sequences(16)], **RANGE)
+    for given in (torch.zeros_like(x), x, x):
+        assert_agree(fast(given), model(given))
+
+
 def test_parts_serve_new_shapes_at_once():
     model = Function(lambda x, net: net(in_range(x)), mlp())
     fast = compiled(model, [sequences(16)], **RANGE)
@@ -117,6 +125,21 @@ def test_a_size_that_only_the_exporter_freezes(monkeypatch):
     assert_agree(fast(x), model(x))
 
 
+def test_where_tensorrt_refuses_the_guards_each_shape_is_compared(monkeypatch):
+    def refusing(graph, *others):
+        if len(graph.model.graph.output) > 1:
+            raise trtsafe.BuildError("No kernel.")
+        return make_plan(graph, *others)
+
+    make_plan = planner.make_plan
+    monkeypatch.setattr(planner, "make_plan", refusing)
+    model, x = Function(lambda x, net: AT_ONE_LENGTH["if"](net(x)), mlp()), sequences(20)
+    fast = compiled(model, [sequences(16)], **RANGE)
+    with served(fast, 0):
+        fast(x)
+    settle(fast, model, x, calls=0)
+
+
 def test_an_assertion_about_a_size_still_raises():
     def forward(x, net):
         if x.size(1) % 100 == 99:
@@ -145,6 +168,20 @@ def test_attention_of_torchs_own_takes_a_range():
     model = nn.MultiheadAttention(64, 4, batch_first=True).eval().to(DEVICE)
     check = trtsafe.build(Function(lambda x, layer: layer(x, x, x)[0], model), [sequences(16)], **RANGE).check
     assert len(check.errors) > 4
+
+
+RARE_OPERATORS = {
+    "rms_norm": (lambda x: F.rms_norm(x, (64,)), sequences, "ReduceMean"),
+    "the sign of integers": (torch.sign, lambda length: sequences(length).mul(2).long(), "Greater"),
+}
+
+
+@pytest.mark.parametrize("name", RARE_OPERATORS)
+def test_operators_are_spelled_in_ones_that_tensorrt_8_has(builds, name):
+    function, make, operator = RARE_OPERATORS[name]
+    assert trtsafe.build(Function(function), [make(16)], **RANGE, optimization_level=0).check
+    operators = {node.op_type for node in builds[-1].nodes()}
+    assert (operator in operators, operators & {"Sign", "RMSNormalization"}) == (True, set())
 
 
 def test_memory_stays_flat_over_many_shapes(monkeypatch):

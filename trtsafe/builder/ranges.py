@@ -49,7 +49,7 @@ def generous(calls: Sequence[NamedShapes], room: int, reaches_down: bool = True)
                 lower = min(low, 1) if reaches_down or not axis else min(low, max(_rounded_up(low) // (4 * room), 1))
                 axes.append((lower, _rounded_up(usual), _rounded_up(high * (room if low < high else 1))))
             else:
-                lower = max(_rounded_up(low + 1) // (2 * room), 1) if reaches_down else low
+                lower = max(_rounded_up(low + 1) // (2 * room if reaches_down else room), 1)
                 axes.append((min(low, lower), usual, _rounded_up(high + room - 1)))
         if any(low < high for low, _, high in axes):
             profile[name] = tuple(zip(*axes))

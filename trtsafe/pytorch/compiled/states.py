@@ -8,7 +8,7 @@ from typing import Any, Callable, Sequence
 from ...foreign import Module
 from ..state.snapshot import Snapshot
 from .calls import Call, CallKey
-from .entries import CacheEntry, CompiledEngine, covers
+from .entries import CacheEntry, CompiledEngine
 from .shared import lock, remember
 from .signatures import CallSignature
 from .submodules import Approvals
@@ -80,13 +80,10 @@ class State:
 
     def entry_for_new_shapes(self, call: Call) -> CacheEntry | None:
         """Returns a copy of an entry that may serve the call, if the engine's shape guards then hold."""
-        signature = self.family.signatures.get(call.key[0])
-        for compiled in () if signature and signature.wants_fixed_profile(call.key) else self.engines():
-            has_guards = compiled.facts.sizes is not None and (call.key, compiled.token) not in self.failures
-            general = has_guards and self.entries.get((call.key[0], call.pattern(), compiled.token))
-            if general and covers(compiled.inputs.signature, general.tensors_in(call.args, call.kwargs)):
-                return copy.copy(general)
-        return None
+        compiled, signature = self.untried(call), self.family.signatures.get(call.key[0])
+        if not compiled or (signature and signature.wants_fixed_profile(call.key)):
+            return None
+        return copy.copy(self.entries.get((call.key[0], call.pattern(), compiled.token)))
 
     def untried(self, call: Call) -> CompiledEngine | None:
         """Returns the latest engine that takes the call, and has not failed on one like it."""

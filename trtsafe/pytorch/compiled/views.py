@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from operator import mul
 from typing import Callable, Mapping, NamedTuple, Sequence, Tuple
 
 from ...errors import InputError
@@ -145,17 +146,27 @@ def _fills(view: View) -> bool:
 
 
 def _same_slice(view: View, within: View, values: Tensor, whole: Tensor) -> Geometry | None:
-    """Finds the slice of `whole` that begins at the same indices as `view` did, if that holds the `values`."""
+    """Finds the slice of `whole` that begins at the same indices as `view` did, if just that holds the `values`."""
     assert view.geometry and within.geometry
-    (_, strides, offset), steps, start = view.geometry, dict(zip(within.geometry[1], whole.stride())), 0
-    for old, new in steps.items():
-        index, offset = divmod(offset, old)
-        start += index * new
-    if not steps.keys() >= set(strides):
+    (_, strides, offset), old_strides = view.geometry, list(within.geometry[1])
+    if not set(strides) <= set(old_strides):
         return None
-    geometry = tuple(values.shape), tuple(steps[stride] for stride in strides), start
-    last = start + sum((size - 1) * stride for size, stride in zip(*geometry[:2]))
-    return geometry if last < whole.numel() and torch.equal(whole.as_strided(*geometry), values) else None
+    starts = []
+    for stride in old_strides:
+        start, offset = divmod(offset, stride)
+        starts.append(start)
+    axes = [old_strides.index(stride) for stride in strides]
+    lengths = [dict(zip(axes, values.shape)).get(axis, 1) for axis in range(whole.dim())]
+    index = [slice(start, start + length) for start, length in zip(starts, lengths)]
+    part, offset = whole[tuple(index)], sum(map(mul, starts, whole.stride()))
+    geometry = tuple(values.shape), tuple(map(whole.stride, axes)), offset
+    if list(part.shape) != lengths or not torch.equal(whole.as_strided(*geometry), values):
+        return None
+    for axis in (axis for axis, length in enumerate(lengths) if length < whole.size(axis)):
+        line = whole[(*index[:axis], slice(None), *index[axis + 1 :])]
+        if (line == part.narrow(axis, 0, 1)).movedim(axis, 0).reshape(whole.size(axis), -1).all(1).sum() > 1:
+            return None  # as on constant inputs, or in padding
+    return geometry
 
 
 def layout_of(tensors: Sequence[Tensor]) -> list[tuple[Sequence[int], Sequence[int]]]:

@@ -172,7 +172,7 @@ class _Runs:
     def _note_changes(self, before: Snapshot, watch: Watch) -> None:
         changes = before.changes()
         self.writes.update(map(before.attribute_of, changes))
-        reads_values = any(not place.is_guard for place in watch.frozen)
+        reads_values = any(not place.is_guard for place in watch.frozen) and not before.holds()  # or all is equal
         follows_values = changes and (reads_values or watch.derived.any(Snapshot(self._module).tensors))
         self.state.update(change.path for change in changes if follows_values or change.table is None)
 

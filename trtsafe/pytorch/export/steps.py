@@ -69,7 +69,9 @@ def build_module(
     running = _vetted(subject, batches, identity) if job.check else subject.running
     job.use_device_of(subject.examples)
     with tempfile.TemporaryDirectory(prefix="trtsafe-") as folder:
-        source = export(subject, profiles, outputs, folder, opset, with_size_guards=job.check)
+        source = export(
+            subject, profiles, outputs, folder, opset, with_size_guards=job.check and subject.wants_size_guards
+        )
         if len(source.outputs) != len(outputs):
             raise BuildError(f"{subject.label} returns other tensors when it is traced than its {outputs}.")
         sweep = size_guards.split_off(source) if subject.checks_sizes else None

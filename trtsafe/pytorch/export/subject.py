@@ -39,6 +39,7 @@ class Subject:
     """A module with its examples. Arguments that are no tensors keep the values that they have there."""
 
     checks_sizes = True  # whether the check tries sizes from all over each range
+    wants_size_guards = True
     has_optional_layers = False  # as for a `Source`
 
     def __init__(self, module: Module, examples: object) -> None:

@@ -47,7 +47,7 @@ class Supervisor(DispatchMode):
         self.has_nested |= stem.startswith("_nested")
         if any(tensor.is_cuda for tensor in operands) and not self.has_nested:
             _try_indices_on_cpu(operator, args, kwargs, operands)
-        elif stem in _PRODUCTS and args[0].dtype in _NARROW:  # very slow otherwise
+        elif stem in _PRODUCTS and all(tensor.dtype in _NARROW for tensor in operands):  # very slow otherwise
             widened = [arg.float() if torch.is_tensor(arg) else arg for arg in args]
             return self._after(operator, operands, operator(*widened, **kwargs).to(args[0].dtype), [])
         if self._noise and not self._noise[1] and stem in _RANKINGS and args[0].is_floating_point():

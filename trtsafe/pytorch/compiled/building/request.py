@@ -130,8 +130,9 @@ def run(request: Request, **job: Any) -> Built | Refused:
 
 
 def _build(request: Request, job: Mapping[str, Any]) -> Built | Refused:
-    if request.autocast:  # under which a module in fp32 takes narrower inputs too
-        request = request._replace(arguments=variants.arguments_for_weights(request.module, request.arguments))
+    if request.autocast:
+        arguments = variants.arguments_without_autocast(Forward(request.module, request.arguments))
+        request = request._replace(arguments=arguments)
     subject = Forward(request.module, request.arguments)
     other = _call_at_other_shapes(subject, request.other_shapes)
     effects = _effects_of(subject, other, request)
@@ -223,7 +224,7 @@ def _build_variant(request: Request, candidate: Any, variant: variants.Variant, 
     options = {**request.options, "shapes": candidate, "precision": variant.precision}
     of_model = {name: options[name] for name in options.keys() & _OF_THE_MODEL}
     job = Job.of(**{name: value for name, value in options.items() if name not in of_model})
-    engine = build_subject(job, subject, **of_model)
+    engine = _with_or_without_size_guards(job, subject, of_model)
     checked_shapes = [tuple(tensor.shape) for tensor in subject.examples]
     sizes = ranges.proven_sizes(engine, subject, job.tolerance) if subject.has_size_guards else None
     facts = Facts(
@@ -236,6 +237,20 @@ def _build_variant(request: Request, candidate: Any, variant: variants.Variant, 
         effects.unused_draws,
     )
     return Built(engine, job.plan_name, facts)
+
+
+def _with_or_without_size_guards(job: Job, subject: Forward, options: Mapping[str, Any]) -> Engine:
+    """They only save comparisons, so they are not to cost an engine where TensorRT refuses their output."""
+    try:
+        return build_subject(job, subject, **options)
+    except (TooImprecise, UnknownLayer, Unavailable):
+        raise
+    except BuildError as error:
+        raise_if_transient(error)
+        if not subject.has_size_guards:
+            raise
+    subject.wants_size_guards = False
+    return build_subject(job, subject, **options)
 
 
 def patterns_within(part: Module, prefix: str, wanted: Sequence[str]) -> Iterator[str]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from .... import trees
 from ....builder.precision import has_bf16
 from ....builder.transient import raise_if_transient
-from ....foreign import DType, Module, Tensor
+from ....foreign import DType, Module
 from ....optional import torch
 from ...export.subject import Arguments, Subject
 from ...state import copies
@@ -46,32 +46,39 @@ def to_try(subject: Subject, wanted: str | None, autocast: DType | None, is_aske
     return [Variant(wanted, NARROW.get(autocast)), *(own if has_a_second else ())]
 
 
-def arguments_for_weights(module: Module, arguments: Arguments) -> Arguments:
-    """Casts narrow inputs to fp32, if all the module's weights are."""
-    is_narrow = any(weight.dtype in NARROW for weight in module.parameters())
-    return arguments if is_narrow else _widened(arguments)
+def arguments_without_autocast(subject: Subject) -> Arguments:
+    """Returns the examples as the module takes them without autocast: if need be, cast to the type of its weights."""
+    arguments = subject.arguments_with(subject.examples)
+    narrow = next((weight.dtype for weight in subject.module.parameters() if weight.dtype in NARROW), None)
+    if narrow and _types_in_a_run(subject, subject.copy(), arguments) is not None:
+        return arguments
+    return _cast(arguments, narrow or torch.float32)
 
 
 def in_fp32(module: Module, arguments: Arguments) -> tuple[Module, Arguments]:
     with torch.inference_mode(False):
-        return copies.copy_of(module, borrows=True).float(), _widened(arguments)
+        return copies.copy_of(module, borrows=True).float(), _cast(arguments, torch.float32)
 
 
-def _widened(arguments: Arguments) -> Arguments:
-    def widened(tensor: Tensor) -> Tensor:
-        return tensor.float() if tensor.dtype in NARROW else tensor
-
+def _cast(arguments: Arguments, dtype: DType) -> Arguments:
     tree, named = trees.flatten(tuple(arguments))
-    return Arguments(*trees.filler(tree)([widened(tensor) for _, tensor in named]))
+    tensors = [tensor.to(dtype) if tensor.dtype in (torch.float32, *NARROW) else tensor for _, tensor in named]
+    return Arguments(*trees.filler(tree)(tensors))
 
 
 def _runs_in_fp32(subject: Subject) -> bool:
     """It does not if its code names bf16."""
-    module, (args, kwargs) = in_fp32(subject.module, subject.arguments_with(subject.examples))
+    types = _types_in_a_run(subject, *in_fp32(subject.module, subject.arguments_with(subject.examples)))
+    return types is not None and torch.bfloat16 not in types
+
+
+def _types_in_a_run(subject: Subject, module: Module, arguments: Arguments) -> set[DType] | None:
+    """Returns those of all that a call makes, or None if it raises."""
+    args, kwargs = copies.copy_of(arguments)
     try:
         with subject.isolated(), torch.no_grad(), subject.supervised() as supervisor:
             subject.entry(module)(*args, **kwargs)
     except Exception as error:
         raise_if_transient(error)
-        return False
-    return torch.bfloat16 not in supervisor.dtypes
+        return None
+    return supervisor.dtypes
