@@ -89,7 +89,10 @@ WITH_A_GPU = {
         """,
         "len(shown) == 5",
     ),
-    "recipes.md 9": ("import transformers; sentences = ['One.', 'And another.']", "batch['input_ids'].shape == (2, 32)"),
+    "recipes.md 9": (
+        "import transformers; sentences = ['One.', 'And another.']",
+        "batch['input_ids'].shape == (2, 32)",
+    ),
     "recipes.md 8": (
         "trtsafe.build(model, [x]).save('classifier.engine'); bad_request = str",
         "handle(x[0].cpu().numpy()) == model(x).argmax().item() and 'shape' in handle(np.zeros(3, np.float32))",

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from models import Function
 from torch import nn
-from twins import DEVICE, assert_agree, compiled, in_range, mlp, reloaded, rows, served, settle
+from twins import DEVICE, Scaled, assert_agree, compiled, in_range, mlp, reloaded, rows, served, settle
 
 pytestmark = pytest.mark.usefixtures("any_engine_pays")
 RANGE = {"shapes": {"*": ((1, 1), (2, 16), (4, 1000))}}
@@ -227,3 +227,25 @@ def test_a_range_follows_traffic_that_an_engine_serves_in_part():
         trtsafe.wait(fast)
     settle(fast, model, rows(20, 64), calls=1)
     settle(fast, model, rows(21, 64), calls=0)
+
+
+def test_a_shape_at_which_the_guards_differ_speaks_for_no_other():
+    model = Function(lambda x, net: (net(x), x.size(1) > 4), mlp())
+    fast = compiled(model, [sequences(16)], **RANGE)
+    for x in map(sequences, (3, 20, 2)):
+        assert_agree(fast(x), model(x))
+
+
+def test_an_attribute_that_follows_the_shape_is_set_at_a_new_one():
+    class Noting(Scaled):
+        length = None
+
+        def forward(self, x):
+            self.length = x.size(1)
+            return self.net(x)
+
+    model = Noting()
+    fast = compiled(model, [sequences(16)], **RANGE)
+    for length in (16, 16, 16, 20, 20, 20, 16, 30):
+        fast(sequences(length))
+        assert fast.length == length

@@ -90,7 +90,7 @@ class TensorDesk:
     def _replay_narrowed(self, traits: tuple[Any, ...], addresses: list[int], stream: int, is_guarded: bool) -> object:
         """Serves int64 tokens where TensorRT 8 takes int32. Whether they fit is seen on the host, while it runs."""
         lane, (layout, places) = self._lane, self._narrowed.get(traits) or self._as_int32(traits)
-        if layout is None or (not is_guarded and 2 * layout.split > MOST_READ):
+        if layout is None:
             return None
         for place in places:
             addresses[place] *= -1
@@ -105,13 +105,13 @@ class TensorDesk:
         return result if (values.astype("int32") == values).all() else None
 
     def _as_int32(self, traits: tuple[Any, ...]) -> tuple[Layout | None, list[int]]:
-        """Finds the layout that such a call has had with int32, and the places of its int64 tensors."""
+        """Finds the layout that such a call has had with int32, if its tokens are few, and the places of those."""
         key = list(traits)
         places = [place for place in self._int32_places if place < key[0] and key[3 * place + 2] is torch.int64]
         for place in places:
             key[3 * place + 2] = torch.int32
         layout = self._checked.get(tuple(key))
-        if layout is None:
+        if layout is None or 2 * layout.split > MOST_READ:
             return None, places
         return self._narrowed.setdefault(traits, (layout, places))
 

@@ -36,14 +36,15 @@ class Comparison:
     """Making one runs the engine. It raises `InputError` if the results have other types than torch's.
 
     Attributes:
+        outputs: The engine's, with those for its guards.
         is_repairable: Whether the engine has failed on values that one with more layers in fp32 might hold.
     """
 
     def __init__(self, module: Module, entry: CacheEntry, call: Call, result: object) -> None:
         self._module, self._entry, self._compiled, self._call = module, entry, entry.compiled, call
         self._inputs = entry.as_engine_inputs(entry.compiled.inputs.tensors_in(call))
-        self._outputs = entry.outputs_for(self._inputs)
-        self._results = entry.cast(self._outputs)
+        self.outputs = entry.outputs_for(self._inputs)
+        self._results = entry.cast(self.outputs)
         self._exact = [tensor for _, tensor in trees.flatten(result)[1]]
         self.is_repairable = False
         for name, ours, theirs in zip(self._compiled.outputs, self._results, self._exact):
@@ -54,7 +55,7 @@ class Comparison:
         """Widens the value guard to this call, or tells why not. Unless the values are to blame, a fault raises."""
         guard, rule = self._compiled.guard, self._compiled.rule
         inputs, exact = list(map(Extent.of, self._inputs if rule else ())), list(map(Extent.of, self._exact))
-        outputs = list(map(Extent.of, self._outputs if guard.is_lowered else ()))
+        outputs = list(map(Extent.of, self.outputs if guard.is_lowered else ()))
         are_new, are_finite = not guard.inputs.cover(inputs), all(extent.is_finite for extent in inputs)
         is_defined = not any(extent.may_be_an_overflow for extent in exact)
         self.is_repairable = guard.is_lowered and are_finite and is_defined
@@ -72,7 +73,7 @@ class Comparison:
         shown = self._shown(inputs)
         with lock:
             guard.approve_inputs(shown, [tensor.dtype for tensor in self._inputs])
-            guard.approve_outputs(outputs, [tensor.dtype for tensor in self._outputs])
+            guard.approve_outputs(outputs, [tensor.dtype for tensor in self.outputs])
             self._compiled.note_errors(findings)
         return None
 

@@ -214,6 +214,7 @@ class Controller:
             if comparison.is_repairable:
                 self._count_towards_a_repair(state, call, compiled)
             return Outcome(eager.result, objection)
+        general = entry.for_other_shapes(comparison.outputs)
         if eager.after is not state:
             entry.writes = eager.changes
         with lock:
@@ -224,7 +225,7 @@ class Controller:
                 compiled.calls, compiled.replaces = compiled.replaces.calls, None
             state.family.signature_of(call).note_agreement()
             remember(state.entries, call.key, entry)
-            if general := entry.for_other_shapes():
+            if general:
                 remember(state.entries, (call.key[0], call.pattern(), compiled.token), general)
         queue.announce_serving(compiled.token)
         return Outcome(eager.result, Fallback(Reason.NEW_VALUES if has_approved_shapes else Reason.COMPARING), entry)

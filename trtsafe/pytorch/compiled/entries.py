@@ -110,6 +110,11 @@ class CompiledEngine:
         for name, finding in findings.items():
             self.worst_errors[name] = max(finding.error, self.worst_errors.get(name, 0))
 
+    def has_traced_sizes(self, outputs: Sequence[Tensor]) -> bool:
+        """Whether the shape guards among a call's outputs hold."""
+        sizes = self.facts.sizes
+        return sizes is not None and (not sizes or outputs[len(self.outputs)].tolist() == list(sizes))
+
     def is_shown_right_by(self, call: Call) -> bool:
         """Whether agreeing on a call is evidence for its shapes. On constant inputs, a frozen size may not show."""
         tensors, signature = self.inputs.tensors_in(call), self.inputs.signature
@@ -143,11 +148,8 @@ class CacheEntry:
         self.views = Views.of(tensors, inputs, self._weights(), self._device)
         self.dtypes = [tensor.dtype for tensor in tensors] if compiled.facts.stands_for else None
         self._takes = [dtypes.for_torch(spec.dtype) for spec in compiled.inputs.signature.inputs]
-        are_contiguous, has_types = (
-            all(map(torch.Tensor.is_contiguous, inputs)),
-            [each.dtype for each in inputs] == self._takes,
-        )
-        self._are_inputs_plain = len(set(devices)) == 1 and are_contiguous and has_types
+        are_converted = len(set(devices)) > 1 or [tensor.dtype for tensor in inputs] != self._takes
+        self._are_inputs_plain = not are_converted and all(tensor.is_contiguous() for tensor in inputs)
         self._are_results_plain = self.views.are_plain and not self.dtypes
         self._axes_of_one = _axes_of_one(tensors)
         self.tensors_in = quick_reader(interface, len(devices))
@@ -173,15 +175,15 @@ class CacheEntry:
         """Gives the outputs the types of the model's results."""
         return list(map(torch.Tensor.to, outputs, self.dtypes)) if self.dtypes else outputs
 
-    def for_other_shapes(self) -> CacheEntry | None:
-        """Returns an entry for the calls with the same `Call.pattern`, if the shape guards can speak for those."""
-        return copy.copy(self) if self.compiled.facts.sizes is not None and not self.writes else None
+    def for_other_shapes(self, outputs: Sequence[Tensor]) -> CacheEntry | None:
+        """Returns an entry for the calls with the same `Call.pattern`, if the guards hold in its call's `outputs`."""
+        return copy.copy(self) if not self.compiled.writes and self.compiled.has_traced_sizes(outputs) else None
 
     def launch_at_new_shapes(self, call: Call) -> Launch | None:
         """Takes the call's shapes for its own, if the shape guards hold there. Reading those waits for the GPU."""
-        given, sizes, count = self.tensors_in(call.args, call.kwargs), self.compiled.facts.sizes, len(self._axes_of_one)
+        given, count = self.tensors_in(call.args, call.kwargs), len(self._axes_of_one)
         inputs, stream, outputs = self._run(given)
-        if _axes_of_one(outputs[:count]) != self._axes_of_one or (sizes and outputs[count].tolist() != list(sizes)):
+        if _axes_of_one(outputs[:count]) != self._axes_of_one or not self.compiled.has_traced_sizes(outputs):
             return None
         results = self.cast(outputs)
         views = self.views.for_shapes_of(results)
