@@ -181,7 +181,8 @@ def runner_for(model):
 def precisions_that_fail(name):
     """Those of fp16 and bf16 in which TensorRT does not build an operator that it builds in fp32, with the reasons."""
     info, failures = operators()[name], {}
-    with warnings.catch_warnings():
+    as_after_a_layer = mock.patch("trtsafe.builder.onnx.autocast.nodes_in_fp32", lambda _: set())
+    with warnings.catch_warnings(), as_after_a_layer:
         warnings.simplefilter("ignore")
         for model in samples_of(info, torch.float32)[:1] if torch.float32 in info.supported_dtypes("cpu") else ():
             for precision in ("fp32", "fp16", "bf16"):

@@ -85,8 +85,7 @@ NAMED = (
 
 
 @pytest.mark.parametrize("share", range(4))
-def test_every_precision_builds_what_fp32_builds(typed, monkeypatch, share):
-    monkeypatch.setattr("trtsafe.builder.onnx.autocast.nodes_in_fp32", lambda _: set())  # as after a layer
+def test_every_precision_builds_what_fp32_builds(typed, share):
     names = [f"nn.functional.{name}" for name in NAMED] + random.Random(0).sample(sorted(operators.operators()), 52)
     failures = {name: operators.precisions_that_fail(name) for name in names[share::4]}
     assert {name: each for name, each in failures.items() if each} == {}

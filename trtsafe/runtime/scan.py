@@ -1,4 +1,4 @@
-"""Looks at values on the GPU for the guards of compiled modules, with one launch of the kernel in `scan.ptx`.
+"""Looks at values on the GPU for the guards of compiled modules, with one launch of the kernel in `scan_kernel.py`.
 
 torch would need a reduction for each tensor and a copy to the host, which take longer than many an engine's layers.
 """
@@ -10,11 +10,11 @@ import struct
 import threading
 from contextlib import nullcontext
 from functools import lru_cache
-from pathlib import Path
 from typing import ContextManager, NamedTuple, Sequence
 
 from . import driver
 from .memory import Memory
+from .scan_kernel import PTX
 
 _FLAG_COUNT = 8
 _MOST_TENSORS = 16  # in one launch
@@ -124,7 +124,7 @@ class Scanner:
 @lru_cache(maxsize=None)
 def _kernel_in(context: int) -> int:
     """Has the driver compile it, for the current context."""
-    module = driver.create("cuModuleLoadData", Path(__file__).with_suffix(".ptx").read_bytes())
+    module = driver.create("cuModuleLoadData", PTX)
     return driver.create("cuModuleGetFunction", module, b"scan")
 
 

@@ -49,6 +49,7 @@ class Family:
     def release(self) -> None:
         for compiled in self.engines:
             compiled.engine.unload()
+            compiled.guard.release()
 
 
 class State:

@@ -90,6 +90,10 @@ class ValueGuard:
             for known, rejected in self._rejected.copy()
         )
 
+    def release(self) -> None:
+        """Lets go of the weights' samples."""
+        self._prepared = _Prepared((), None, False)
+
     def stream_for_scan(self, gpu: int) -> int:
         """Call it just before the engine is launched. `gpu` is -1 for tensors on the host."""
         if gpu < 0:

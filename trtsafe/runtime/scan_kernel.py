@@ -1,5 +1,10 @@
-// Sets flags in pinned memory: for a value outside its bounds, and for a sampled word that has changed.
-// Each row of the grid takes one tensor, and the row after those takes the samples. scan.py packs the parameters.
+"""The kernel that sets flags in pinned memory: for a value outside its bounds, and for a sampled word that has changed.
+
+Each row of its grid takes one tensor, and the row after those takes the samples. `scan.py` packs its parameters. It is
+no file of its own, which a frozen program would leave behind.
+"""
+
+PTX = b"""
 .version 6.0
 .target sm_50
 .address_size 64
@@ -121,3 +126,4 @@ NEXT_SAMPLE:
     st.global.u8 [%flag], %one;
     ret;
 }
+"""
