@@ -30,7 +30,7 @@ def spanned_by(calls: Sequence[NamedShapes]) -> Profile:
     return profile
 
 
-def generous(calls: Sequence[NamedShapes], room: int, reaches_down: bool = True) -> Profile:
+def generous(calls: Sequence[NamedShapes], room: int, reaches_down: bool) -> Profile:
     """Widens the calls' ranges to powers of two, and by the factor `room`. If it `reaches_down`, far below them too.
 
     Other data of the same kind then gives the same ranges, and finds its plan in the cache.

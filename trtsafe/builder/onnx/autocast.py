@@ -82,11 +82,7 @@ class Values:
 
     def after(self, names: Iterable[str], stops: Callable[[NodeProto], bool] = lambda _: False) -> set[str]:
         """Returns these values, and all that are computed from them without a node that `stops`."""
-        found = set(names)
-        for node in self.nodes:
-            if node.op_type not in ("Shape", "Size") and not (stops(node) or found.isdisjoint(graphs.reads(node))):
-                found.update(filter(None, node.output))
-        return found
+        return graphs.derived(self.source.model.graph, names, stops)
 
     def before(self, names: Iterable[str]) -> set[str]:
         """Returns these values, and all from which they are computed since the last layer."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from types import ModuleType
-from typing import Any, Iterable, Iterator, Sequence
+from typing import Any, Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -94,11 +94,11 @@ def in_order(nodes: Sequence[NodeProto]) -> list[NodeProto]:
     return ordered
 
 
-def derived(graph: GraphProto, inputs: Iterable[str]) -> set[str]:
-    """Returns the values that depend on those of the inputs, not just on their shapes."""
+def derived(graph: GraphProto, inputs: Iterable[str], stops: Callable[[NodeProto], bool] = lambda _: False) -> set[str]:
+    """Returns the values that depend on those of the inputs, not just on their shapes, through no node that `stops`."""
     names = set(inputs)
     for node in graph.node:
-        if node.op_type not in ("Shape", "Size") and not names.isdisjoint(reads(node)):
+        if node.op_type not in ("Shape", "Size") and not (stops(node) or names.isdisjoint(reads(node))):
             names.update(filter(None, node.output))
     return names
 

@@ -10,6 +10,8 @@ from ...optional import torch
 from ...torch_private import StorageWeakRef
 from ...trees import tensors_in
 
+FROM_LISTS = {"as_tensor", "asarray", "new_tensor", "tensor"}  # these read the values of the tensors in a list
+
 
 def stem_of(operator: Operator) -> str:
     return operator.__name__.partition(".")[0]

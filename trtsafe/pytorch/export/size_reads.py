@@ -15,7 +15,7 @@ from ...optional import torch
 from ...torch_private import DisableTorchFunction
 from ...trees import tensors_in
 from .corrections import name_of
-from .operators import Derived
+from .operators import FROM_LISTS, Derived
 
 _READ_VALUES = {
     *("__array__", "__bool__", "__complex__", "__contains__", "__float__", "__format__", "__index__", "__int__"),
@@ -23,7 +23,6 @@ _READ_VALUES = {
 }
 _READ_ALL_SIZES = {"nbytes", "storage_offset", "stride"}
 _GIVE_SIZES = {"nelement", "numel", "shape", "size"}
-_FROM_LISTS = {"as_tensor", "asarray", "new_tensor", "tensor"}
 # The count of their results is frozen. Each has the place of its `dim`, if it takes one.
 _COUNT_SLICES = {"__iter__": None, "__len__": None, "unbind": 1, "chunk": 2, "split": 2, "tensor_split": 2}
 _CONVERTED = "Converting a tensor to a"  # how the tracer's warning begins
@@ -86,7 +85,7 @@ class SizeReads(torch.overrides.TorchFunctionMode):
 def _read_by(name: str, args: Args, kwargs: Kwargs, operands: list[Tensor]) -> list[Tensor]:
     if name in _READ_VALUES or name == "tensor":
         return operands
-    if name in _FROM_LISTS:
+    if name in FROM_LISTS:
         return tensors_in([value for value in (*args, *kwargs.values()) if isinstance(value, (list, tuple))])
     if not (operands and operands[0].dim()):
         return []

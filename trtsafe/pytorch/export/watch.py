@@ -13,12 +13,11 @@ from ...optional import torch
 from ...torch_private import DisableTorchFunction, DispatchMode
 from ...trees import tensors_in
 from .corrections import name_of
-from .operators import Derived, draws_random, stem_of, storage_of
+from .operators import FROM_LISTS, Derived, draws_random, stem_of, storage_of
 from .places import Place, users_place
 
 # These read a tensor's memory without running an operator.
 _READ_MEMORY = {"tolist", "numpy", "__array__", "__dlpack__", "__cuda_array_interface__", "__reduce_ex__"}
-_FROM_LISTS = {"tensor", "as_tensor", "asarray", "new_tensor"}
 _SIZES = {"shape", "size", "numel", "nelement", "__len__"}
 _COUNTS = {"__len__": 0, "__iter__": 0, "unbind": 1, "split": 2, "chunk": 2}  # with the place of their `dim`
 _SIZED_BY_VALUES = ("nonzero", "masked_select", "unique", "_unique", "bincount", "nms")
@@ -141,7 +140,7 @@ class Watch:
             self.derived.add(made if not asked or asked[0] % given[0].dim() in axes else [])
         if self._read_derived:  # as a size or scalar argument, which the tracer follows
             self.derived.add(made)
-        listed = name in _FROM_LISTS and tensors_in([arg for arg in arguments[0] if isinstance(arg, (list, tuple))])
+        listed = name in FROM_LISTS and tensors_in([arg for arg in arguments[0] if isinstance(arg, (list, tuple))])
         counted, axis = name in _COUNTS and bool(given), 0
         if counted and _COUNTS[name]:
             axis = [*arguments[0][_COUNTS[name] :], (arguments[1] or {}).get("dim", 0)][0] % given[0].dim()
