@@ -78,6 +78,22 @@ def test_an_effect_of_forward_is_never_lost(name, mode, with_examples):
     )
 
 
+@pytest.mark.parametrize("odd_size", [1, 3, 16])
+def test_a_draw_that_is_used_at_only_one_shape_fails_no_call(odd_size):
+    class Model(Scaled):
+        def forward(self, x):
+            number = random.random()
+            if x.shape[0] == odd_size:
+                str(number)
+            return self.net(x.nan_to_num())
+
+    model, odd = Model(), rows(odd_size, 64)
+    fast = compiled(model)
+    odd[0, 0] = float("nan")  # so that a comparison runs the model again
+    for x in [rows(size, 64) for size in (2, 4, 8) * 15] + [odd] * 5:
+        assert_agree(fast(x), model(x))
+
+
 class Anchored(Scaled):
     """Caches a table for its latest length, as YOLO's head does."""
 

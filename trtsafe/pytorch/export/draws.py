@@ -24,15 +24,15 @@ _FUNCTIONS = (("random", "random"), ("random", "uniform"), ("numpy", "rand"), ("
 _one_at_a_time = threading.RLock()  # so that each puts back the functions that it has found
 
 
-class Used(BaseException):
-    """A random number is needed after all. A model's own `except Exception` does not hide this."""
+class _Used(BaseException):
+    """A random number is needed after all. It passes a model's own `except Exception`, and never leaves this file."""
 
 
 class _Number:
     """Stands for a random number. Any use of it raises."""
 
     def _use(self, *_: object) -> NoReturn:
-        raise Used
+        raise _Used
 
     __bool__ = __eq__ = __ne__ = __format__ = __repr__ = __hash__ = _use
 
@@ -44,7 +44,7 @@ def repeat(draws: Sequence[Draw]) -> None:
 
 @contextmanager
 def skipped() -> Iterator[list[Draw]]:
-    """Meanwhile this thread's draws move no generator. It yields a list of them, or raises `Used` for a larger one."""
+    """Meanwhile this thread's draws move no generator. It yields a list of them, or raises for a larger one."""
     found: list[Draw] = []
 
     class TorchsDraws(DispatchMode):
@@ -55,7 +55,7 @@ def skipped() -> Iterator[list[Draw]]:
                 return operator(*args, **(kwargs or {}))
             zeros = torch.zeros(*args, **(kwargs or {})) if operator is torch.ops.aten.rand.default else None
             if zeros is None or (zeros.numel(), zeros.dtype, zeros.device.type) != (1, torch.float32, "cpu"):
-                raise Used
+                raise _Used
             found.append(("torch", "rand", [1]))
             return zeros
 
@@ -82,4 +82,7 @@ def skipped_outside_torch(found: list[Draw]) -> Iterator[None]:
             home = _LIBRARIES[library]
             stack.callback(setattr, home, name, getattr(home, name))
             setattr(home, name, replaced(library, name, getattr(home, name)))
-        yield
+        try:
+            yield
+        except _Used as used:
+            raise RuntimeError("It uses a random number on this input.") from used

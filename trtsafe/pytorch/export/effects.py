@@ -131,7 +131,7 @@ class _Runs:
                 with draws.skipped() as skipped:
                     self._run(batch, is_watched=False)
                 found.append(None if self.draws.pop() else skipped)
-        except (Exception, draws.Used) as error:
+        except Exception as error:
             raise_if_transient(error)
             return False
         self.unused_draws = found[0] if found and found[0] and found.count(found[0]) == len(found) else ()
