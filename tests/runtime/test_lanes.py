@@ -289,6 +289,18 @@ def test_threads_with_their_own_streams_overlap_while_memory_allows(simulated, f
         assert len(engine.open()) == lanes
 
 
+def test_a_thread_does_not_add_another_threads_unused_lane_to_its_own(simulated):
+    """A thread's first call returns its new lane unused, and takes it again once the inputs are checked."""
+    with simulated() as gpu, trtsafe.load(plan(), graphs=False) as engine, ThreadPoolExecutor(1) as other:
+        gpu.eagerness, gpu.local.stream, pool = 0, gpu.new_stream(), engine.open()
+        engine(gpu.empty(X.shape))
+        stream = gpu.new_stream()
+        other.submit(lambda: pool.give(pool.take(stream))).result()
+        engine(gpu.empty(X.shape))
+        other.submit(lambda: pool.give(pool.take(stream))).result()
+        assert len(pool) == 2
+
+
 def test_map_lags_a_camera_by_one_frame_and_runs_ahead_of_a_list(simulated):
     with simulated() as gpu, trtsafe.load(plan()) as engine:
         gpu.eagerness, read = 0, []

@@ -41,7 +41,7 @@ class Lane:
         """Takes one of `streams` for its own."""
         self.loaded, self.device = loaded, loaded.device
         self.last: int | None = None  # the stream of its last work, if that may still run; only ever compared
-        self.thread = 0  # that queued it
+        self.thread = 0  # that took it from the pool last
         self.graphs: dict[Key, Graph] = {}
         self.desks: dict[object, Any] = {}  # what each kind of array keeps here
         self.is_exposed = False
@@ -74,7 +74,7 @@ class Lane:
 
     def end(self, stream: int) -> None:
         code = self._record(self._event, stream)
-        self.last, self.thread = stream, threading.get_ident()
+        self.last = stream
         if code:
             raise driver.failure("running the engine", code)
 

@@ -48,9 +48,12 @@ class Pool:
         """Lends a lane, for work on `stream` or on its own. `give` or `abandon` must follow.
 
         It is one on which no other thread's work holds ours up. If none is idle, and not `contend`, it is None.
+        A thread takes another's lane only when it has none, or it would hold two and leave the other to make a third.
         """
+        thread = get_ident()
         for lane in self._idle[::-1]:
-            if (lane.last == stream or lane.last is None or lane.thread == get_ident()) and claim(self._idle, lane):
+            if (lane.last == stream or lane.thread == thread) and claim(self._idle, lane):
+                lane.thread = thread
                 return lane
         return self._contend(stream) if contend else None
 
@@ -91,7 +94,7 @@ class Pool:
                 free += 1
             for lane in self._idle[::-1] if free >= 2 else ():
                 if claim(self._idle, lane):
-                    lane.is_promised = True
+                    lane.is_promised, lane.thread = True, get_ident()
                     return lane
         return None
 
@@ -132,6 +135,7 @@ class Pool:
                 with self._growing:
                     lane = self.take(stream, contend=False) or self._finished_or_new()
                 if lane:
+                    lane.thread = get_ident()
                     return lane
                 with suppress(Empty):  # not for ever: a lost lane leaves room, and tells no one
                     self._returns.get(timeout=0.05)
@@ -141,7 +145,8 @@ class Pool:
 
     def _finished_or_new(self) -> Lane | None:
         """Returns a finished lane, else a new one, else the one that has been idle longest."""
-        oldest = next((lane for lane in self._idle[:] if claim(self._idle, lane)), None)
+        unused_first = sorted(self._idle, key=lambda lane: lane.last is not None)
+        oldest = next((lane for lane in unused_first if claim(self._idle, lane)), None)
         new = None if oldest and oldest.is_finished() else self._grow()
         if new and oldest:
             self._idle.insert(0, oldest)
