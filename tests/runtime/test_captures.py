@@ -98,3 +98,21 @@ def test_recurring_inputs_leave_room_for_a_graph_on_new_results(gpu, monkeypatch
         addresses = [graph.key[2] for graph in engine.open().graphs()]
         assert (inputs[0].data_ptr(), first.data_ptr()) in addresses
         assert (second.data_ptr(),) in addresses
+
+
+@pytest.mark.parametrize("keeps", ["a batch now and then", "each for a random time"])
+def test_results_that_the_caller_keeps_cause_no_endless_captures(gpu, monkeypatch, keeps):
+    monkeypatch.setattr("trtsafe.runtime.cuda_graphs.MOST_GRAPHS", 32)
+    monkeypatch.setattr("trtsafe.runtime.cuda_graphs.MOST_IN_PLACE", 16)
+    x, dice, results, kept, start = gpu.empty((7, WIDTH)), random.Random(0), [], [], 0
+    with trtsafe.load(plan()) as engine:
+        for step in range(1, 6000):
+            results.append(engine(x))
+            gpu.drain()
+            if keeps == "each for a random time" and len(results) > 500:
+                del results[dice.randrange(500)]
+            elif keeps == "a batch now and then" and step % 20 == 0:
+                kept += results if step % 500 == 0 else []
+                results.clear()
+            start = gpu.seconds if step == 3000 else start
+        assert gpu.seconds == start, "only a capture, or a call without a graph, advances the clock"

@@ -48,6 +48,7 @@ class Policy:
         self._savings: dict[Key, float] = {}  # the least time that the host has spent on a shape without a graph
         self._streak: tuple[Layout | None, int, float] = None, 0, 0.0  # a shape, and from which miss and time on
         self._misses = self._not_before = self._failures = self._swept_at = 0
+        self._do_addresses_change = False  # as when the caller keeps its results
 
     def wants(self, key: Key, graphs: Collection[Graph], shape_count: int) -> bool:
         """Counts a call that found no graph, and tells whether to capture it. The engine has seen `shape_count`."""
@@ -61,9 +62,9 @@ class Policy:
         return pays and self._misses >= self._not_before and len(graphs) < MOST_GRAPHS
 
     def _addresses_pay(self, key: Key, graphs: Collection[Graph], shape_count: int) -> bool:
-        """Whether addresses get a graph: soon if the program has settled, so that each shape has earned its own."""
+        """Whether addresses get a graph: soon if each shape has its own, and no graph on addresses has gone idle."""
         in_place = sum(map(_is_in_place, graphs))
-        has_settled = len(graphs) - in_place >= shape_count
+        has_settled = len(graphs) - in_place >= shape_count and not self._do_addresses_change
         room = MOST_IN_PLACE + _MORE_FOR_RESULTS * (len(key[2]) < len(key[0].specs))
         return in_place < room and (has_settled or self._sightings[key] * _COPY_SECONDS >= self.capture_seconds)
 
@@ -94,6 +95,7 @@ class Policy:
         unused = [graph for graph in graphs if is_full and not graph.used]
         for graph in graphs:
             graph.used = False
+        self._do_addresses_change |= any(map(_is_in_place, unused))
         return unused
 
     def postpone(self) -> None:
