@@ -60,6 +60,7 @@ def _save_dispatcher(dispatcher: Dispatcher) -> dict[str, Any]:
         "takes_cpu_calls": config.takes_cpu_calls,
         "examples": None if config.examples is None else list(map(_save_inputs, config.examples)),
         "engines": [_save_engine(compiled) for compiled in state.engines()[::-1]] if state else [],
+        "unguarded": states.unguarded,
         "weights": _digest_of_weights(snapshot) if snapshot else None,
     }
 
@@ -70,6 +71,7 @@ def _load_dispatcher(data: dict[str, Any]) -> Dispatcher:
     refusal = data["refusal"] and Fallback(Reason[data["refusal"][0].upper()], data["refusal"][1])
     dispatcher = Dispatcher(Config(examples=examples, refusal=refusal, **{field: data[field] for field in fields}))
     _rejoin(dispatcher, data)
+    dispatcher.controller.states.unguarded = data["unguarded"]
     if data["engines"]:
         # The state that it is loaded in is theirs, even if another Python or torch describes that otherwise.
         states, digest = dispatcher.controller.states, data["weights"]

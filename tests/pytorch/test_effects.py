@@ -28,10 +28,10 @@ class Noting(Scaled):
 
 
 EFFECTS = {
-    "an attribute": lambda module, x, y: setattr(module, "note", y.softmax(-1)),
-    "one value": lambda module, x, y: setattr(module, "note", y.max()),
+    "an attribute that it reads first": lambda module, x, y: setattr(module, "note", y + 0 * module.note),
+    "one that it only looks at": lambda module, x, y: setattr(module, "note", y * (1 + torch.is_tensor(module.note))),
+    "an attribute and a buffer": lambda module, x, y: setattr(module, "note", module.memory.copy_(y)),
     "a Python value": lambda module, x, y: setattr(module, "note", y.max().item()),
-    "the input itself": lambda module, x, y: setattr(module, "note", x),
     "a count": lambda module, x, y: setattr(module, "note", module.note + 1),
     "a list": lambda module, x, y: module.history.append(y),
     "a buffer": lambda module, x, y: module.memory.copy_(y),
@@ -43,7 +43,10 @@ EFFECTS = {
     "many of torch's dice": lambda module, x, y: torch.rand(len(x)),
     "Python's dice": lambda module, x, y: random.random() > 1 and y.zero_(),
 }
-UNUSED = {
+ON_ONE_ENGINE = {
+    "an attribute": lambda module, x, y: setattr(module, "note", y.softmax(-1)),
+    "one value": lambda module, x, y: setattr(module, "note", y.max()),
+    "the input itself": lambda module, x, y: setattr(module, "note", x),
     "torch's dice, unused": lambda module, x, y: torch.rand(()),
     "Python's dice, unused": lambda module, x, y: random.random(),
     "NumPy's dice, unused": lambda module, x, y: np.random.uniform(0, 1),
@@ -52,9 +55,9 @@ UNUSED = {
 
 @both_ways
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-@pytest.mark.parametrize("name", [*EFFECTS, *UNUSED])
+@pytest.mark.parametrize("name", [*EFFECTS, *ON_ONE_ENGINE])
 def test_an_effect_of_forward_is_never_lost(name, mode, with_examples):
-    model, same = Noting({**EFFECTS, **UNUSED}[name]), rows().abs()
+    model, same = Noting({**EFFECTS, **ON_ONE_ENGINE}[name]), rows().abs()
     fast = compiled(model, [same] if with_examples else None)
 
     def outcome(module, x):
@@ -73,7 +76,7 @@ def test_an_effect_of_forward_is_never_lost(name, mode, with_examples):
                 got, expected = got[:2], expected[:2]
             assert_agree(got, expected)
     assert (list(trtsafe.engines(fast)), trtsafe.report(fast).engine_calls > 0) == (
-        [""] if name in UNUSED else ["net"],
+        [""] if name in ON_ONE_ENGINE else ["net"],
         True,
     )
 
@@ -133,7 +136,7 @@ def test_state_that_one_form_of_call_stores_and_another_reads():
     for step in range(4):
         for module in (fast, model):
             module(image + step * 0.004, remember=True)  # so little that no comparison would tell
-        settle(fast, model, x, calls=8, tolerance=1e-5)
+        settle(fast, model, x, calls=16, tolerance=1e-5)
 
 
 @both_ways

@@ -20,10 +20,10 @@ from ...optional import torch
 from ..export import draws
 from ..export.supervisor import Supervisor
 from ..reasons import Fallback, Reason
-from ..state import copies
+from ..state import copies, output_attributes
 from ..state.objects import wrapper_of
 from .calls import Call
-from .entries import CacheEntry
+from .entries import CacheEntry, CompiledEngine
 from .extents import Extent
 from .shared import lock
 
@@ -36,12 +36,13 @@ class Comparison:
     """Making one runs the engine. It raises `InputError` if the results have other types than torch's.
 
     Attributes:
+        entry: The cache entry that would serve such calls.
         outputs: The engine's, with those for its guards.
         is_repairable: Whether the engine has failed on values that one with more layers in fp32 might hold.
     """
 
     def __init__(self, module: Module, entry: CacheEntry, call: Call, result: object) -> None:
-        self._module, self._entry, self._compiled, self._call = module, entry, entry.compiled, call
+        self._module, self.entry, self._compiled, self._call = module, entry, entry.compiled, call
         self._inputs = entry.as_engine_inputs(entry.compiled.inputs.tensors_in(call))
         self.outputs = entry.outputs_for(self._inputs)
         self._results = entry.cast(self.outputs)
@@ -50,6 +51,12 @@ class Comparison:
         for name, ours, theirs in zip(self._compiled.outputs, self._results, self._exact):
             if ours.dtype != theirs.dtype:
                 raise InputError(_sentence(name, f"is {ours.dtype}, and torch's is {theirs.dtype}"))
+
+    @classmethod
+    def after(cls, module: Module, compiled: CompiledEngine, call: Call, result: object, state: object) -> Comparison:
+        """Compares an eager call that has just returned `result`, and left the module in `state`, with a new entry."""
+        expected = compiled.outputs_of(module, result)
+        return cls(module, CacheEntry(compiled, call, expected, state), call, expected)
 
     def approve(self, has_approved_shapes: bool, has_fallback: bool) -> Fallback | None:
         """Widens the value guard to this call, or tells why not. Unless the values are to blame, a fault raises."""
@@ -130,7 +137,7 @@ class Comparison:
             for tensor, extent in zip(self._compiled.inputs.tensors_in(call), inputs):
                 if extent.has_nan:
                     tensor.fill_(np.nan)
-            filled = Comparison(self._module, self._entry, call, self._in_torch(call, None))
+            filled = Comparison(self._module, self.entry, call, self._in_torch(call, None))
         if any(Extent.of(tensor).has_nan for tensor in filled._exact):
             return "A NaN can reach its result."
         return _first_fault(filled._findings(self._compiled.rule)) if self._compiled.rule else None
@@ -142,8 +149,13 @@ class Comparison:
         return [to_host(tensor) for _, tensor in trees.flatten(result)[1]]
 
     def _in_torch(self, call: Call, noise: tuple[int, float] | None) -> object:
-        with draws.skipped() if self._compiled.facts.unused_draws else nullcontext(), Supervisor(call.tensors, noise):
-            return wrapper_of(self._module).in_torch(call.args, call.kwargs)
+        module, facts = self._module, self._compiled.facts
+        attributes = output_attributes.values_of(module, facts.output_attributes)
+        try:
+            with draws.skipped() if facts.unused_draws else nullcontext(), Supervisor(call.tensors, noise):
+                return self._compiled.outputs_of(module, wrapper_of(module).in_torch(call.args, call.kwargs))
+        finally:
+            output_attributes.assign(module, attributes)
 
 
 def load_kernels(tensors: Sequence[Tensor]) -> None:

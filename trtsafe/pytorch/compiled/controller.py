@@ -200,8 +200,8 @@ class Controller:
         try:
             if not (has_approved_shapes or compiled.is_shown_right_by(call)):
                 return Outcome(eager.result, Fallback(Reason.CONSTANT_INPUTS))
-            entry = CacheEntry(compiled, call, eager.result, eager.after)
-            comparison = Comparison(module, entry, call, eager.result)
+            comparison = Comparison.after(module, compiled, call, eager.result, eager.after)
+            entry = comparison.entry
             objection = comparison.approve(has_approved_shapes, self.config.fallback)
         except Irreproducible:
             return Outcome(eager.result, Fallback(Reason.SHARED_MEMORY))
@@ -243,8 +243,7 @@ class Controller:
         mismatch, is_certain = None, False
         try:
             if _are_its_own(eager.changes, snapshot, compiled):
-                entry = CacheEntry(compiled, call, eager.result, eager.after)
-                mismatch, is_certain = Comparison(module, entry, call, eager.result).audit()
+                mismatch, is_certain = Comparison.after(module, compiled, call, eager.result, eager.after).audit()
         except Exception as error:  # whatever it is, torch's result stands
             mismatch = None if as_transient(error) else str(error)
         mismatch = mismatch if mismatch and _has_stayed(eager) else None

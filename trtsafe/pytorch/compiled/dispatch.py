@@ -16,6 +16,7 @@ from ...optional import torch
 from ...torch_private import is_compiling
 from ..export import draws
 from ..reasons import PASSING, RULE_OUT_PARTS, Fallback, Reason
+from ..state import output_attributes
 from ..state.objects import ForwardWrapper
 from . import calls, signatures
 from .calls import Call, ambient_obstacle, mode_obstacle
@@ -142,7 +143,7 @@ class Dispatcher(ForwardWrapper):
             launch = launch if entry is predicted else self._launch(entry, call)
             reason = launch and self._confirm(entry, state, launch, outer)
             if launch and not reason:
-                return launch.result
+                return self._result_of(entry, launch)
             if reason in _NEED_A_COMPARISON:
                 return self._observe(state, call, outer, entry if reason is Reason.AUDIT else None)
         if state and not (outer and outer.recorded) and state.family.only_waits(call):
@@ -194,6 +195,11 @@ class Dispatcher(ForwardWrapper):
             draws.repeat(compiled.facts.unused_draws)
         return reason
 
+    def _result_of(self, entry: CacheEntry, launch: Launch) -> object:
+        if entry.compiled.facts.output_attributes:
+            return output_attributes.assign_from(self.module, launch.result)
+        return launch.result
+
     def _count(self, entry: CacheEntry, outer: Whole | None, calls: int) -> None:
         entry.calls += calls
         entry.compiled.calls += calls
@@ -210,10 +216,12 @@ class Dispatcher(ForwardWrapper):
         if outer and outer.recorded is not None and self not in outer.recorded:
             return self.torch_forward(*call.args, **call.kwargs)
         try:
-            state = controller.states.state_for(self.module, call)
+            state = controller.states.state_for(self.module, call, controller.builds.has_begun)
         except Exception as error:  # an attribute may be any object, and do anything when it is looked at
             return self._decline(call, outer, Fallback(Reason.UNREADABLE_STATE, repr(error)))
         controller.builds.cancel_outdated()
+        if not state and controller.builds.tasks():  # its submodules need no engines if that build succeeds
+            return self._decline(call, outer, Fallback(Reason.BUILDING))
         if not state:
             return self._in_parts(call, outer, Fallback(Reason.ALWAYS_CHANGING), self._approvals)
         if state.snapshot and (reason := state.snapshot.needs_torch()):
@@ -226,10 +234,12 @@ class Dispatcher(ForwardWrapper):
         entry, refusal = state.entries.get(call.key), self.controller.refusal(state, call)
         if entry and (outer is None or outer.allows(entry)):
             launch = self._launch(entry, call)
-            reason = self._confirm(entry, state, launch, outer) if launch else Reason.ENGINE_FAILED
+            reason = launch and self._confirm(entry, state, launch, outer)
             if reason in _NEED_A_COMPARISON:
                 return self._observe(state, call, outer, entry if reason is Reason.AUDIT else None)
-            return self._decline(call, outer, Fallback(reason)) if reason else launch and launch.result
+            if reason or not launch:
+                return self._decline(call, outer, Fallback(reason or Reason.ENGINE_FAILED))
+            return self._result_of(entry, launch)
         if entry and outer:
             return self._follow(entry, call, self._run_beside(call, outer, is_compared=True), outer)
         if refusal and refusal.reason in RULE_OUT_PARTS:
@@ -261,7 +271,8 @@ class Dispatcher(ForwardWrapper):
 
     def _follow(self, entry: CacheEntry, call: Call, result: object, whole: Whole) -> object:
         try:
-            whole.follow(entry, entry.compiled.inputs.tensors_in(call), [each for _, each in trees.flatten(result)[1]])
+            _, named = trees.flatten(entry.compiled.outputs_of(self.module, result))
+            whole.follow(entry, entry.compiled.inputs.tensors_in(call), [tensor for _, tensor in named])
         except TrtsafeError:
             whole.is_complete = False
         return result

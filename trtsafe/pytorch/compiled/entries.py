@@ -12,7 +12,7 @@ from ...builder.check.inputs import is_constant
 from ...builder.check.rule import Finding, Rule
 from ...builder.transient import TransientFailure
 from ...errors import InputError
-from ...foreign import DType, Tensor, TorchDevice
+from ...foreign import DType, Module, Tensor, TorchDevice
 from ...kinds import Args, Kwargs
 from ...optional import torch
 from ...runtime import dtypes, torch_gpu
@@ -20,6 +20,7 @@ from ...runtime.engine import Engine
 from ...runtime.results import unpack
 from ...runtime.signature import Signature
 from ..export.draws import Draw
+from ..state import output_attributes
 from ..state.snapshot import Change
 from .audits import Audits
 from .binding import Interface, callers_own, input_reader, quick_reader
@@ -75,6 +76,7 @@ class Facts(NamedTuple):
         sizes: The values of its shape guards, with which it is right at any shape. None if that could not be shown.
         stands_for: The precision in which the model computes, if the engine's outputs are cast to its types.
         unused_draws: The random numbers that the module's call draws, and does nothing with.
+        output_attributes: Those that the module's call sets to tensors, which the engine returns after the result's.
     """
 
     outputs: Sequence[str]
@@ -84,6 +86,7 @@ class Facts(NamedTuple):
     sizes: Sequence[int] | None = None
     stands_for: str | None = None
     unused_draws: Sequence[Draw] = ()
+    output_attributes: Sequence[str] = ()
 
 
 class CompiledEngine:
@@ -105,6 +108,10 @@ class CompiledEngine:
         self.token, self.calls = os.urandom(8), 0
         self.guard, self.audits = ValueGuard(facts.is_lowered), Audits()
         self.worst_errors: dict[str, float] = {}
+
+    def outputs_of(self, module: Module, result: object) -> object:
+        """Returns what it has to give for the eager call that has just returned `result`."""
+        return output_attributes.with_result(module, self.facts.output_attributes, result)
 
     def note_errors(self, findings: Mapping[str, Finding]) -> None:
         for name, finding in findings.items():

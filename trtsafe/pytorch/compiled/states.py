@@ -108,26 +108,35 @@ class States:
         current: The state whose engines are launched without looking first. The module may have left it.
         latest: The one in which it was last seen.
         saved: Engines from a file, each group with a function that recognises the snapshots that it is for.
+        unguarded: The paths of all its engines' output attributes, which the snapshots leave out.
     """
 
     def __init__(self) -> None:
         self.current: State | None = None
         self.latest: State | None = None
         self.saved: list[tuple[Callable[[Snapshot], bool], Sequence[CompiledEngine]]] = []
+        self.unguarded: Sequence[str] = ()
         self._states: dict[tuple[bytes, object], State] = {}
         self._previous: State | None = None  # the latest of another family
         self._keys: dict[CallKey, None] = {}
         self._new_in_a_row = self._rest = 0
 
-    def state_for(self, module: Module, call: Call) -> State | None:
-        """Returns the state that the module is in. None if it is in a new one at every call, which no engine serves."""
+    def state_for(self, module: Module, call: Call, has_begun_a_build: bool) -> State | None:
+        """Returns the state that the module is in. None if it is in a new one at every call, which no engine serves.
+
+        Attributes that its own calls set count only at a shape that has come before, as they may be a cache for each
+        shape; and only after a build, which tells whether an engine can set them too.
+        """
         with lock:
             if self._rest:  # looking costs milliseconds each time
                 self._rest, self.current = self._rest - 1, None
                 return None
         state = self.find(module)
         with lock:
-            self._new_in_a_row = self._new_in_a_row + 1 if state.is_new and call.key in self._keys else 0
+            if not (state.is_new and self._keys):
+                self._new_in_a_row = 0
+            elif not state.family.sets_attributes or (has_begun_a_build and call.key in self._keys):
+                self._new_in_a_row += 1
             state.is_new = False
             remember(self._keys, call.key, None)
             if self._new_in_a_row < _NEW_STATES_IN_A_ROW:
@@ -144,10 +153,12 @@ class States:
         latest, needs_watching = self.latest, bool(self.saved or any(family.engines for family in self.families()))
         for state in (latest, self._previous):
             snapshot = state and state.snapshot
-            is_usable = snapshot and (snapshot.is_watched or not needs_watching)
+            is_usable = (
+                snapshot and (snapshot.is_watched or not needs_watching) and snapshot.unguarded == self.unguarded
+            )
             if state and snapshot and is_usable and snapshot.holds() and snapshot.samples_hold():
                 return self._enter(state, snapshot)
-        snapshot = Snapshot(module, watch=needs_watching)
+        snapshot = Snapshot(module, needs_watching, self.unguarded)
         snapshot.take_samples()
         snapshot.checksums(latest.snapshot if latest else None)
         key = snapshot.fingerprint(), snapshot.placement()
@@ -165,11 +176,23 @@ class States:
 
     def add(self, family: Family, snapshot: Snapshot, compiled: CompiledEngine) -> None:
         """Gives a family an engine for the snapshot's state. If it has too many, the oldest goes."""
+        if not set(compiled.facts.output_attributes) <= set(snapshot.unguarded):
+            return self._start_anew(snapshot, compiled)
         compiled.fingerprint = snapshot.fingerprint(compiled.writes)
         with lock:
             family.engines = [*family.engines, compiled]
             for old in family.engines[:-MOST_ENGINES]:
                 self.drop(family, old)
+
+    def _start_anew(self, snapshot: Snapshot, compiled: CompiledEngine) -> None:
+        """Leaves an engine's output attributes out of all guards, and drops the other engines, which may read them."""
+        paths = compiled.facts.output_attributes
+        fingerprint = snapshot.fingerprint(paths)
+        with lock:
+            self.unguarded = tuple(sorted({*self.unguarded, *paths}))
+            self._states, self._new_in_a_row, self._rest = {}, 0, 0
+            self.current = self.latest = self._previous = None
+            self.saved = [(lambda seen: seen.fingerprint(paths) == fingerprint, [compiled])]
 
     def drop(self, family: Family, old: CompiledEngine) -> None:
         with lock:

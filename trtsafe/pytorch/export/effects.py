@@ -5,7 +5,7 @@ from __future__ import annotations
 import pickle
 import random
 from contextlib import ExitStack, suppress
-from typing import Any, Mapping, NamedTuple, Sequence
+from typing import Any, Collection, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from ...errors import BuildError
 from ...foreign import Array, Arrays, Module
 from ...optional import torch
 from ..reasons import Fallback, Reason
-from ..state import objects
+from ..state import objects, output_attributes
 from ..state.snapshot import Snapshot
 from . import draws
 from .subject import Subject
@@ -36,6 +36,7 @@ class Effects(NamedTuple):
         obstacle: Why an engine could not stand in for such a call, even by setting those attributes.
         stateful_arguments: The names of the objects among the arguments that it has changed.
         unused_draws: The random numbers that each call draws, and does nothing with.
+        output_attributes: The paths of those that each call sets to tensors before it reads them. They are no `writes`.
     """
 
     result: Arrays
@@ -44,6 +45,7 @@ class Effects(NamedTuple):
     obstacle: Fallback | None
     stateful_arguments: tuple[str, ...]
     unused_draws: Sequence[draws.Draw]
+    output_attributes: tuple[str, ...]
 
     def require_repeatable(self, label: str) -> None:
         if not self.is_repeatable:
@@ -53,12 +55,16 @@ class Effects(NamedTuple):
             raise BuildError(f"{label} gives another result when it is called again with the same input. {cause}")
 
 
-def find_effects(subject: Subject, batches: Sequence[Arrays]) -> Effects:
-    """Runs the examples, which come first among the batches, then the others, and then the examples again."""
+def find_effects(subject: Subject, batches: Sequence[Arrays], unguarded: Sequence[str] | None = None) -> Effects:
+    """Runs the examples, which come first among the batches, then the others, and then the examples again.
+
+    With `unguarded`, the engine may have output attributes. It lists those that the module's guards leave out already.
+    """
     with subject.copied() as module, torch.no_grad():
         runs, dice = _Runs(subject, module), _other_random_states()
         result, error = runs.drift(batches)
-        obstacle, writes = runs.obstacle(batches), tuple(sorted(runs.writes))
+        outputs = () if unguarded is None else runs.take_output_attributes(batches, unguarded)
+        obstacle, writes = runs.obstacle(batches, outputs), tuple(sorted(runs.writes.difference(outputs)))
         if all(runs.draws):
             random.setstate(dice[0])
             np.random.set_state(pickle.loads(dice[1]))
@@ -68,7 +74,8 @@ def find_effects(subject: Subject, batches: Sequence[Arrays]) -> Effects:
             error = 0.0
             with suppress(Exception):  # it runs only on a GPU
                 error = _Runs(subject, module.cpu(), "cpu").drift(batches)[1]
-    return Effects(result, error <= _REPEATABLE, writes, obstacle, tuple(runs.stateful_arguments), runs.unused_draws)
+    stateful = tuple(runs.stateful_arguments)
+    return Effects(result, error <= _REPEATABLE, writes, obstacle, stateful, runs.unused_draws, outputs)
 
 
 def is_state_object(argument: object) -> bool:
@@ -91,6 +98,7 @@ class _Runs:
         self.state: set[str] = set()
         self.stateful_arguments: dict[str, None] = {}
         self._has_mutated = self._has_nested = self._returns_code = self._uses_torchs_draws = False
+        self._has_written_in_place = False
         self.draws: list[bool] = []
         self.unused_draws: Sequence[draws.Draw] = ()
 
@@ -105,7 +113,28 @@ class _Runs:
         errors = (Rule("fp32", _REPEATABLE).judge(*pair).error for pair in zip(again, first))
         return first, max(errors, default=0) if len(again) == len(first) else np.inf
 
-    def obstacle(self, batches: Sequence[Arrays]) -> Fallback | None:
+    def take_output_attributes(self, batches: Sequence[Arrays], unguarded: Sequence[str]) -> tuple[str, ...]:
+        """Returns the `writes`, if an engine can return them. Any other use of an `unguarded` attribute is state."""
+        writes = tuple(sorted(self.writes))
+        may_be_outputs = (self.state or self.writes.intersection(unguarded)) and not self._has_written_in_place
+        outputs = writes if may_be_outputs and output_attributes.hold_tensors(self._module, writes) else ()
+        accesses = [self._first_accesses(batch, {*outputs, *unguarded}) for batch in batches if outputs or unguarded]
+        if not all(was_set_first.get(path) for was_set_first in accesses for path in outputs):
+            outputs = ()
+        self.state.update(path for was_set_first in accesses for path in was_set_first if path not in outputs)
+        return outputs
+
+    def _first_accesses(self, arrays: Arrays, paths: Collection[str]) -> dict[str, bool]:
+        args, kwargs = self._subject.arguments_with(self._subject.tensors_from(arrays))
+        try:
+            with output_attributes.first_accesses(self._module, paths) as was_set_first, self._subject.supervised():
+                self._subject.entry(self._module)(*args, **kwargs)
+        except Exception as error:
+            raise_if_transient(error)
+            return dict.fromkeys(paths, False)
+        return was_set_first
+
+    def obstacle(self, batches: Sequence[Arrays], outputs: Sequence[str]) -> Fallback | None:
         """Repeats the last call, unwatched as in the program, and sums up. Now no attribute may get a new value."""
         before = Snapshot(self._module) if self.writes else None
         fingerprint = before and before.fingerprint()
@@ -113,6 +142,7 @@ class _Runs:
         if before and Snapshot(self._module).fingerprint() != fingerprint:
             self.state.update(change.path for change in before.changes())
         is_random = (self._subject.draws_random or all(self.draws)) and not self._are_draws_unused(batches)
+        self.state.difference_update(outputs)
         found = [
             (self.stateful_arguments, Fallback(Reason.STATEFUL_ARGUMENT)),
             (self._has_mutated, Fallback(Reason.MUTATES_ARGUMENT)),
@@ -172,6 +202,7 @@ class _Runs:
     def _note_changes(self, before: Snapshot, watch: Watch) -> None:
         changes = before.changes()
         self.writes.update(map(before.attribute_of, changes))
+        self._has_written_in_place |= any(change.table is None for change in changes)
         reads_values = any(not place.is_guard for place in watch.frozen) and not before.holds()  # or all is equal
         follows_values = changes and (reads_values or watch.derived.any(Snapshot(self._module).tensors))
         self.state.update(change.path for change in changes if follows_values or change.table is None)

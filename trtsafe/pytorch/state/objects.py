@@ -146,11 +146,15 @@ def slot_names(value: object) -> list[str]:
 
 
 def reachable(
-    root: object, skipped: Collection[int] = (), enter_outside: bool = True
+    root: object,
+    skipped: Collection[int] = (),
+    enter_outside: bool = True,
+    skipped_attributes: Collection[tuple[int, str]] = (),
 ) -> Iterator[tuple[str, Any, list[tuple[Any, Any]]]]:
     """Yields each object under `root` once, with its dotted path and its members. Hooks are not entered.
 
     `enter_outside` follows closures and weak references, which may lead to what the root does not own.
+    Each of the `skipped_attributes` is the id of a module's `__dict__`, and a name in it.
     """
     seen, attribute_tables = {id(root), *skipped}, set()
     pending = [] if id(root) in skipped else [("", root)]
@@ -161,6 +165,7 @@ def reachable(
             attribute_tables.add(id(vars(value)))
         elif id(value) in attribute_tables:
             held = sorted(pair for pair in held if pair[0] not in _BOOKKEEPING)
+            held = [pair for pair in held if (id(value), pair[0]) not in skipped_attributes]
         yield path, value, held
         for key, member in held:
             if not isinstance(member, VALUES) and id(member) not in seen:

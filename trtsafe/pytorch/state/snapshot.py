@@ -21,7 +21,7 @@ from ...optional import torch
 from ...runtime.engine import Engine
 from ...torch_private import FakeTensor, dict_version, script_attributes
 from ..reasons import Fallback, Reason
-from . import objects, weights
+from . import objects, output_attributes, weights
 from .own_code import class_members, code_mark, mark_of, own_classes
 from .samples import Samples
 
@@ -47,21 +47,28 @@ class Snapshot:
 
     The root's own hooks are left out, since they run outside its `forward`. `obstacle` tells why no engine can stand
     in for `root` in this state, if there is a reason. With `watch`, or after `verify`, writes through `.data` count.
+    `unguarded` has the paths of output attributes, which are left out.
     """
 
-    def __init__(self, root: object, watch: bool = True) -> None:
+    def __init__(self, root: object, watch: bool = True, unguarded: Sequence[str] = ()) -> None:
         self.obstacle: Fallback | None = None
+        self.unguarded = unguarded
         self.tensors: list[Tensor] = []
         self.samples, self.is_watched = Samples(()), False
         if isinstance(root, torch.nn.Module):
             objects.unwrap_shallow_copies(root)
-        self.walk = list(objects.reachable(root))
+        owners = output_attributes.locate(root, unguarded).values()
+        skipped = {(id(vars(owner)), name) for owner, name in owners}
+        self.walk = list(objects.reachable(root, skipped_attributes=skipped))
         self._paths = {id(value): path for path, value, _ in self.walk}
         self._probes: list[tuple[str, Callable[[], object], object]] = []  # for what has no quicker way
         self._checksums: dict[int, int] = {}
         self._lines: list[tuple[str, object, list[tuple[object, object]]]] | None = None
         self._modules = [value for _, value, _ in self.walk if isinstance(value, torch.nn.Module)]
         containers = [value for _, value, _ in self.walk if isinstance(value, (dict, list, set, deque))]
+        for owner, _ in owners:  # its attributes cannot be compared as one dict
+            containers = [container for container in containers if container is not vars(owner)]
+            self._probe(self._paths.get(id(owner), ""), partial(_attribute_identities, vars(owner), skipped))
         self.hooks = [table for module in self._modules if module is not root for table in self._hook_tables(module)]
         containers += [*self.hooks, *self._watch_classes()]
         hooks = [hook for table in self.hooks for hook in table.values()]
@@ -272,7 +279,9 @@ class Snapshot:
             for _, value, members in self.walk
         ]
         classes = zip(self._own_classes, map(class_members, self._class_copies))
-        return [("", (kind, mark_of(table)), []) for kind, table in classes] + [
+        lines: list[Any] = [("", (kind, mark_of(table)), []) for kind, table in classes]
+        lines += [(path, "unguarded", []) for path in self.unguarded]
+        return lines + [
             (self._paths[id(value)], identity, [(key, reference(member)) for key, member in members])
             for value, identity, members in described
         ]
@@ -321,6 +330,10 @@ def _generator_mark(generator: Any) -> object:
 
 def _member_identities(value: object) -> list[int]:
     return [id(member) for _, member in objects.members(value)]
+
+
+def _attribute_identities(table: dict[str, object], skipped: Collection[tuple[int, str]]) -> dict[str, int]:
+    return {name: id(value) for name, value in table.copy().items() if (id(table), name) not in skipped}
 
 
 def _script_attributes(module: Module) -> list[object]:

@@ -66,12 +66,13 @@ class Builds:
 
     Attributes:
         count: How many have given an engine.
+        has_begun: Whether any has begun.
         stateful_types: Those of arguments that carry state from call to call. torch serves all calls with one.
     """
 
     def __init__(self, config: Config, states: States) -> None:
         self.config, self._states = config, states
-        self.count = 0
+        self.count, self.has_begun = 0, False
         self.stateful_types: frozenset[type] = frozenset()
         self._withdrawn: frozenset[bytes] = frozenset()  # digests of plans
         self._pending: dict[Task, Build] = {}
@@ -116,6 +117,7 @@ class Builds:
             if not signature.may_build:
                 return None
             signature.begin_build(call.key, is_for_a_fixed_profile=bool(replaces))
+            self.has_begun = True
         build.replaces = replaces
         return build
 
@@ -136,7 +138,7 @@ class Builds:
             is_asked_for = config.examples is not None
             build.work = Request(
                 frozen, arguments, (), config.name, config.options, shapes, None, not config.fallback, is_asked_for
-            )._replace(autocast=_autocast_for(module, call))
+            )._replace(autocast=_autocast_for(module, call), unguarded=build.snapshot.unguarded)
         except TrtsafeError as error:
             self._conclude(build, as_transient(error) or Refused(Fallback(Reason.BUILD_FAILED, str(error))))
         except BaseException:

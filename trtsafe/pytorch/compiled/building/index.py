@@ -76,7 +76,7 @@ class Index:
         """Lists the records for a call's signature in a state, with the latest first."""
         digest = _digest(repr(call.key[0])) if self.records else None
         found = [record for record in self.records[::-1] if record.call == digest]
-        return [record for record in found if record.state == _digest(snapshot.description(record.facts.writes))]
+        return [record for record in found if record.state == _digest_of_state(snapshot, record.facts)]
 
     def add(self, snapshot: Snapshot, layout: object, built: Built) -> None:
         """Records an engine that is in the cache. This process does not look it up again."""
@@ -84,7 +84,7 @@ class Index:
             engine = {name: value for name, value in built.engine.__getstate__().items() if name != "plan"}
             record = Record(
                 call=_digest(repr(layout)),
-                state=_digest(snapshot.description(built.facts.writes)),
+                state=_digest_of_state(snapshot, built.facts),
                 signature=built.engine.signature.encode(),
                 plan_name=built.plan_name,
                 engine=engine,
@@ -99,6 +99,10 @@ class Index:
         return [
             Record._make([*fields, Facts(*facts)]) for *fields, facts in json.loads(cache.read(self._name) or b"[]")
         ]
+
+
+def _digest_of_state(snapshot: Snapshot, facts: Facts) -> str:
+    return _digest(snapshot.description([*facts.writes, *facts.output_attributes]))
 
 
 def _digest(text: str) -> str:

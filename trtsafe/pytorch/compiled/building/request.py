@@ -28,7 +28,7 @@ from ...export.effects import Effects, find_effects
 from ...export.steps import build_subject
 from ...export.subject import Arguments, Subject
 from ...reasons import Fallback, Reason
-from ...state import copies
+from ...state import copies, output_attributes
 from ...state.snapshot import Snapshot
 from ..entries import Facts
 from . import ranges, variants
@@ -51,6 +51,7 @@ class Request(NamedTuple):
         is_asked_for: Whether examples have asked for it. If not, its engine has to pay, and may have another precision.
         is_at_compile: Whether `compile` is waiting for it, rather than a call.
         autocast: The type to which it is on for the call.
+        unguarded: The output attributes that the module's guards leave out, and that no engine may therefore read.
     """
 
     module: Module
@@ -64,6 +65,7 @@ class Request(NamedTuple):
     is_asked_for: bool
     is_at_compile: bool = False
     autocast: DType | None = None
+    unguarded: Sequence[str] = ()
 
 
 class Built(NamedTuple):
@@ -97,7 +99,8 @@ class Forward(Borrowing):
         self.returned: list[str] = []
 
     def entry(self, module: Module) -> Callable[..., object]:
-        return module.forward
+        paths = self.effects.output_attributes if self.effects else ()
+        return lambda *args, **kwargs: output_attributes.with_result(module, paths, module.forward(*args, **kwargs))
 
     def effects_on(self, module: Module) -> object:
         return Snapshot(module).fingerprint()
@@ -167,8 +170,10 @@ def _call_at_other_shapes(subject: Forward, other_shapes: Sequence[Shape] | None
 
 def _effects_of(subject: Forward, other: Arrays | None, request: Request) -> Effects:
     """Finds the effects. In a subprocess, it raises `Unavailable` unless the module does what it did in the program."""
+    batches = [list(map(to_host, subject.examples)), *filter(None, [other])]
+    has_fixed_outputs = request.checks_sizes or request.options.get("output_names")
     try:
-        effects = find_effects(subject, [list(map(to_host, subject.examples)), *filter(None, [other])])
+        effects = find_effects(subject, batches, None if has_fixed_outputs else request.unguarded)
     except BuildError as error:
         raise_if_transient(error)
         if is_a_subprocess():
@@ -235,6 +240,7 @@ def _build_variant(request: Request, candidate: Any, variant: variants.Variant, 
         sizes,
         variant.stands_for,
         effects.unused_draws,
+        effects.output_attributes,
     )
     return Built(engine, job.plan_name, facts)
 
