@@ -1,6 +1,7 @@
 """Compares engines with torch: a pretrained ResNet-18 in fp16 and int8, on random crops of your photographs."""
 
 import argparse
+import json
 from pathlib import Path
 
 import trtsafe
@@ -50,12 +51,12 @@ def main():
         level = options.optimization_level
         engine = trtsafe.build(model, [held_out[0]], precision=precision, optimization_level=level, **extra)
         got = torch.cat(list(engine.map(held_out)))
-        print(
-            f"{precision}: relative error {(got - expected).norm() / expected.norm():.2g}, "
-            f"same top class {(got.argmax(1) == expected.argmax(1)).float().mean():.1%}, "
-            f"plan {len(engine.plan) / 1e6:.1f} MB",
-            flush=True,
-        )
+        figures = {
+            "error": float((got - expected).norm() / expected.norm()),
+            "top-1": f"{(got.argmax(1) == expected.argmax(1)).float().mean():.1%}",
+            "MB": len(engine.plan) / 1e6,
+        }
+        print(precision, json.dumps(figures), flush=True)
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ from speed import DEVICE, NAMES, pretrained, until_an_engine_serves
 from torch import nn
 
 GAIN, SECONDS, LENGTH = 1.0, 10, 128
-dice = np.random.default_rng(0)
+rng = np.random.default_rng(0)
 
 
 class Classifier(nn.Module):
@@ -48,7 +48,7 @@ def texts():
     ids = torch.tensor(tokenizer(" ".join(topics.values()), verbose=False)["input_ids"], device=DEVICE)[None]
     masks = torch.ones(LENGTH, LENGTH, dtype=torch.int64, device=DEVICE).tril()[:, None]
     while True:
-        start, mask = dice.integers(ids.size(1) - LENGTH), masks[dice.integers(4, LENGTH)]
+        start, mask = rng.integers(ids.size(1) - LENGTH), masks[rng.integers(4, LENGTH)]
         yield {"input_ids": ids[:, start : start + LENGTH] * mask, "attention_mask": mask}
 
 
@@ -57,8 +57,8 @@ def images():
 
     photos = torch.tensor(np.array(load_sample_images().images), device=DEVICE).permute(0, 3, 1, 2) / 127.5 - 1
     while True:
-        size, which = dice.integers(64, photos.size(2)), dice.integers(len(photos))
-        top, left = (dice.integers(length - size) for length in photos.shape[2:])
+        size, which = rng.integers(64, photos.size(2)), rng.integers(len(photos))
+        top, left = (rng.integers(length - size) for length in photos.shape[2:])
         crop = photos[which : which + 1, :, top : top + size, left : left + size]
         yield {"x": nn.functional.interpolate(crop, 224, mode="bilinear").contiguous()}
 

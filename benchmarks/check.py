@@ -12,7 +12,7 @@ import tracemalloc
 from unittest import mock
 
 import trtsafe
-from trtsafe.builder import attempt
+from trtsafe.builder import candidate
 
 import torch
 import transformers
@@ -21,7 +21,7 @@ import transformers
 def measure(batch):
     model = transformers.AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2").eval().cuda()
     ids = torch.randint(1000, 20000, (batch, 128), device="cuda")
-    examples, real, figures = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}, attempt.check, {}
+    examples, real, figures = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}, candidate.check, {}
     with torch.no_grad():
         output_bytes = sum(tensor.numel() * 4 for tensor in model(**examples).values())
 
@@ -29,18 +29,18 @@ def measure(batch):
         runs = []
         start = time.perf_counter()
         real(run, lambda *arguments: runs.append(None) or reference(*arguments), cases, *rest)
-        figures.update({"cases": len(cases), "runs of the source": len(runs), "seconds": time.perf_counter() - start})
+        figures.update({"cases": len(cases), "runs of the model": len(runs), "seconds": time.perf_counter() - start})
         tracemalloc.start()
         verdict = real(counted(run), counted(reference), cases, *rest)
         figures["memory"] = tracemalloc.get_traced_memory()[1] / output_bytes
         tracemalloc.stop()
         return verdict
 
-    with mock.patch.object(attempt, "check", measured):
+    with mock.patch.object(candidate, "check", measured):
         figures["error"] = trtsafe.build(model, examples, precision="fp16").check.worst
     start = time.perf_counter()
     trtsafe.build(model, examples, precision="fp16")
-    figures["second start, seconds"] = time.perf_counter() - start
+    figures["warm start, s"] = time.perf_counter() - start
     return {name: float(f"{value:.3g}") for name, value in figures.items()}
 
 

@@ -5,6 +5,7 @@ shapes. Without a GPU, TensorRT-RTX still builds each plan, and its graph runs o
 """
 
 import argparse
+import json
 import logging
 import os
 import sys
@@ -165,13 +166,14 @@ def with_batch_statistics(model, given):
 def row(name):
     sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
     import on_the_cpu
+    import support
 
     on_the_cpu.install()
-    on_the_cpu.let_any_engine_pay()
+    support.skip_speed_test()
     logging.getLogger("trtsafe").setLevel(logging.ERROR)
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
-    (make, inputs), dice, worst = MODELS[name], np.random.default_rng(0), 0.0
+    (make, inputs), rng, worst = MODELS[name], np.random.default_rng(0), 0.0
     model = make().eval()
     if any(isinstance(layer, nn.BatchNorm2d) for layer in model.modules()):
         with_batch_statistics(model, inputs(8, 20))
@@ -187,7 +189,7 @@ def row(name):
 
     for _ in range(4):
         for batch in (2, 3, 4, 5) * 2:
-            call(batch, int(dice.integers(12, 32)))
+            call(batch, int(rng.integers(12, 32)))
         if trtsafe.report(fast).share_on_engines > 0.9:
             break
     for _ in range(3):
@@ -198,8 +200,8 @@ def row(name):
     report, engines = trtsafe.report(fast), trtsafe.engines(fast)
     reasons = [each for each in report.as_dict()["fallbacks"] if "" in each["calls"] and each["reason"] != "warming_up"]
     how = "One engine" if "" in engines else f"Parts: `{reasons[0]['reason']}`" if engines else "Eagerly"
-    cells = name, how, f"{report.share_on_engines:.0%}", f"{report.engine_calls - before} of 8", f"{worst:.2g}"
-    return f"| {' | '.join(cells)} |", str(report)
+    figures = {"runs as": how, "new shapes": f"{report.engine_calls - before} of 8", "error": float(f"{worst:.2g}")}
+    return {**figures, "weights on engines": report.share_on_engines}, str(report)
 
 
 def main():
@@ -208,14 +210,11 @@ def main():
     parser.add_argument("--jobs", type=int, default=2)
     parser.add_argument("--reports", action="store_true", help="also print each model's report, to stderr")
     options = parser.parse_args()
-    print(
-        "| Architecture | Runs as | Weights on engines | New shapes on engines at once | Error |\n|---|---|---|---|---|"
-    )
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(options.jobs, get_context("spawn")) as pool:
         os.environ.update(TRTSAFE_CACHE=folder, TRTSAFE_TEST_GRAPHS=folder)
         for name, future in [(name, pool.submit(row, name)) for name in options.models]:
-            line, report = (f"| {name} | {future.exception()!r} |", "") if future.exception() else future.result()
-            print(line, flush=True)
+            figures, report = ({"runs as": repr(future.exception())}, "") if future.exception() else future.result()
+            print(name, json.dumps(figures), flush=True)
             print(report if options.reports else "", file=sys.stderr, end="\n" * options.reports)
 
 

@@ -49,8 +49,8 @@ def row(title, run, cache, before=SHARED, cold=False):
         process = run(PROGRAM.format(before=before))
         assert process.returncode == 0, process.stderr
         samples.append(json.loads(process.stdout))
-    medians = (statistics.median(column) for column in zip(*samples[1:]))
-    print("| {} | {:.1f} | {:.0f} | {:.0f} |".format(title, *medians), flush=True)
+    medians = (round(statistics.median(column), 1) for column in zip(*samples[1:]))
+    print(title, json.dumps(dict(zip(("import", "choice", "MiB"), medians))), flush=True)
 
 
 def this_environment(folder):
@@ -97,7 +97,6 @@ def filler(folder, count):
 
 
 if __name__ == "__main__":
-    print("| | `import trtsafe`, ms | Planning, ms | Added memory, MiB |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
         if sys.platform == "linux":
             this_environment(Path(scratch))

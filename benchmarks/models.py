@@ -38,10 +38,10 @@ def error(got, expected):
 
 
 def picture(seed, size=(640, 480)):
-    dice, image = np.random.default_rng(seed), Image.new("RGB", size, "skyblue")
+    rng, image = np.random.default_rng(seed), Image.new("RGB", size, "skyblue")
     for _ in range(12):
-        corner, colour = dice.integers(0, size), tuple(dice.integers(0, 256, 3).tolist())
-        ImageDraw.Draw(image).ellipse([*corner, *(corner + dice.integers(20, size[1] // 2))], colour)
+        corner, colour = rng.integers(0, size), tuple(rng.integers(0, 256, 3).tolist())
+        ImageDraw.Draw(image).ellipse([*corner, *(corner + rng.integers(20, size[1] // 2))], colour)
     return image
 
 
@@ -55,7 +55,7 @@ def minilm():
     def trial(fast):
         unseen = tokenizer(TEXTS[1:], padding=True, return_tensors="pt").to(DEVICE)
         fast(**unseen)  # torch serves the first call at a shape
-        return {"states": error(fast(**unseen)[0], model(**unseen)[0])}
+        return {"error": error(fast(**unseen)[0], model(**unseen)[0])}
 
     return model, dict(tokenizer(TEXTS[:1], return_tensors="pt").to(DEVICE)), {"shapes": LENGTHS}, trial
 
@@ -80,7 +80,11 @@ def detr():
         worst = (got["scores"] - expected["scores"]).abs().argmax()
         rest = torch.arange(100, device=DEVICE) != worst
         figures["scores but for the worst query"] = error(got["scores"][rest], expected["scores"][rest])
-        return {**figures, "scores in torch's fp16": error(in_half["scores"], expected["scores"])}
+        return {
+            **figures,
+            "error": figures["scores"],
+            "scores in torch's fp16": error(in_half["scores"], expected["scores"]),
+        }
 
     return model, dict(seen), {}, trial
 
@@ -100,7 +104,7 @@ def whisper():
         whole.model.encoder = fast
         whole.generate(melody(2), max_new_tokens=2, language="en")
         same = torch.equal(whole.generate(melody(1), max_new_tokens=20, language="en"), expected)
-        return {"same tokens": same, "states": error(fast(input_features=melody(1))[0], encoder(melody(1))[0])}
+        return {"same tokens": same, "error": error(fast(input_features=melody(1))[0], encoder(melody(1))[0])}
 
     return encoder, {"input_features": melody(0)}, {}, trial
 
@@ -121,7 +125,7 @@ def resnet():
 
     def trial(fast):
         got = np.concatenate(list(trtsafe.engines(fast)[""].map(frames[1:])))
-        return {"map": error(got, model(torch.tensor(np.concatenate(frames[1:]), device=DEVICE)))}
+        return {"error": error(got, model(torch.tensor(np.concatenate(frames[1:]), device=DEVICE)))}
 
     return model, {"frames": torch.tensor(frames[0], device=DEVICE)}, {}, trial
 
@@ -153,7 +157,7 @@ def t5():
         by_hand = trtsafe.build(model, first, keep_fp32=["*layer_norm"], **BUILD)
         engines = {"repaired": engine, "keep_fp32": by_hand}
         times = microseconds({key: lambda it=it: it(second) for key, it in engines.items()})
-        return {"states": error(fast(**second)[0], model(**second)[0]), "kept": len(engine.check.kept_fp32), **times}
+        return {"error": error(fast(**second)[0], model(**second)[0]), "kept": len(engine.check.kept_fp32), **times}
 
     return model, first, {}, trial
 

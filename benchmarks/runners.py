@@ -104,8 +104,8 @@ def medians(runners, inputs, model, stream, calls, on_gpu=True):
             got, expected = torch.as_tensor(runners[name](x)).cuda(), model(torch.as_tensor(x).cuda())
             assert (got - expected).norm() / expected.norm() < 1e-2, name
     wait = stream.synchronize if on_gpu else int
-    dice, sources = random.Random(0), {name: itertools.cycle(inputs) for name in runners}
-    for name, run in (pair for _ in range(TURNS) for pair in dice.sample(list(runners.items()), len(runners))):
+    rng, sources = random.Random(0), {name: itertools.cycle(inputs) for name in runners}
+    for name, run in (pair for _ in range(TURNS) for pair in rng.sample(list(runners.items()), len(runners))):
         for x in itertools.islice(sources[name], calls // TURNS):
             start = time.perf_counter()
             result = run(x)  # noqa: F841 (held until the next call, as in a real loop)
@@ -218,25 +218,20 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", action="append", choices=MODELS)
     parser.add_argument("--optimization-level", type=int)
-    parser.add_argument("--json", help="write the figures here")
     options = parser.parse_args()
-    results = {"gpu": torch.cuda.get_device_name(), "versions": trtsafe.status().versions(), "models": {}}
-    print(results["gpu"], results["versions"])
+    print(torch.cuda.get_device_name(), trtsafe.status().versions())
     cuda.init()
     context, stream = cuda.Device(0).retain_primary_context(), torch.cuda.Stream()
     context.push()
     try:
         with CLEAN_UP, torch.no_grad(), torch.cuda.stream(stream):
             for name in options.model or MODELS:
-                figures = results["models"][name] = measure(name, stream, options.optimization_level)
+                figures = measure(name, stream, options.optimization_level)
                 if name in ("MLP", "ResNet-18"):
                     figures.update(measure_shapes(name, stream, options.optimization_level))
-                print(name, *(f"\n  {case}: {row}" for case, row in figures.items()), flush=True)
+                print(name, json.dumps(figures), flush=True)
     finally:
         context.pop()
-        if options.json:
-            with open(options.json, "w") as file:
-                json.dump(results, file, indent=1)
 
 
 if __name__ == "__main__":

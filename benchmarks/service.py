@@ -27,10 +27,10 @@ REQUESTS, ROUNDS_PER_TURN, LONGEST_SECONDS = 24, 8, 900
 
 
 def requests_for(name, seed):
-    dice = np.random.default_rng(seed)
-    batches = dice.choice([1, 2, 4, 8], REQUESTS).tolist()
+    rng = np.random.default_rng(seed)
+    batches = rng.choice([1, 2, 4, 8], REQUESTS).tolist()
     if name == "minilm":
-        return [tokens(dice, batch, int(dice.integers(16, 128))) for batch in batches]
+        return [tokens(rng, batch, int(rng.integers(16, 128))) for batch in batches]
     return [inputs(name, batch, number) for number, batch in enumerate(batches)]
 
 
@@ -66,14 +66,12 @@ def serve(name, seed):
                 eager += milliseconds(model, requests)
         if time.perf_counter() > start + LONGEST_SECONDS:
             raise RuntimeError(trtsafe.report(fast))
-    figures = {"until an engine serves, s": round(time.perf_counter() - start, 1), "requests until then": len(times)}
+    figures = {"until an engine runs, s": round(time.perf_counter() - start, 1), "requests until then": len(times)}
     times += milliseconds(fast, requests * 10)
     figures.update({"the first, ms": round(times[0]), "the slowest other, ms": round(max(times[1:]))})
     if not seed:
-        for kind, average in (("mean", np.mean), ("median", np.median)):
-            figures[f"{kind} during the build, and eager, ms"] = np.round(
-                [average(building), average(eager)], 2
-            ).tolist()
+        figures["mean during the build, ms"] = round(np.mean(building), 2)
+        figures["eager mean, ms"] = round(np.mean(eager), 2)
     figures["mean in the end, ms"] = round(np.mean(times[-2 * REQUESTS :]), 2)
     return {**figures, "error": error(fast(**requests[0]), model(**requests[0]))}
 

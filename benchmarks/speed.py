@@ -43,17 +43,17 @@ def pretrained(name):
     return timm.create_model(NAMES[name], pretrained=True).eval().to(DEVICE)
 
 
-def tokens(dice, batch, length):
-    mask = np.arange(length) < dice.integers(length // 2, length, (batch, 1))
-    values = {"input_ids": dice.integers(1000, 30000, (batch, length)) * mask, "attention_mask": mask.astype("int64")}
+def tokens(rng, batch, length):
+    mask = np.arange(length) < rng.integers(length // 2, length, (batch, 1))
+    values = {"input_ids": rng.integers(1000, 30000, (batch, length)) * mask, "attention_mask": mask.astype("int64")}
     return {name: torch.tensor(value, device=DEVICE) for name, value in values.items()}
 
 
 def inputs(name, batch, seed):
-    dice = np.random.default_rng(seed)
+    rng = np.random.default_rng(seed)
     if name == "minilm":
-        return tokens(dice, batch, 128)
-    coarse = torch.tensor(dice.standard_normal((batch, 3, 14, 14), np.float32), device=DEVICE)
+        return tokens(rng, batch, 128)
+    coarse = torch.tensor(rng.standard_normal((batch, 3, 14, 14), np.float32), device=DEVICE)
     return {"x": torch.nn.functional.interpolate(coarse, 224, mode="bilinear")}
 
 
@@ -119,27 +119,23 @@ def peer(name, batch, wait):
 
 def shapes(name, _, wait):
     """1,500 batches of some 500 shapes through a freshly loaded engine, and then the same again."""
-    model, dice = pretrained(name), np.random.default_rng(0)
-    sizes = zip(dice.choice([1, 2, 4, 8, 16, 32], 1500), dice.triangular(8, 32, 128, 1500).astype(int))
-    batches = [tokens(dice, *size) for size in sizes]
+    model, rng = pretrained(name), np.random.default_rng(0)
+    sizes = zip(rng.choice([1, 2, 4, 8, 16, 32], 1500), rng.triangular(8, 32, 128, 1500).astype(int))
+    batches = [tokens(rng, *size) for size in sizes]
     ranges = {"*": ((1, 1), (8, 64), (32, 128))}
     plan = trtsafe.build(model, batches[0], precision="fp16", shapes=ranges, progress=False).plan
-    figures = {"shapes": len({batch["input_ids"].shape for batch in batches})}
+    passes = {}
 
-    def milliseconds(engines):
-        """The mean, the 99th percentile and the worst. The engines take turns to go first."""
-        times = {name: [] for name in engines}
-        for number, batch in enumerate(batches):
-            for name in sorted(engines, reverse=number % 2):
-                times[name].append(seconds_of(partial(engines[name], batch)) * 1e3)
-        return {name: np.round([np.mean(ms), np.percentile(ms, 99), max(ms)], 2).tolist() for name, ms in times.items()}
+    def milliseconds(engine):
+        times = [seconds_of(partial(engine, batch)) * 1e3 for batch in batches]
+        return {"mean": np.mean(times), "p99": np.percentile(times, 99), "worst": max(times)}
 
     if wait():
         with trtsafe.load(plan, graphs=False) as engine:
-            milliseconds({"to load the kernels": engine})
-        engines = {f"graphs={graphs}": trtsafe.load(plan, graphs=graphs) for graphs in (False, True)}
-        figures.update({"fresh, ms": milliseconds(engines), "warm, ms": milliseconds(engines)})
-    return figures
+            milliseconds(engine)  # loads the kernels
+        with trtsafe.load(plan) as engine:
+            passes = {title: milliseconds(engine) for title in ("First", "Second")}
+    return passes
 
 
 def weights(name, batch, wait):

@@ -21,9 +21,9 @@ BUCKET = 32  # tokens
 
 
 def texts(count):
-    dice = np.random.default_rng(0)
-    sizes = zip(dice.choice([1, 2, 4, 8, 16, 32], count), dice.triangular(8, 32, 128, count).astype(int))
-    return pretrained("minilm"), [tokens(dice, *size) for size in sizes]
+    rng = np.random.default_rng(0)
+    sizes = zip(rng.choice([1, 2, 4, 8, 16, 32], count), rng.triangular(8, 32, 128, count).astype(int))
+    return pretrained("minilm"), [tokens(rng, *size) for size in sizes]
 
 
 def bucketed_texts(count):
@@ -73,7 +73,7 @@ def measure(name, count, only_fills):
     ours, peers = np.mean(times, 0) * 1e3
     figures = {"calls": len(batches), "shapes": len({next(iter(batch.values())).shape for batch in batches})}
     figures.update({"on engines": round(share, 3), "mean, ms": round(ours, 2), "the peer's, ms": round(peers, 2)})
-    return {**figures, "its time over ours": round(peers / ours, 2), "error": worst}
+    return {**figures, "speedup": round(peers / ours, 2), "error": worst}
 
 
 def main():

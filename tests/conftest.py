@@ -2,7 +2,7 @@ import os
 import sys
 
 import trtsafe
-from trtsafe.builder import apart, planner
+from trtsafe.builder.plan import in_subprocess, planner
 
 import pytest
 from hypothesis import settings
@@ -65,6 +65,6 @@ def no_audits(monkeypatch):
 def no_child_builds(request, monkeypatch):
     """Starting TensorRT anew for each of hundreds of small models would take minutes."""
     if not request.node.get_closest_marker("child"):
-        monkeypatch.setattr(apart, "make_plan", lambda *given: planner.make_plan(*given))
+        monkeypatch.setattr(in_subprocess, "make_plan", lambda *given: planner.make_plan(*given))
         if "torch" in sys.modules:
             monkeypatch.setitem(trtsafe.compile.__kwdefaults__, "background", False)

@@ -65,3 +65,32 @@ def record_builds(monkeypatch, builder, note=lambda source, request: source):
 
     monkeypatch.setattr(builder, "make_plan", make_plan)
     return notes
+
+
+def in_subprocesses(code, patch=setattr):
+    """Has each builder's subprocess run a line of code first, as to inject a fault."""
+    from trtsafe.builder import subprocesses
+
+    before, _, serve = subprocesses._CHILD.rpartition("; from")
+    patch(subprocesses, "_CHILD", f"{before}; import trtsafe; {code}; from{serve}")
+
+
+def skip_speed_test(patch=setattr):
+    """Keeps engines for models so small that PyTorch may well be faster."""
+    from trtsafe.pytorch.compiled.building import request
+
+    patch(request, "is_faster_than_eager", lambda *_: True)
+    in_subprocesses(f"import {request.__name__} as request; request.is_faster_than_eager = lambda *_: True", patch)
+
+
+class Emulating:
+    """An `emulation.Emulator` with which every engine computes one function of its first input."""
+
+    def __init__(self, function):
+        self._function = function
+
+    def add(self, plan, graph):
+        pass
+
+    def run(self, engine, inputs):
+        return self._function(inputs[0])

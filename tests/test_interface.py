@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import trtsafe
-from trtsafe.builder.settings import BuildOptions
+from trtsafe.builder.config import BuildOptions
 from trtsafe.torch2trt import TRTModule, torch2trt
 
 import pytest
@@ -40,5 +40,5 @@ trtsafe.build(model, 3)
 
 def test_a_type_checker_takes_real_objects_and_finds_mistakes(tmp_path):
     mypy = [sys.executable, "-m", "mypy", "--config-file=", "--follow-imports=silent", f"--cache-dir={tmp_path}"]
-    said = subprocess.run([*mypy, "-c", PROGRAM], cwd=ROOT, capture_output=True, text=True).stdout
-    assert [line.split(":")[1] for line in said.splitlines() if ": error" in line] == ["8", "9", "10"], said
+    output = subprocess.run([*mypy, "-c", PROGRAM], cwd=ROOT, capture_output=True, text=True).stdout
+    assert [line.split(":")[1] for line in output.splitlines() if ": error" in line] == ["8", "9", "10"], output

@@ -1,15 +1,19 @@
 """Writes this release's stored files, as `stored/VERSION.tar.xz`. It needs TensorRT-RTX, and no GPU."""
 
 import io
+import operator
 import pickle
 import tarfile
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
 import trtsafe
+from trtsafe.runtime import emulation
 from trtsafe.torch2trt import torch2trt
 
 import torch
+from support import Emulating
 from torch import nn
 
 
@@ -46,7 +50,7 @@ def files():
 
     first, last = (doubling(nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))) for _ in range(2))
     model, x = nn.Sequential(first, nn.Linear(8, 8), last), torch.randn(2, 8)
-    with mock.patch.object(trtsafe.Engine, "__call__", lambda _, x, **__: 2 * x):
+    with mock.patch.object(emulation, "emulator", Emulating(partial(operator.mul, 2))):
         yield "parts.pt", saved(trtsafe.compile(model, [x], parts=["0", "2"], fallback=False))
         yield "learnt.pt", saved(trtsafe.compile(first, [x]))
         yield "learnt-parts.pt", saved(trtsafe.compile(model, [x], parts=["0", "2"]))

@@ -85,7 +85,7 @@ def __dir__() -> "list[str]":
 
 
 def _before_import(name: str) -> "hook.Runner":
-    """Asks the loader what is to run an import. A fault of the loader's own never stops that import."""
+    """Asks the loader for the function that runs an import. A bug in the loader never stops that import."""
     try:
         from .loader.activation import before_import
 
@@ -93,7 +93,9 @@ def _before_import(name: str) -> "hook.Runner":
     except Exception as error:
         import logging
 
-        logging.getLogger(__name__).warning("trtsafe: %s is imported without its help, after %r", name, error)
+        logging.getLogger(__name__).warning(
+            "trtsafe: %s is imported without library selection, after an internal error: %r", name, error
+        )
         return hook.unchanged
 
 

@@ -17,8 +17,8 @@ class LoadError(TrtsafeError):
 
     @staticmethod
     def like(plain: Exception, message: str) -> "LoadError":
-        """Makes one that every handler of `plain` catches, with the details that such handlers read."""
-        # With two faults, ours may be the other one. Windows raises either of these two for a DLL.
+        """Makes a `LoadError` that every handler of `plain` catches, with the attributes that such handlers read."""
+        # With two faults, the diagnosis may be of the other one. Windows raises either of these for a DLL.
         error = _load_error(FileNotFoundError if type(plain) is OSError else type(plain), message)
         vars(error).update(vars(plain))
         for detail in ("name", "path", "errno", "winerror", "strerror", "filename"):

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any, Callable, Collection, Mapping, Sequence
 
-    # The callback answers with a runner, which is handed the module and the function that executes its body.
+    # The callback returns a runner, which gets the module and the function that executes its body.
     Runner = Callable[[ModuleType, Callable[[], None]], None]
 
 _searching: set[tuple[int, str]] = set()

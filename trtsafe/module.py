@@ -17,10 +17,10 @@ from .optional import torch
 from .pytorch.compiled import dispatch
 from .pytorch.compiled.binding import Interface as Interface
 from .pytorch.compiled.config import Config
-from .pytorch.compiled.entries import CompiledEngine, Facts, Inputs
-from .pytorch.compiled.no_fallback import DroppedWeight, EnginesOnly, Form, RefuseStateDict
+from .pytorch.compiled.entries import CompiledEngine, EngineMetadata, Inputs
+from .pytorch.compiled.no_fallback import BoundEngine, DroppedWeight, EnginesOnly, RefuseStateDict
 from .pytorch.state import objects
-from .pytorch.state.snapshot import ANY_ATTRIBUTE, Snapshot, identity_of
+from .pytorch.state.guards import ANY_ATTRIBUTE, Guards, identity_of
 from .runtime.engine import require_known_format
 from .stored import after_loading, finish_engines_only
 
@@ -46,16 +46,16 @@ class EngineModule(torch.nn.Module):
         return self._upgrade()(*args, **kwargs)
 
     def _upgrade(self) -> EnginesOnly:
-        """Seals the module that this one stands for, as `fallback=False` does."""
+        """Converts the module that this one replaced, as `fallback=False` would."""
         # Nothing in the pickle leads from here to that module. A TorchScript one was replaced by this altogether.
         modules = [value for value in gc.get_objects() if issubclass(type(value), torch.nn.Module)]
         owner: Any = next((module for module in modules if self._stands_for(module)), self)
         vars(owner).pop("forward", None)
         for inner in list(owner.modules()):
             inner._modules.pop("trtsafe_engine", None)
-        for weight in _whole_model(owner, modules).parameters():  # format 1 left them wanting gradients
+        for weight in _whole_model(owner, modules).parameters():  # format 1 left requires_grad set
             weight.requires_grad = False
-        wrapper = EnginesOnly([Form(self.runner, self.interface)])
+        wrapper = EnginesOnly([BoundEngine(self.runner, self.interface)])
         wrapper.attach(owner)
         return wrapper
 
@@ -83,7 +83,7 @@ class Sealed(EnginesOnly):
     def __setstate__(self, state: dict[str, Any]) -> None:
         require_known_format(state["format"], 2, "compiled module")
         self.__class__ = EnginesOnly  # type: ignore[assignment]
-        EnginesOnly.__init__(self, [Form(*form) for form in state["forms"]])
+        EnginesOnly.__init__(self, [BoundEngine(*form) for form in state["forms"]])
         finish_engines_only(self, state)
 
 
@@ -129,25 +129,30 @@ def _inputs_of(substitute: Any) -> Inputs:
 
 
 def _engine_of(substitute: Any, sets_attributes: bool) -> CompiledEngine:
-    """Format 2 does not say which attributes a call sets, only that a family has several states."""
+    """Converts an engine.
+
+    Format 2 does not record which attributes a call sets, only that there were several states.
+    """
     writes = [ANY_ATTRIBUTE] if sets_attributes else []
     inputs, is_lowered = _inputs_of(substitute), substitute.signature.precision == "fp16"  # even a half model's was
-    return CompiledEngine(substitute.engine, inputs, substitute.rule, Facts(substitute.outputs, writes, (), is_lowered))
+    return CompiledEngine(
+        substitute.engine, inputs, substitute.rule, EngineMetadata(substitute.outputs, writes, (), is_lowered)
+    )
 
 
-def _has_one_of(fingerprints: Collection[bytes], snapshot: Snapshot) -> bool:
+def _has_one_of(fingerprints: Collection[bytes], guards: Guards) -> bool:
     """Computes a state's fingerprint as format 2 did, and looks it up."""
-    numbers = {id(value): number for number, (_, value, _) in enumerate(snapshot.walk)}
+    numbers = {id(value): number for number, (_, value, _) in enumerate(guards.walk)}
 
     def reference(member: object) -> object:
         if isinstance(member, tuple) and all(isinstance(item, objects.VALUES) for item in member):
             return member
         return repr(member) if isinstance(member, objects.VALUES) else numbers.get(id(member))
 
-    sums = zip(snapshot.tensors, snapshot.checksums())
+    sums = zip(guards.tensors, guards.checksums())
     lines: list[object] = [(tensor.dtype, tensor.shape, checksum) for tensor, checksum in sums]
-    lines += [list(map(type, table.values())) for table in snapshot.hooks]
-    for _, value, members in snapshot.walk:
+    lines += [list(map(type, table.values())) for table in guards.hooks]
+    for _, value, members in guards.walk:
         lines.append((_identity(value, members), [(key, reference(member)) for key, member in members]))
     text = repr(lines)
     for kind, then in _NAMES_IN_FORMAT_2.items():

@@ -9,27 +9,27 @@ from typing import Iterator
 
 
 class _OnThread:
-    """Stands where a filter has its pattern for the message."""
+    """Replaces a warning filter's message pattern, and matches only on one thread."""
 
     def __init__(self) -> None:
         self.thread: int | None = threading.get_ident()
-        self.heard: list[str] = []
+        self.log: list[str] = []
 
     def match(self, message: str) -> bool:
         if self.thread == threading.get_ident():
-            self.heard.append(message)
+            self.log.append(message)
         return self.thread == threading.get_ident()
 
 
 @contextmanager
 def no_warnings(category: type[Warning] = Warning) -> Iterator[list[str]]:
-    """Yields a list, which collects the messages."""
+    """A context that silences this thread's warnings. It yields a list, which collects their messages."""
     condition = _OnThread()
     entry = ("ignore", condition, category, None, 0)
     warnings.filters.insert(0, entry)  # type: ignore[attr-defined]
     warnings._filters_mutated()  # type: ignore[attr-defined]  # or one that was shown before would not come again
     try:
-        yield condition.heard
+        yield condition.log
     finally:
         condition.thread = None  # another thread may have copied the filters meanwhile
         with suppress(ValueError):

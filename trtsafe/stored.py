@@ -1,6 +1,6 @@
-"""What a saved compiled module holds of ours: calls of `restore`, with a format number and plain data.
+"""The saved format of a compiled module: calls of `restore`, with a format number and plain data.
 
-So no class of ours is part of the format, and any may move. `module.py` opens the older formats.
+No internal class is part of the format, so any may move. `module.py` opens the older formats.
 """
 
 from __future__ import annotations
@@ -17,13 +17,13 @@ from .builder.check.rule import Rule
 from .pytorch.compiled.binding import Interface
 from .pytorch.compiled.config import Config
 from .pytorch.compiled.dispatch import Dispatcher
-from .pytorch.compiled.entries import CompiledEngine, Facts, Inputs
+from .pytorch.compiled.entries import CompiledEngine, EngineMetadata, Inputs
 from .pytorch.compiled.extents import Extent
-from .pytorch.compiled.no_fallback import DroppedWeight, EnginesOnly, Form, RefuseStateDict
+from .pytorch.compiled.no_fallback import BoundEngine, DroppedWeight, EnginesOnly, RefuseStateDict
 from .pytorch.compiled.views import Operand, Permuted, Storage, View, Views
 from .pytorch.reasons import Fallback, Reason
+from .pytorch.state.guards import Guards
 from .pytorch.state.objects import ForwardWrapper
-from .pytorch.state.snapshot import Snapshot
 from .runtime import signature
 from .runtime.engine import require_known_format
 
@@ -33,7 +33,7 @@ _NOT_SAVED = ("calibration", "hook")  # the user's data, and a function that may
 
 
 def restore(format_number: int, kind: str, data: dict[str, Any]) -> object:
-    """Makes an object of ours. The module that `data` refers to may still be empty."""
+    """Recreates one of trtsafe's objects. The module that `data` refers to may not be fully loaded yet."""
     require_known_format(format_number, FORMAT, "compiled module")
     return _LOADERS[kind](data)
 
@@ -46,7 +46,7 @@ def _save_dispatcher(dispatcher: Dispatcher) -> dict[str, Any]:
     """Saves the options, and the engines of the module's present state."""
     config, states = dispatcher.controller.config, dispatcher.controller.states
     state = states.find(dispatcher.module) if states.engines() else None
-    snapshot = state and (state.snapshot or Snapshot(dispatcher.module))
+    guards = state and (state.guards or Guards(dispatcher.module))
     lost = [name for name in _NOT_SAVED if config.options.get(name) is not None]
     return {
         "module": dispatcher.module,
@@ -61,7 +61,7 @@ def _save_dispatcher(dispatcher: Dispatcher) -> dict[str, Any]:
         "examples": None if config.examples is None else list(map(_save_inputs, config.examples)),
         "engines": [_save_engine(compiled) for compiled in state.engines()[::-1]] if state else [],
         "unguarded": states.unguarded,
-        "weights": _digest_of_weights(snapshot) if snapshot else None,
+        "weights": _digest_of_weights(guards) if guards else None,
     }
 
 
@@ -73,7 +73,7 @@ def _load_dispatcher(data: dict[str, Any]) -> Dispatcher:
     _rejoin(dispatcher, data)
     dispatcher.controller.states.unguarded = data["unguarded"]
     if data["engines"]:
-        # The state that it is loaded in is theirs, even if another Python or torch describes that otherwise.
+        # The engines belong to the loaded state, even if another Python or torch describes that differently.
         states, digest = dispatcher.controller.states, data["weights"]
         states.saved.append((lambda seen: _digest_of_weights(seen) == digest, list(map(_load_engine, data["engines"]))))
         after_loading(data, partial(_find_state, dispatcher))
@@ -90,8 +90,8 @@ def _rejoin(wrapper: ForwardWrapper, data: Mapping[str, Any]) -> None:
     wrapper.module, wrapper.replaced = data["module"], data["replaced"]
 
 
-def _digest_of_weights(snapshot: Snapshot) -> str:
-    return hashlib.sha256(repr(sorted(set(snapshot.checksums()))).encode()).hexdigest()
+def _digest_of_weights(guards: Guards) -> str:
+    return hashlib.sha256(repr(sorted(set(guards.checksums()))).encode()).hexdigest()
 
 
 def _save_engine(compiled: CompiledEngine) -> dict[str, Any]:
@@ -99,13 +99,13 @@ def _save_engine(compiled: CompiledEngine) -> dict[str, Any]:
         "engine": compiled.engine,
         "inputs": _save_inputs(compiled.inputs),
         "rule": compiled.rule and tuple(compiled.rule),
-        "facts": compiled.facts._asdict(),
+        "facts": compiled.metadata._asdict(),
     }
 
 
 def _load_engine(data: Mapping[str, Any]) -> CompiledEngine:
     rule = data["rule"] and Rule(*data["rule"])
-    return CompiledEngine(data["engine"], _load_inputs(data["inputs"]), rule, Facts(**data["facts"]))
+    return CompiledEngine(data["engine"], _load_inputs(data["inputs"]), rule, EngineMetadata(**data["facts"]))
 
 
 def _save_inputs(inputs: Inputs) -> dict[str, Any]:
@@ -121,7 +121,7 @@ def _save_inputs(inputs: Inputs) -> dict[str, Any]:
 
 
 class _Digest:
-    """Stands for an argument with text in it, which may be a customer's. It is equal to that argument."""
+    """Replaces an argument that contains text, which may be a customer's data. It compares equal to that argument."""
 
     def __init__(self, text: str) -> None:
         self.text = text
@@ -170,7 +170,7 @@ def _load_interface(data: Mapping[str, Any]) -> Interface:
 def _save_tree(tree: trees.Tree) -> tuple[Any, ...]:
     """Saves an attribute that is also an item, as in transformers' outputs, as None."""
     if isinstance(tree, trees.Slot):
-        return "tensor", tree.place
+        return "tensor", tree.position
     if isinstance(tree, trees.Constant):
         return ("digest", tree.value.text) if isinstance(tree.value, _Digest) else ("constant", tree.value)
     items = {key: _save_tree(item) for key, item in tree.items.items()}
@@ -190,30 +190,30 @@ def _load_tree(data: Sequence[Any]) -> trees.Tree:
     return trees.Branch(data[1], items, attributes)
 
 
-def _save_form(form: Form) -> dict[str, Any]:
+def _save_bound_engine(bound: BoundEngine) -> dict[str, Any]:
     return {
-        "engine": form.engine,
-        "interface": _save_interface(form.interface),
-        "views": list(map(_save_views, form.views)),
-        "outputs": form.outputs and list(map(tuple, form.outputs)),
-        "dtypes": form.dtypes,
+        "engine": bound.engine,
+        "interface": _save_interface(bound.interface),
+        "views": list(map(_save_views, bound.views)),
+        "outputs": bound.outputs and list(map(tuple, bound.outputs)),
+        "dtypes": bound.dtypes,
     }
 
 
-def _load_form(data: Mapping[str, Any]) -> Form:
+def _load_bound_engine(data: Mapping[str, Any]) -> BoundEngine:
     outputs = data["outputs"] and list(map(Extent._make, data["outputs"]))
     views = list(map(_load_views, data["views"]))
-    return Form(data["engine"], _load_interface(data["interface"]), views, outputs, data["dtypes"])
+    return BoundEngine(data["engine"], _load_interface(data["interface"]), views, outputs, data["dtypes"])
 
 
 def _save_views(views: Views) -> dict[str, Any]:
     kinds = {kind: name for name, kind in _BASES.items()}
-    saved = {place: (kinds[type(base)], tuple(base), where) for place, (base, where) in views.views.items()}
+    saved = {position: (kinds[type(base)], tuple(base), where) for position, (base, where) in views.views.items()}
     return {"firsts": views.firsts, "views": saved, "layout": views.layout}
 
 
 def _load_views(data: Mapping[str, Any]) -> Views:
-    views = {place: View(_BASES[kind](*base), where) for place, (kind, base, where) in data["views"].items()}
+    views = {position: View(_BASES[kind](*base), where) for position, (kind, base, where) in data["views"].items()}
     return Views(data["firsts"], views, data["layout"])
 
 
@@ -221,23 +221,23 @@ def _save_engines_only(wrapper: EnginesOnly) -> dict[str, Any]:
     return {
         "module": wrapper.module,
         "replaced": wrapper.replaced,
-        "engines": list(map(_save_form, wrapper.forms)),
+        "engines": list(map(_save_bound_engine, wrapper.bound_engines)),
         "has_changed": wrapper.has_changed(),
     }
 
 
 def _load_engines_only(data: dict[str, Any]) -> EnginesOnly:
-    wrapper = EnginesOnly(list(map(_load_form, data["engines"])))
+    wrapper = EnginesOnly(list(map(_load_bound_engine, data["engines"])))
     finish_engines_only(wrapper, data)
     return wrapper
 
 
 def finish_engines_only(wrapper: EnginesOnly, data: dict[str, Any]) -> None:
-    """Takes the fingerprint anew, since another version of torch may give modules other attributes."""
+    """Completes a loaded wrapper. It takes a new fingerprint, since another torch may give modules other attributes."""
     _rejoin(wrapper, data)
     if data["has_changed"]:
         wrapper.mark_changed()
-    after_loading(data, wrapper.seal)
+    after_loading(data, wrapper.record_state)
 
 
 def _save_dropped_weight(weight: DroppedWeight) -> dict[str, Any]:
@@ -245,7 +245,7 @@ def _save_dropped_weight(weight: DroppedWeight) -> dict[str, Any]:
 
 
 class _Sentinel:
-    """Dies when the pickle's data does."""
+    """An object that is collected together with the unpickler's data."""
 
 
 def after_loading(data: dict[str, Any], finish: Callable[[], object]) -> None:

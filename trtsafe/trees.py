@@ -21,7 +21,7 @@ _ATOMS = (type(None), bool, int, float, str, bytes, Enum, type, FunctionType, Me
 class Slot(NamedTuple):
     """Where a tensor was."""
 
-    place: int
+    position: int
 
 
 class Constant(NamedTuple):
@@ -116,8 +116,8 @@ def attributes_of(value: object) -> dict[str, Any]:
 def filler(tree: Tree, constant: Callable[[object], object] | None = None) -> Callable[[Sequence[Any]], Any]:
     """Returns a function that makes the value anew from tensors. No constructor runs: it might compute, or be slow."""
     if isinstance(tree, Slot):
-        place = tree.place
-        return lambda tensors: tensors[place]
+        position = tree.position
+        return lambda tensors: tensors[position]
     if isinstance(tree, Constant):
         value = tree.value
         return (lambda _: constant(value)) if constant and not _is_atom(tree) else (lambda _: value)
@@ -163,8 +163,8 @@ def _has_setter(kind: type, name: str) -> bool:
 def reader(tree: Tree, path: str) -> Callable[[Any, list[Any]], None]:
     """Returns a function that puts a value's tensors in their places, and raises `InputError` if the rest differs."""
     if isinstance(tree, Slot):
-        place = tree.place
-        return lambda value, tensors: tensors.__setitem__(place, value)
+        position = tree.position
+        return lambda value, tensors: tensors.__setitem__(position, value)
     if isinstance(tree, Constant):
 
         def compare(value: object, _: list[Any]) -> None:
@@ -180,7 +180,7 @@ def reader(tree: Tree, path: str) -> Callable[[Any, list[Any]], None]:
         for readers, found in ((items, items_of(value)), (attributes, attributes_of(value) if attributes else {})):
             if found.keys() != readers.keys():
                 raise InputError(
-                    f"Argument {path} is nested otherwise than the engine was built for: it is a "
+                    f"Argument {path} has another structure than the engine was built for: it is a "
                     f"{type(value).__name__} with {list(found)}, not a {tree.kind.__name__} with {list(readers)}."
                 )
             for key, item in found.items():

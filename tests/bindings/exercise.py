@@ -13,9 +13,9 @@ from contextlib import suppress
 from pathlib import Path
 
 import trtsafe
-from trtsafe.builder import planner, refit
 from trtsafe.builder.onnx import half
 from trtsafe.builder.onnx.source import Source
+from trtsafe.builder.plan import planner, refit
 from trtsafe.runtime import driver, memory, tensorrt
 
 import numpy as np
@@ -52,7 +52,7 @@ def call_back(value):
             for name, arguments in methods.items():
                 getattr(base, name)(value, *arguments)
             if title == "IErrorRecorder":
-                with tensorrt.Listening() as heard:
+                with tensorrt.CapturedLog() as heard:
                     base.report_error(value, real.ErrorCodeTRT.INTERNAL_ERROR, "heard")
                 assert heard.errors == ["heard"]
             if title == "IOutputAllocator":

@@ -17,8 +17,10 @@ from support import ROOT, SOURCE, output_of, python
 
 VERSIONS = ("10.0.1", "10.16.1.11", "11.*")
 CALLERS = ("runtime/tensorrt", "runtime/contexts", "runtime/plans", "runtime/signature", "runtime/unsized")
-CALLERS += ("builder/planner", "builder/precision", "builder/progress", "builder/refit", "torch2trt/convert")
-CALLERS += ("builder/networks", "builder/profiles", "runtime/kernels")
+CALLERS += ("runtime/kernels", "torch2trt/convert")
+CALLERS += tuple(
+    f"builder/plan/{name}" for name in ["networks", "planner", "precision", "profiles", "progress", "refit"]
+)
 pytestmark = pytest.mark.skipif(sys.platform != "linux" or not shutil.which("gcc"), reason="needs Linux and gcc")
 
 

@@ -1,4 +1,4 @@
-from trtsafe.builder import planner
+from trtsafe.builder.plan import planner
 from trtsafe.runtime import tensorrt
 
 import pytest

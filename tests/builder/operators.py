@@ -14,8 +14,8 @@ from functools import lru_cache
 from unittest import mock
 
 import trtsafe
-from trtsafe.builder import planner
 from trtsafe.builder.onnx.evaluate import Evaluator
+from trtsafe.builder.plan import planner
 from trtsafe.runtime.results import unpack
 
 import numpy as np
@@ -116,15 +116,15 @@ def samples_of(info, dtype):
 
 def other_values(name, tensors):
     """Yields each kind of values with such inputs."""
-    dice = torch.Generator().manual_seed(1)
+    rng = torch.Generator().manual_seed(1)
 
     def shuffled(tensor):
-        return tensor.flatten()[torch.randperm(tensor.numel(), generator=dice)].view(tensor.shape)
+        return tensor.flatten()[torch.randperm(tensor.numel(), generator=rng)].view(tensor.shape)
 
     def repeated(tensor):
         if matches(name, NO_TIES if tensor.is_floating_point() else (*NO_TIES, *NO_REPEATED_INDICES)):
             return tensor
-        return tensor.flatten()[torch.randint(min(2, tensor.numel()), tensor.shape, generator=dice)]
+        return tensor.flatten()[torch.randint(min(2, tensor.numel()), tensor.shape, generator=rng)]
 
     def each(floats, integers=lambda tensor: tensor):
         changes = (floats if tensor.is_floating_point() else integers for tensor in tensors)

@@ -3,7 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import trtsafe
-from trtsafe.builder import attempt
+from trtsafe.builder import candidate
 from trtsafe.runtime import cache
 
 import models
@@ -33,7 +33,7 @@ def test_a_second_build_comes_from_the_cache_until_a_weight_changes(compiles):
 
 PROGRAM = """
     import trtsafe, torch
-    from trtsafe.builder import attempt
+    from trtsafe.builder import candidate
     from trtsafe.pytorch.export import steps
 
     class Model(torch.nn.Linear):
@@ -43,7 +43,7 @@ PROGRAM = """
     torch.manual_seed(0)
     model, work = Model(8, 8), set()
     model.finish = torch.nn.functional.gelu
-    for home, name in ((attempt, "check"), (steps, "vet")):
+    for home, name in ((candidate, "check"), (steps, "validate")):
         setattr(home, name, lambda *args, name=name, real=getattr(home, name): work.add(name) or real(*args))
     check = trtsafe.build(model, [torch.rand(2, 8)], shapes=[((1, 8), (2, 8), (8, 8))], precision="fp16").check
     print(sorted(work), check)
@@ -52,16 +52,16 @@ PROGRAM = """
 
 def test_a_second_start_checks_nothing_again_unless_the_code_has_changed(compiles, tmp_path):
     first, second = (output_of(script(tmp_path, PROGRAM.replace("FACTOR", "1"))) for _ in range(2))
-    assert first.startswith("['check', 'vet']")
-    assert second == first.replace("['check', 'vet']", "[]")
+    assert first.startswith("['check', 'validate']")
+    assert second == first.replace("['check', 'validate']", "[]")
     assert "frozen a size" in script(tmp_path, PROGRAM.replace("FACTOR", "2")).stderr  # though the graph is the same
 
 
 def test_other_data_or_another_tolerance_is_checked_anew_and_under_no_lock(compiles, monkeypatch):
-    checks, real = [], attempt.check
+    checks, real = [], candidate.check
     trtsafe.build(models.mlp(), [X], precision="fp16")
     monkeypatch.setattr(cache, "building", None)
-    monkeypatch.setattr(attempt, "check", lambda *arguments: checks.append(None) or real(*arguments))
+    monkeypatch.setattr(candidate, "check", lambda *arguments: checks.append(None) or real(*arguments))
     for examples, options, count in (([X], {}, 0), ([X * 2], {}, 1), ([X], {"tolerance": 0.02}, 2), ([X * 2], {}, 2)):
         assert trtsafe.build(models.mlp(), examples, precision="fp16", **options).check
         assert (len(checks), len(compiles)) == (count, 1)

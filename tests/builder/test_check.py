@@ -7,7 +7,7 @@ import trtsafe
 from trtsafe import optional
 from trtsafe.builder.check.rule import Rule
 from trtsafe.builder.onnx.evaluate import Evaluator
-from trtsafe.pytorch.export.subject import ModuleReference
+from trtsafe.pytorch.export.target import ModuleReference
 from trtsafe.runtime import tensorrt
 
 import models
@@ -92,7 +92,7 @@ def test_ties_and_outputs_near_zero_are_no_faults(name):
 
 def test_exact_ties_may_be_broken_either_way_and_the_check_says_so():
     model = Function(lambda x, layer: layer(x).relu().neg().topk(5)[1], wide())
-    with pytest.warns(RuntimeWarning, match="turns on exact ties .* values were not compared"):
+    with pytest.warns(RuntimeWarning, match="depends on exact ties .* values were not compared"):
         assert half(model, [torch.randn(32, 64)]).check.kept_fp32 == ()
 
 
@@ -178,15 +178,15 @@ class Padding(nn.Module):
 def test_a_fault_on_padding_is_an_error_although_the_example_has_none(typed, monkeypatch):
     examples = [torch.rand(4, 64), torch.ones(4, 64)]
     assert "with padding" in half(Padding(), examples).check.errors
-    useless = "trtsafe.builder.onnx.repair.attempts", lambda source, _: [{source.model.graph.node[-1].name}]
+    useless = "trtsafe.builder.onnx.repair.candidates", lambda source, _: [{source.model.graph.node[-1].name}]
     monkeypatch.setattr(*useless)
-    monkeypatch.setattr("trtsafe.builder.onnx.repair.all_but_products", lambda _: set())
+    monkeypatch.setattr("trtsafe.builder.onnx.repair.all_but_matmuls", lambda _: set())
     with pytest.raises(trtsafe.BuildError, match="is wrong with padding"):
         half(Padding(), examples, cache=False)
 
 
 def test_where_no_layer_shows_the_cause_only_the_products_stay_in_fp16(typed, monkeypatch):
-    monkeypatch.setattr("trtsafe.builder.onnx.repair.attempts", lambda *_: [])
+    monkeypatch.setattr("trtsafe.builder.onnx.repair.candidates", lambda *_: [])
     model = nn.Sequential(nn.Linear(64, 64), Cancelling(), nn.Tanh(), nn.Linear(64, 64))
     assert half(model, [torch.randn(8, 64)]).check.kept_fp32 == ("1", "2")
 

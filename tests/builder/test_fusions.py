@@ -68,8 +68,8 @@ def test_what_only_looks_like_an_adapter_stays(compiles, name):
 @pytest.mark.parametrize("is_ours", [True, False])
 def test_external_data_is_written_to_only_if_it_is_ours(tmp_path, is_ours):
     text = "g (float[2,64] x) => (float[2,64] y) { p = MatMul(x, w) d = MatMul(x, a) u = MatMul(d, b) y = Add(p, u) }"
-    shapes, dice = {"w": (64, 64), "a": (64, 8), "b": (8, 64)}, np.random.default_rng(0)
-    weights = {name: dice.random(shape, np.float32) for name, shape in shapes.items()}
+    shapes, rng = {"w": (64, 64), "a": (64, 8), "b": (8, 64)}, np.random.default_rng(0)
+    weights = {name: rng.random(shape, np.float32) for name, shape in shapes.items()}
     onnx.save(onnx_model(text, **weights), str(tmp_path / "m.onnx"), save_as_external_data=True, location="data")
     source, before, x = Source.read(tmp_path / "m.onnx"), (tmp_path / "data").read_bytes(), np.ones((2, 64), "f")
     fusions.rearrange(source, str(tmp_path if is_ours else tmp_path / "other"))

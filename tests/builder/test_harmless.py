@@ -118,11 +118,17 @@ def test_builds_in_several_threads():
         try:
             return bool(trtsafe.build(model, [x], cache=False).check)
         except trtsafe.BuildError as error:
-            return "Python ones" if "Python ones" in str(error) else "random" if "random" in str(error) else error
+            return (
+                "to a Python value"
+                if "to a Python value" in str(error)
+                else "random"
+                if "random" in str(error)
+                else error
+            )
 
     before = process_state()
     with ThreadPoolExecutor(4) as threads:
-        assert list(threads.map(outcome, [good, bad, noisy] * 3)) == [True, "Python ones", "random"] * 3
+        assert list(threads.map(outcome, [good, bad, noisy] * 3)) == [True, "to a Python value", "random"] * 3
     assert process_state() == before
 
 

@@ -78,7 +78,7 @@ def test_submodules_are_named_as_in_torch(compiles):
         ({"precision": "int8", "calibration": [torch.ones(1, 256) / 0]}, "NaN or infinity"),
         ({"precision": "int8", "calibration": itertools.repeat(np.ones((999, 256), "f"))}, "limited to"),
         ({"shapes": {"y": (1, 256)}}, r"names 'y', but the inputs of Sequential are \['input'\]"),
-        ({"shapes": [((4, 256), (2, 256), (8, 256))]}, "lowest <= usual <= highest"),
+        ({"shapes": [((4, 256), (2, 256), (8, 256))]}, "min <= opt <= max"),
         ({"shapes": [((1,), (2,), (8,))]}, "must have 2 axes"),
         ({"optimization_level": 9}, "0 to 5"),
         ({"workspace": "1G"}, "number of bytes"),

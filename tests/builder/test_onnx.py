@@ -141,7 +141,7 @@ def test_the_build_and_inspect_commands(tmp_path):
     shown = output_of(run("inspect", "my model.onnx"))
     assert all(part in shown for part in ("opset 17", "x: float32 (-1, 512)", "MatMul 1", "--shape x="))
     for arguments, message in [
-        ((), "no range. Give its shapes: --shape x=LOWEST,USUAL,HIGHEST"),
+        ((), "no range. Give its shapes: --shape x=MIN,OPT,MAX"),
         ((*shapes, "--precision", "int8"), "--precision int8 needs --calibration,"),
         (("-o", "my model.onnx"), "the model itself"),
         (("-o", "no/e"), "cannot be"),

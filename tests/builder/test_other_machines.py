@@ -5,8 +5,8 @@ import random
 from types import SimpleNamespace
 
 import trtsafe
-from trtsafe.builder import planner
 from trtsafe.builder.onnx import graphs
+from trtsafe.builder.plan import planner
 from trtsafe.runtime import cache, tensorrt
 
 import models

@@ -88,7 +88,7 @@ FROZEN = {
 
 @pytest.mark.parametrize("line", FROZEN)
 def test_values_that_reach_python(line):
-    with pytest.raises(trtsafe.BuildError, match=rf"Python ones.*\n.*test_refusals.py:\d+: .*{line}"):
+    with pytest.raises(trtsafe.BuildError, match=rf"to a Python value.*\n.*test_refusals.py:\d+: .*{line}"):
         build(Function(FROZEN[line]), [X])
 
 

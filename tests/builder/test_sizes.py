@@ -1,7 +1,7 @@
 """Where no model is there to ask later, the check tries sizes from all over each range."""
 
 import trtsafe
-from trtsafe.builder.check import inputs
+from trtsafe.builder.check import cases
 
 import pytest
 import torch
@@ -45,7 +45,7 @@ def test_a_table_that_two_axes_overrun_together():
 
 
 def test_shapes_that_are_too_large_to_try_are_named_and_each_axis_is_still_tried(monkeypatch):
-    monkeypatch.setattr(inputs, "LARGEST", 3 * 128 * 64)
+    monkeypatch.setattr(cases, "LARGEST", 3 * 128 * 64)
     with pytest.warns(RuntimeWarning, match=r"not checked at the shapes \[\(1, 3, 128, 128\)\], which are too large"):
         assert build(torch.neg, [torch.rand(1, 3, 64, 64)], SQUARE).check.notes
     with pytest.raises(trtsafe.BuildError, match=r"\(1, 3, 128, 33\)"):

@@ -9,15 +9,15 @@ import tracemalloc
 from contextlib import contextmanager
 
 import trtsafe
-from trtsafe.builder import attempt, runners
-from trtsafe.builder.batches import to_host
-from trtsafe.builder.check import comparison
-from trtsafe.builder.check.inputs import Case
+from trtsafe.builder.check import comparison, runners
+from trtsafe.builder.check.cases import Case
 from trtsafe.builder.check.rule import Rule
+from trtsafe.builder.inputs.batches import to_host
 from trtsafe.builder.onnx import half
 from trtsafe.builder.onnx.evaluate import Evaluator, GraphReference
+from trtsafe.builder.plan import planner
 from trtsafe.pytorch.export.steps import output_names_of
-from trtsafe.pytorch.export.subject import Subject
+from trtsafe.pytorch.export.target import ExportTarget
 from trtsafe.pytorch.export.tracing import export
 
 import numpy as np
@@ -83,7 +83,7 @@ def one_wrong_layer(model):
 
 @contextmanager
 def exported(model, x):
-    subject = Subject(model, [x])
+    subject = ExportTarget(model, [x])
     names = output_names_of(subject, [to_host(x)])
     with tempfile.TemporaryDirectory() as folder:
         yield export(subject, [{}], names, folder, None, with_size_guards=False), names, folder
@@ -96,13 +96,13 @@ def faults(built_from, source, x, as_onnx=False, on_gpu=False):
         if on_gpu:
             engine = trtsafe.build(built_from, [x], precision="fp16", check=False, optimization_level=0)
             run = runners.engine_runner(engine, ["x"], names)
-        with Subject(source, [x]).running() as module:
+        with ExportTarget(source, [x]).running() as module:
             cases = [Case("on the examples", [to_host(x)], is_given=True)]
             verdict = comparison.check(
                 run, GraphReference(own_graph) if as_onnx else module, cases, names, Rule("fp16")
             )
     assert bool(verdict.faults) != bool(verdict.errors) and not verdict.notes
-    return [fault.words for fault in verdict.faults]
+    return [fault.message for fault in verdict.faults]
 
 
 def image(seed):
@@ -149,7 +149,7 @@ def test_the_repair_starts_whatever_the_model_ends_in(ending, monkeypatch):
         ending == "thresholded boxes" and trtsafe.runtime.tensorrt.is_rtx()
     ):  # which has no NonZero, so only the graph counts
         plan = trtsafe.build(nn.ReLU(), [image(0)]).plan
-        monkeypatch.setattr(attempt.Attempt, "compiled", lambda _: plan)
+        monkeypatch.setattr(planner, "make_plan", lambda *_: plan)
     engine = trtsafe.build(
         Net(ending, 0, 2000).to(DEVICE), [image(0)], precision="fp16", cache=False, optimization_level=0
     )
@@ -180,7 +180,7 @@ def test_a_right_engine_costs_two_runs_of_the_source_and_little_memory(ending):
     x, runs = torch.randn(320, 3, 96, 96, device=DEVICE), []
     arrays, got = [to_host(x)], to_host(model(x))
     got = got * (1 + 3e-3) if ending == "logits" else got + (np.random.default_rng(0).random(got.shape) < 0.05)
-    with Subject(model, [x]).running() as module:
+    with ExportTarget(model, [x]).running() as module:
         ready = {noise: module(arrays, noise) for noise in (None, (10, 8))}
 
     def reference(_, noise=None):

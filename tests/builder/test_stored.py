@@ -7,11 +7,12 @@ import tarfile
 
 import trtsafe
 from trtsafe.pytorch.state.objects import ForwardWrapper
+from trtsafe.runtime import emulation
 from trtsafe.torch2trt import TRTModule
 
 import pytest
 import torch
-from support import ROOT
+from support import ROOT, Emulating
 
 
 @pytest.fixture(params=["0.1.0", "0.2.0", "0.3.0"])
@@ -41,7 +42,7 @@ def test_a_checkpoint_and_a_pickled_module(stored, monkeypatch):
     loaded.load_state_dict(state)
     assert loaded.state_dict() == state
     monkeypatch.setattr(
-        trtsafe.Engine, "__call__", lambda _, x, **__: trtsafe.runtime.results.pack("ab", [x[:, 0], x * 2])
+        emulation, "emulator", Emulating(lambda x: trtsafe.runtime.results.pack("ab", [x[:, 0], x * 2]))
     )
     for module in (loaded, pickled):
         torch.testing.assert_close(
@@ -63,7 +64,7 @@ def test_a_compiled_module(stored, monkeypatch):
     )
     assert engine.check.worst < 1e-4
     monkeypatch.setattr(
-        trtsafe.Engine, "__call__", lambda _, x, **__: trtsafe.runtime.results.pack("abc", [x, 2 * x, 3 * x])
+        emulation, "emulator", Emulating(lambda x: trtsafe.runtime.results.pack("abc", [x, 2 * x, 3 * x]))
     )
     assert fast(input=1) == (1, (2, 3))
     with pytest.raises(trtsafe.InputError, match="has None built in"):
@@ -80,7 +81,7 @@ def test_a_compiled_module(stored, monkeypatch):
 def test_a_compiled_module_in_parts(stored, monkeypatch):
     """Two engines, and between them a `Linear(8, 8)` in torch."""
     fast, x = torch.load(io.BytesIO(stored["parts.pt"]), weights_only=False), torch.ones(2, 8)
-    monkeypatch.setattr(trtsafe.Engine, "__call__", lambda _, x, **__: 2 * x)
+    monkeypatch.setattr(emulation, "emulator", Emulating(lambda x: 2 * x))
     for module in (fast, pickle.loads(pickle.dumps(fast))):
         assert (list(trtsafe.engines(module)), len(module[0])) == (["0", "2"], 2)
         torch.testing.assert_close(module(x), 2 * fast[1](2 * x))
@@ -93,7 +94,7 @@ def test_a_compiled_module_in_parts(stored, monkeypatch):
 def test_a_compiled_module_with_its_weights_and_what_it_has_learnt(stored, name, engines, monkeypatch, compiles):
     """Its engines double their input, as their submodules do."""
     fast, x = torch.load(io.BytesIO(stored[name]), weights_only=False), torch.ones(2, 8)
-    monkeypatch.setattr(trtsafe.Engine, "__call__", lambda _, x, **__: 2 * x)
+    monkeypatch.setattr(emulation, "emulator", Emulating(lambda x: 2 * x))
     plain = copy.deepcopy(fast)
     for _ in range(1 + len(engines)):  # each engine is compared once more, and then the whole
         torch.testing.assert_close(fast(x), plain(x))
@@ -109,7 +110,7 @@ def test_what_a_module_has_learnt_outlasts_a_change_to_our_code(monkeypatch):
     def apply_to_weights(self, function):
         return type(self.module)._apply(self.module, function)
 
-    monkeypatch.setattr(trtsafe.Engine, "__call__", lambda _, x, **__: 2 * x)
+    monkeypatch.setattr(emulation, "emulator", Emulating(lambda x: 2 * x))
     monkeypatch.setattr(ForwardWrapper, "apply_to_weights", apply_to_weights)
     with tarfile.open(ROOT / "tests/stored/0.3.0.tar.xz") as archive:
         fast = torch.load(io.BytesIO(archive.extractfile("learnt.pt").read()), weights_only=False)

@@ -1,11 +1,12 @@
 """A transformer with fixed shapes is tuned for TensorRT. Its result stays, and a tuning that fails is given up."""
 
 import trtsafe
-from trtsafe.builder import attempt, planner
+from trtsafe.builder import candidate
 from trtsafe.builder.onnx import graphs
 from trtsafe.builder.onnx.evaluate import Evaluator
 from trtsafe.builder.onnx.skeleton import skeleton
 from trtsafe.builder.onnx.source import Source
+from trtsafe.builder.plan import planner
 from trtsafe.builder.tuning import rows, steps
 
 import numpy as np
@@ -188,18 +189,18 @@ STEPS = {
 @given(st.lists(st.tuples(st.sampled_from(sorted(STEPS)), st.integers(0, 2), st.integers(0, 4)), min_size=1), st.data())
 def test_any_graph_keeps_its_result(program, data):
     """All axes have the same length, so that a step which takes one for another is not stopped by a shape."""
-    values, lines, dice = ["x"], [], np.random.default_rng(0)
+    values, lines, rng = ["x"], [], np.random.default_rng(0)
     for text, *backs in program[:8]:
         a, b = (values[max(len(values) - 1 - back, 0)] for back in backs)
         values.append(f"v{len(values)}")
         lines.append(text.format(out=values[-1], a=a, b=b))
     floats = {
-        name: dice.random(shape, np.float32) for name, shape in {"w": (4, 4), "row": 4, "column": (4, 1, 1)}.items()
+        name: rng.random(shape, np.float32) for name, shape in {"w": (4, 4), "row": 4, "column": (4, 1, 1)}.items()
     }
     exact = {"full": np.array([4, 4, 4]), "last": np.array(-1), "second": np.array(1), "yes": np.ones((4, 1), bool)}
     ends = f"y = Gather <axis=1> ({values[-1]}, second) z = Neg({data.draw(st.sampled_from(values))})"
     text = f"g (float[4,4,4] x) => (float[4,4] y, float[4,4,4] z) {{ {' '.join(lines)} {ends} }}"
-    source, x = Source(onnx_model(text, **floats, **exact), "g"), dice.random((4, 4, 4), np.float32)
+    source, x = Source(onnx_model(text, **floats, **exact), "g"), rng.random((4, 4, 4), np.float32)
     kept = data.draw(st.lists(st.sampled_from([node.name for node in source.nodes()]), max_size=1))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(rows, "_MANY_ROWS", 0)
@@ -221,7 +222,7 @@ def test_where_the_tuned_graph_fails_the_model_is_built_as_it_is(compiles, monke
             raise trtsafe.BuildError("Could not find any implementation")
         return make_plan(source, *rest)
 
-    monkeypatch.setattr(attempt, "tuned", spoilt)
+    monkeypatch.setattr(candidate, "tuned", spoilt)
     if failure == "refused":
         monkeypatch.setattr(planner, "make_plan", refusing)
     model, x = vit(), torch.randn(4, 3, 32, 48)

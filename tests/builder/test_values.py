@@ -127,7 +127,7 @@ def test_on_the_host_such_a_token_is_an_error():
     for _ in range(3):
         assert np.isfinite(call(APART.numpy().astype(engine.inputs[0].stored))).all()
     for ids in (APART.numpy().astype(engine.inputs[0].stored) + 1, APART + 1):
-        with pytest.raises(trtsafe.InputError, match="holds 6, and the table that it looks up has 6 rows"):
+        with pytest.raises(trtsafe.InputError, match="holds 6, and the embedding table that it indexes has 6 rows"):
             call(ids)
     for change in (lambda ids: ids.clamp(max=5), lambda ids: torch.where(ids < 9, 0, ids), lambda ids: ids[:3]):
         model = Function(lambda ids, table, change=change: table(change(ids)), nn.Embedding(6, 4))

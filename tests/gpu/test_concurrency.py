@@ -133,7 +133,7 @@ def test_a_thread_that_synchronizes_beside_10_000_calls_of_changing_shapes(monke
 
 
 def test_map_overlaps_gpu_tensors_from_a_source_that_reuses_its_buffer(monkeypatch):
-    monkeypatch.setattr("trtsafe.runtime.layout.BRIEF_SECONDS", 0)
+    monkeypatch.setattr("trtsafe.runtime.layout.HOST_BOUND_SECONDS", 0)
     engine, buffer = zoo.load("negate"), torch.zeros(1 << 16, device="cuda")
     results = list(engine.map((torch.cuda._sleep(100_000) or buffer.fill_(step) for step in range(200)), ahead=True))
     assert [set(y.unique().tolist()) for y in results] == [{-step} for step in range(200)]

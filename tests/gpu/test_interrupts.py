@@ -24,7 +24,7 @@ def run(folder, name, code, first=""):
 @pytest.mark.parametrize(("work", "stride"), [("engine(x)", 1), ("list(engine.map([x] * 3))", 7)])
 def test_the_engine_works_after_ctrl_c_at_any_step(tmp_path, name, work, stride):
     code = f"""
-        trtsafe.runtime.layout.BRIEF_SECONDS, kept = 0, []
+        trtsafe.runtime.layout.HOST_BOUND_SECONDS, kept = 0, []
         for interrupt in at_each_step(lambda: {work}, {stride}):
             kept.append(interrupt)
             assert answers(lambda: [numpy.testing.assert_allclose(engine(x), dense(x), atol=1e-4) for _ in range(3)])

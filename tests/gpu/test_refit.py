@@ -1,7 +1,8 @@
 """A graph that comes again with other weights gets its plan by a refit."""
 
 import trtsafe
-from trtsafe.builder import apart, planner, refit, subprocesses
+from trtsafe.builder import subprocesses
+from trtsafe.builder.plan import in_subprocess, planner, refit
 
 import pytest
 from support import record_builds, relative_error
@@ -96,7 +97,7 @@ def test_weights_that_the_parser_folds_together_are_still_right(builds):
 
 
 def test_a_compiled_module_follows_load_state_dict_by_refits(builds, monkeypatch):
-    monkeypatch.setattr("trtsafe.pytorch.compiled.building.request.pays", lambda *_: True)
+    monkeypatch.setattr("trtsafe.pytorch.compiled.building.request.is_faster_than_eager", lambda *_: True)
     model, x = scrambled(attention()), torch.randn(2, 8, 8, 16, device="cuda")
     fast = trtsafe.compile(model, precision="fp16", optimization_level=0, progress=False)
     for count in range(1, 5):
@@ -127,7 +128,7 @@ def test_a_cached_plan_that_no_longer_loads_is_built_again(builds, tmp_path):
 @pytest.mark.parametrize("crashes", [False, True])
 def test_a_plan_for_refitting_is_built_in_a_child_whose_crash_costs_only_time(crashes, monkeypatch, tmp_path):
     monkeypatch.setenv("TRTSAFE_CACHE", str(tmp_path))
-    children, here = record_builds(monkeypatch, apart), record_builds(monkeypatch, planner)
+    children, here = record_builds(monkeypatch, in_subprocess), record_builds(monkeypatch, planner)
     if crashes:
         monkeypatch.setattr(subprocesses, "_CHILD", "import ctypes; ctypes.string_at(0)")
     for _ in range(3):

@@ -102,7 +102,7 @@ def test_a_background_build_and_a_notebooks_stop(run):
             trtsafe.compile(model, [x])
         except KeyboardInterrupt:
             model.hangs = False
-        trtsafe.builder.planner.make_plan = None  # so only a subprocess can build
+        trtsafe.builder.plan.planner.make_plan = None  # so only a subprocess can build
         print(model.hangs, list(trtsafe.engines(trtsafe.compile(model, [x]))))
         queue._stop()
     """
@@ -111,11 +111,12 @@ def test_a_background_build_and_a_notebooks_stop(run):
 
 def test_in_a_child_process(run):
     code = """
-        from trtsafe.builder import apart, planner, subprocesses
+        from trtsafe.builder import subprocesses
+        from trtsafe.builder.plan import in_subprocess, planner
 
         # The driver lies outside System32.
         subprocesses._CHILD = f"import ctypes; ctypes.CDLL({driver._name!r}); {subprocesses._CHILD}"
-        planner.make_plan = apart.make_plan
+        planner.make_plan = in_subprocess.make_plan
         good, bad = save("good.onnx", "{ y = MatMul(x, w) }"), save("bad.onnx", "{ t = MatMul(x, w) y = Det(t) }")
         print(trtsafe.build(good, precision="fp16").outputs[0], "cannot read" in str(fails(bad, check=False)))
     """

@@ -91,17 +91,17 @@ def store(request, tmp_path_factory):
     return folder, windows
 
 
-def compose(lab, folder, dice):
-    parts = [dice.choice(list(row)) for row in PARTS if dice.random() < 0.8]
+def compose(lab, folder, rng):
+    parts = [rng.choice(list(row)) for row in PARTS if rng.random() < 0.8]
     for part in parts:
         shutil.copytree(folder / part, lab.root, True, shutil.ignore_patterns(".work"), dirs_exist_ok=True)
-    lab.search_path = [place for place in dice.sample(["trt/lib", "cuda/bin"], 2) if dice.random() < 0.8]
+    lab.search_path = [place for place in rng.sample(["trt/lib", "cuda/bin"], 2) if rng.random() < 0.8]
     lab.env = {name: lab.native(root) for name, root in (("TENSORRT_ROOT", "trt"), ("CUDA_PATH", "cuda"))}
-    lab.env = dict(dice.sample(sorted(lab.env.items()), dice.randrange(3)))
+    lab.env = dict(rng.sample(sorted(lab.env.items()), rng.randrange(3)))
     binaries = sorted(path for path in lab.root.rglob("*") if {".so", ".dll", ".pyd"} & set(path.suffixes))
-    victim, damage = dice.choice(binaries or [lab.write("nothing", "")]), dice.choice(["none", *DAMAGE])
+    victim, damage = rng.choice(binaries or [lab.write("nothing", "")]), rng.choice(["none", *DAMAGE])
     DAMAGE[damage](victim)
-    mine = dice.choice([None] * 6 + ["tensorrt.py", "tensorrt/__init__.py"])
+    mine = rng.choice([None] * 6 + ["tensorrt.py", "tensorrt/__init__.py"])
     if mine:
         lab.write(mine, "import sys; sys.modules['MINE'] = sys")
     return f"{parts}, {lab.search_path}, {list(lab.env)}, {victim.relative_to(lab.root)} {damage}, mine: {mine}"
@@ -111,14 +111,14 @@ def test_trtsafe_makes_nothing_worse(store, tmp_path):
     folder, windows = store
     repaired = 0
     for seed in range(CASES // 6 if windows else CASES):
-        dice, lab = random.Random(seed), Lab(tmp_path.resolve() / str(seed), windows)
-        setting = compose(lab, folder, dice)
-        steps = dice.sample(STEPS, dice.randint(1, 3))
-        options, code = dice.choice([(), ("-W", "error")]), PROGRAM.format(steps=steps)
+        rng, lab = random.Random(seed), Lab(tmp_path.resolve() / str(seed), windows)
+        setting = compose(lab, folder, rng)
+        steps = rng.sample(STEPS, rng.randint(1, 3))
+        options, code = rng.choice([(), ("-W", "error")]), PROGRAM.format(steps=steps)
         runs = [lab.python(*options, "-c", first + code) for first in ("", "import trtsafe")]
         plain, safe = ([json.loads(line) for line in run.stdout.splitlines()] for run in runs)
         story = f"seed {seed}: {setting}\n{steps}\nwithout: {runs[0].stdout}\nwith: {runs[1].stdout}{runs[1].stderr}"
-        assert "without its help" not in runs[1].stderr, story
+        assert "without library selection" not in runs[1].stderr, story
         if runs[0].returncode == 127:  # Wine went on where Windows would have raised
             continue
         assert len(safe) >= len(plain), story

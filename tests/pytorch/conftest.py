@@ -1,9 +1,10 @@
-from trtsafe.builder import subprocesses
+from trtsafe.builder import candidate, subprocesses
 from trtsafe.pytorch.compiled.building import queue
 
 import on_the_cpu
 import pytest
 from gate import Gate
+from support import record_builds, skip_speed_test
 
 
 @pytest.fixture(autouse=True)
@@ -12,14 +13,15 @@ def builds(monkeypatch, tmp_path, tmp_path_factory):
     monkeypatch.setenv("TRTSAFE_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv(on_the_cpu.FOLDER, str(tmp_path_factory.mktemp("graphs")))
     monkeypatch.setattr(queue, "_queue", queue._Queue())  # a subprocess keeps the environment that it began with
-    yield on_the_cpu.install(monkeypatch.setattr)
+    on_the_cpu.install(monkeypatch.setattr)
+    yield record_builds(monkeypatch, candidate)
     queue._stop()
     assert not subprocesses._running
 
 
 @pytest.fixture
-def any_engine_pays(monkeypatch):
-    on_the_cpu.let_any_engine_pay(monkeypatch.setattr)
+def no_speed_test(monkeypatch):
+    skip_speed_test(monkeypatch.setattr)
 
 
 @pytest.fixture

@@ -4,9 +4,9 @@ import os
 import time
 from pathlib import Path
 
-from trtsafe.builder import planner
+from trtsafe.builder.plan import planner
 
-import on_the_cpu
+from support import in_subprocesses
 
 
 def until(condition, seconds=120):
@@ -25,7 +25,7 @@ class Gate:
         self._folder = Path(folder)
 
     def install(self, patch=setattr):
-        on_the_cpu.in_subprocesses(f"import gate; gate.Gate({str(self._folder)!r}).hold_builds()", patch)
+        in_subprocesses(f"import gate; gate.Gate({str(self._folder)!r}).hold_builds()", patch)
         return self
 
     def hold_builds(self):

@@ -23,7 +23,7 @@ from models import Function
 from torch import nn
 from twins import DEVICE, Scaled, assert_agree, compiled, in_range, mlp, rows, served, settle, states, warmed_up
 
-pytestmark = [pytest.mark.child, pytest.mark.usefixtures("any_engine_pays")]
+pytestmark = [pytest.mark.child, pytest.mark.usefixtures("no_speed_test")]
 
 
 def test_from_the_first_call_to_the_engine(gate, builds, caplog, capfd):
@@ -44,7 +44,7 @@ def test_from_the_first_call_to_the_engine(gate, builds, caplog, capfd):
     begun, serving = caplog.messages
     assert "is being built in the background" in begun
     assert "trtsafe.wait(" in begun
-    assert serving == "trtsafe: an engine now serves Sequential."
+    assert serving == "trtsafe: Sequential now runs on an engine."
 
 
 def test_the_range_goes_on_serving_while_a_fixed_profile_is_built(gate, monkeypatch, tmp_path):
@@ -218,13 +218,13 @@ def test_the_report_serves_a_health_check():
     whole = [(each["signature"], each["state"], each["reason"]) for each in health["signatures"] if not each["module"]]
     assert whole == [("float32[?,?]", "ready", None), ("float32[?,?], noisy=True", "eager", "random")]
     assert health["share_on_engines"] == 1
-    assert str(trtsafe.report(fast)).count("It is warming up") == 1
+    assert str(trtsafe.report(fast)).count("Warming up") == 1
 
 
 def test_the_report_tells_how_little_of_a_model_is_on_engines():
     model, x = Function(lambda x, small, large: large(small(x)), mlp(), nn.Linear(64, 4096)), rows()
     report = trtsafe.report(compiled(model, [x], parts="layers.0", background=False))
-    assert (round(report.share_on_engines, 2), "They hold 3.03% of" in str(report)) == (0.03, True)
+    assert (round(report.share_on_engines, 2), "The engines hold 3.03% of" in str(report)) == (0.03, True)
 
 
 @pytest.mark.parametrize(("module", "timeout"), [(None, None), (nn.ReLU(), -1), (nn.ReLU(), float("nan"))])
@@ -238,7 +238,7 @@ def test_random_calls_changes_and_builds_on_several_threads(seed, monkeypatch, c
     """A change waits for the calls in flight, as it would have to with the model itself. Builds end at any time."""
     monkeypatch.setattr(queue, "LINGER_SECONDS", 60)
     torch.manual_seed(seed)
-    model, dice = nn.Sequential(Scaled(), mlp()), random.Random(seed)
+    model, rng = nn.Sequential(Scaled(), mlp()), random.Random(seed)
     fast = compiled(model)
     changes = [
         lambda module, number: setattr(module[0], "scale", 1 + number / 20),
@@ -256,8 +256,8 @@ def test_random_calls_changes_and_builds_on_several_threads(seed, monkeypatch, c
     with ThreadPoolExecutor(4) as threads, caplog.at_level(logging.WARNING, "trtsafe"):
         for step in range(10):
             for _ in range(1 + step % 2):
-                list(threads.map(work, [dice.random() for _ in range(4)], [step % 2] * 4))
-            change, number = dice.choice(changes), dice.randrange(2)
+                list(threads.map(work, [rng.random() for _ in range(4)], [step % 2] * 4))
+            change, number = rng.choice(changes), rng.randrange(2)
             change(model, number), change(fast, number)
     assert trtsafe.report(fast).engine_calls
     assert [message for message in caplog.messages if "fail" in message] == []

@@ -16,7 +16,7 @@ from torch import nn
 from torch.nn.utils import prune
 from twins import DEVICE, Scaled, assert_agree, compiled, mlp, reloaded, rows, served, settle
 
-pytestmark = pytest.mark.usefixtures("any_engine_pays")
+pytestmark = pytest.mark.usefixtures("no_speed_test")
 
 
 class Slotted:
@@ -305,7 +305,7 @@ def test_a_hook_that_comes_and_goes(caplog):
         for _ in range(5):
             assert_agree(fast(x), model(x))
     assert [text for text in caplog.messages if "hook" in text] == [
-        "trtsafe: torch runs Sequential. A submodule has a hook, which has to run at every call: '1'."
+        "trtsafe: Sequential falls back to PyTorch. A submodule has a hook, which has to run at every call: '1'."
     ]
     for handle in handles:
         handle.remove()

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from twins import DEVICE, Scaled, assert_agree, compiled, mlp, rows, served, settle
 
-pytestmark = pytest.mark.usefixtures("any_engine_pays")
+pytestmark = pytest.mark.usefixtures("no_speed_test")
 both_ways = pytest.mark.parametrize("with_examples", [True, False], ids=["examples", "learning"])
 
 

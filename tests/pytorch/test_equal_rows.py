@@ -109,7 +109,7 @@ def test_an_engine_that_passed_only_a_constant_example_is_not_checked():
         assert x.min() >= 1, "too small"
         return -x
 
-    with pytest.warns(RuntimeWarning, match="not checked. That takes examples whose values vary"):
+    with pytest.warns(RuntimeWarning, match="not checked. Checking needs examples whose values vary"):
         engine = trtsafe.build(Function(picky), [ones(2, 8)], **QUICK)
     assert not engine.check
     with pytest.raises(trtsafe.BuildError, match="cannot be compared"):
@@ -121,7 +121,7 @@ def test_a_model_that_takes_only_the_examples_values_is_checked_on_those_and_say
         assert (x.sum(-1) - 1).abs().max() < 1e-3, "no probabilities"
         return -x
 
-    with pytest.warns(RuntimeWarning, match=r"takes only the example's values at the shapes \[\(4, 8\)\]"):
+    with pytest.warns(RuntimeWarning, match=r"accepts only the example's own values at the shapes \[\(4, 8\)\]"):
         engine = trtsafe.build(Function(picky), [rows(1, 8).softmax(-1)], shapes=BATCH, **QUICK)
     assert "at the shapes [(4, 8)]" in engine.check.errors
 
@@ -137,9 +137,9 @@ def test_a_traced_size_where_torch_needs_a_bool_is_named_with_its_fix():
 
 @given(st.sampled_from(["float16", "float32", "int64", "uint8"]), st.integers(1, 3), st.integers(4, 9), st.integers(0))
 def test_grown_values_begin_with_the_example_stay_in_its_range_and_have_no_equal_rows(dtype, count, more, seed):
-    dice = np.random.default_rng(seed)
-    example = dice.uniform(3, 200, (count, 32)).astype(dtype)
-    grown = values.grown(example, (more, 40), Role(False, False, None), dice)
+    rng = np.random.default_rng(seed)
+    example = rng.uniform(3, 200, (count, 32)).astype(dtype)
+    grown = values.grown(example, (more, 40), Role(False, False, None), rng)
     assert (grown.dtype, grown.shape, len(np.unique(grown, axis=0))) == (example.dtype, (more, 40), more)
     assert example.min() <= grown.min() <= grown.max() <= example.max()
     np.testing.assert_array_equal(grown[:count, :32], example)

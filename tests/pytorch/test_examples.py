@@ -74,7 +74,7 @@ def test_without_a_fallback_other_arguments_are_refused():
         (lambda: fast(X, extra, 3.0), r"scale is 3.0, but the engine has 2.0 built in"),
         (lambda: fast(X, extra), r"scale is 1.0, but"),
         (lambda: fast(X, extra, 2.0, soft=True), r"soft is True, but the engine has False"),
-        (lambda: fast(X, {"bias": [X, X]}, 2.0), r"extra\['bias'\] is nested otherwise"),
+        (lambda: fast(X, {"bias": [X, X]}, 2.0), r"extra\['bias'\] has another structure"),
         (lambda: fast(extra=extra, scale=2.0), "x is missing"),
         (lambda: fast(X, extra, 2.0, x=X), "one twice"),
     ]:

@@ -19,7 +19,7 @@ def large():
 
 
 @pytest.mark.parametrize("with_examples", [True, False])
-def test_a_build_makes_no_further_copy_of_the_weights(with_examples, any_engine_pays):
+def test_a_build_makes_no_further_copy_of_the_weights(with_examples, no_speed_test):
     model, x = large().eval().cuda(), rows(1, 4, 2048)
     model(x)
     before = torch.cuda.memory_allocated()

@@ -13,7 +13,7 @@ from models import Function
 from torch import nn
 from twins import DEVICE, Scaled, assert_agree, compiled, in_range, mlp, reloaded, rows, served, settle
 
-pytestmark = pytest.mark.usefixtures("any_engine_pays")
+pytestmark = pytest.mark.usefixtures("no_speed_test")
 
 
 def convolutions():
@@ -174,8 +174,8 @@ def test_new_statistics_of_a_batch_norm():
 
 
 GENERATORS = {
-    "Python's": (lambda: random.Random(0), lambda dice: dice.random()),
-    "NumPy's": (lambda: np.random.default_rng(0), lambda dice: dice.random()),
+    "Python's": (lambda: random.Random(0), lambda rng: rng.random()),
+    "NumPy's": (lambda: np.random.default_rng(0), lambda rng: rng.random()),
 }
 
 
@@ -183,11 +183,11 @@ GENERATORS = {
 def test_a_generator_of_the_models_own(name):
     class Model(Scaled):
         def forward(self, x):
-            return self.net(x) * (draw(self.dice) > 0.05)
+            return self.net(x) * (draw(self.rng) > 0.05)
 
     make, draw = GENERATORS[name]
     model, x = Model(), rows()
-    model.dice = make()
+    model.rng = make()
     fast = compiled(model)
     for _ in range(100):
         assert_agree(fast(x), model(x))

@@ -8,8 +8,8 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import trtsafe
-from trtsafe.builder import planner
 from trtsafe.builder.check.rule import TOLERANCES
+from trtsafe.builder.plan import planner
 from trtsafe.pytorch.compiled import signatures
 from trtsafe.pytorch.compiled.building import request
 
@@ -20,7 +20,7 @@ from models import Function
 from torch import nn
 from twins import DEVICE, Scaled, assert_agree, compiled, mlp, rows, served, settle
 
-pytestmark = pytest.mark.usefixtures("any_engine_pays")
+pytestmark = pytest.mark.usefixtures("no_speed_test")
 
 
 def test_a_shape_that_repeats_gets_a_fixed_engine_at_its_third_call(builds, capfd):
@@ -146,7 +146,7 @@ def test_a_build_that_fails_does_not_fail_the_call(monkeypatch, caplog, failure)
         for _ in range(20):
             assert_agree(fast(x), model(x), 0)
     (message,) = caplog.messages
-    assert message.startswith("trtsafe: torch runs Sequential. Its build has failed.")
+    assert message.startswith("trtsafe: Sequential falls back to PyTorch. Its build has failed.")
     assert "No kernel." in message
 
 
@@ -160,7 +160,7 @@ def test_where_fp16_is_too_far_off_an_engine_in_fp32_serves(monkeypatch):
 
 
 def test_an_engine_that_is_no_faster_is_dropped(monkeypatch, builds):
-    monkeypatch.setattr(request, "pays", lambda *_: False)
+    monkeypatch.setattr(request, "is_faster_than_eager", lambda *_: False)
     fast = compiled(Scaled())
     with served(fast, 0):
         for _ in range(60):

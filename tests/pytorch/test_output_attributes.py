@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from twins import Scaled, assert_agree, compiled, fallback_calls, in_range, reloaded, rows, served, settle
 
-pytestmark = pytest.mark.usefixtures("any_engine_pays")
+pytestmark = pytest.mark.usefixtures("no_speed_test")
 
 
 class Pyramid(nn.Module):

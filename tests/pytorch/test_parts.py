@@ -10,7 +10,7 @@ from models import Function
 from torch import nn
 from twins import Scaled, assert_agree, compiled, in_range, mlp, reloaded, rows, served, settle
 
-pytestmark = pytest.mark.usefixtures("any_engine_pays")
+pytestmark = pytest.mark.usefixtures("no_speed_test")
 both_ways = pytest.mark.parametrize("with_examples", [True, False], ids=["examples", "learning"])
 
 
@@ -29,9 +29,9 @@ def test_the_largest_parts_get_the_ranges_of_the_whole(caplog):
     model = Filtering()
     fast = compiled(model, [rows()], shapes={"*": ((1,), (2,), (8,))})
     assert list(trtsafe.engines(fast)) == ["backbone", "heads.0", "heads.1"]
-    (said,) = caplog.messages
-    assert "TensorRT runs backbone, heads.0, heads.1, and torch the rest" in said
-    assert "int(scores.abs()" in said
+    (output,) = caplog.messages
+    assert "TensorRT runs backbone, heads.0, heads.1, and PyTorch runs the rest" in output
+    assert "int(scores.abs()" in output
     settle(fast, model, rows(), calls=0)
     settle(fast, model, rows(7, 64), calls=1)
     settle(reloaded(fast), model, rows(7, 64), calls=2)
@@ -84,7 +84,7 @@ def test_errors_that_add_up_over_the_parts_are_seen(with_examples, finish):
     for _ in range(12):
         assert_agree(torch.as_tensor(fast(x)), torch.as_tensor(model(x)), 0.03)
     assert [engine.check.worst < 0.003 for engine in trtsafe.engines(fast).values()] == [True] * 12
-    assert "too far off" in str(trtsafe.report(fast))
+    assert "the accuracy check" in str(trtsafe.report(fast))
 
 
 def insist_on_fp16(network, config):
@@ -100,7 +100,7 @@ def test_an_error_that_the_code_after_the_parts_magnifies_is_seen():
     model, x = Function(lambda x, net: (net(in_range(x)) * 3000).sin(), mlp()), rows(256, 64)
     fast = compiled(model, [x], precision="fp16", hook=insist_on_fp16)
     assert_agree(fast(x), model(x), 0.03)
-    assert "too far off" in str(trtsafe.report(fast))
+    assert "the accuracy check" in str(trtsafe.report(fast))
 
 
 def sets_an_attribute(x, part):
@@ -157,7 +157,7 @@ def test_statistics_between_the_parts_are_updated_once():
     fast = compiled(model)
     for x in (rows() for _ in range(16)):
         assert_agree((fast.train()(x), fast[1].running_mean), (model.train()(x), model[1].running_mean))
-    assert "Its result is checked" in str(trtsafe.report(fast))
+    assert "result is checked" in str(trtsafe.report(fast))
 
 
 def test_a_hook_on_a_named_part_runs_once():
@@ -186,7 +186,10 @@ class Proposing(nn.Module):
 def test_a_part_whose_shapes_depend_on_the_data_stays_in_torch(caplog, in_an_object, fallback):
     model = Proposing(in_an_object)
     fast = compiled(model, [rows().abs()], fallback=fallback)
-    assert (list(trtsafe.engines(fast)), "head: Its inputs are picked by value" in caplog.text) == (["backbone"], True)
+    assert (list(trtsafe.engines(fast)), "head: Its inputs have data-dependent shapes" in caplog.text) == (
+        ["backbone"],
+        True,
+    )
     other = rows().abs()
     other[1] *= -1
     settle(fast, model, other, calls=0)

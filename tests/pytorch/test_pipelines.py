@@ -29,14 +29,14 @@ def show(fast):
     print(trtsafe.report(fast))
 
 
-@pytest.mark.parametrize("what", ["the whole", "its transformer"])
+@pytest.mark.parametrize("what", ["the model", "its transformer"])
 def test_sentence_transformers_on_mixed_lengths(what):
     library = pytest.importorskip("sentence_transformers")
-    model, dice = (
+    model, rng = (
         library.SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device=DEVICE),
         np.random.default_rng(0),
     )
-    if what == "the whole":
+    if what == "the model":
         fast = trtsafe.compile(model, **OPTIONS)
     else:
         fast = copy.deepcopy(model)
@@ -44,7 +44,7 @@ def test_sentence_transformers_on_mixed_lengths(what):
 
     def encode_new_texts():
         for _ in range(26):
-            texts = [" ".join(dice.choice(WORDS, dice.integers(2, 18))) for _ in range(4)]
+            texts = [" ".join(rng.choice(WORDS, rng.integers(2, 18))) for _ in range(4)]
             assert relative_error(fast.encode(texts), model.encode(texts)) < 0.01
             trtsafe.wait(fast)
 
@@ -139,13 +139,13 @@ def test_transformers_saves_it_whole_and_follows_its_config(tmp_path):
     assert (len(fast(ids).hidden_states), model(ids).hidden_states) == (3, None)
 
 
-@pytest.mark.parametrize("what", ["the whole", "its encoder"])
+@pytest.mark.parametrize("what", ["the model", "its encoder"])
 def test_whisper_within_a_pipeline(what):
     transformers = pytest.importorskip("transformers")
     plain, pipe = (
         transformers.pipeline("automatic-speech-recognition", "openai/whisper-tiny", device=DEVICE) for _ in range(2)
     )
-    if what == "the whole":
+    if what == "the model":
         pipe.model = trtsafe.compile(pipe.model, **OPTIONS)
     else:
         pipe.model.model.encoder = trtsafe.compile(pipe.model.model.encoder, **OPTIONS)
@@ -195,12 +195,12 @@ def test_timms_forward_features():
 @pytest.mark.parametrize("order", ["in turns", "one after another"])
 def test_yolo_on_several_image_sizes(order):
     ultralytics = pytest.importorskip("ultralytics")
-    plain, yolo, dice = untrained_yolo(ultralytics), untrained_yolo(ultralytics), np.random.default_rng(0)
+    plain, yolo, rng = untrained_yolo(ultralytics), untrained_yolo(ultralytics), np.random.default_rng(0)
     yolo.model = trtsafe.compile(yolo.model, **OPTIONS)
     sizes = [(240, 320), (320, 200), (300, 300)]
 
     def detect(size):
-        image = dice.integers(0, 256, (*size, 3), np.uint8)
+        image = rng.integers(0, 256, (*size, 3), np.uint8)
         options = {"imgsz": 320, "conf": 1e-6, "iou": 1.0, "max_det": 50, "verbose": False, "device": DEVICE}
         ours, theirs = (each.predict(image, **options)[0].boxes for each in (yolo, plain))
         assert len(ours) == 50

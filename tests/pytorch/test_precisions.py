@@ -1,8 +1,8 @@
 """Calls under autocast, and models in bf16, get engines."""
 
 import trtsafe
-from trtsafe.builder import precision
 from trtsafe.builder.check.rule import TOLERANCES
+from trtsafe.builder.plan import precision
 from trtsafe.pytorch.compiled.building import variants
 
 import pytest
@@ -11,7 +11,7 @@ from models import Function
 from torch import nn
 from twins import DEVICE, assert_agree, compiled, in_range, mlp, reloaded, rows, served, settle
 
-pytestmark = pytest.mark.usefixtures("any_engine_pays")
+pytestmark = pytest.mark.usefixtures("no_speed_test")
 NARROW = {torch.float16: 0.005, torch.bfloat16: 0.03}
 
 

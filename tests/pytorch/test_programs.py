@@ -14,15 +14,18 @@ from gate import Gate, until
 from support import ROOT, output_of, python, script
 from twins import Scaled, compiled, rows, settle, warmed_up
 
-pytestmark = [pytest.mark.child, pytest.mark.usefixtures("any_engine_pays")]
+pytestmark = [pytest.mark.child, pytest.mark.usefixtures("no_speed_test")]
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs signals and fork")
 START = """
-import trtsafe, os, signal, sys, time, torch, on_the_cpu
+import trtsafe, os, signal, sys, time, torch, on_the_cpu, support
 from gate import Gate
+from pytest import MonkeyPatch
+from trtsafe.builder import candidate
 from twins import *
 
-builds = on_the_cpu.install()
-on_the_cpu.let_any_engine_pay()
+on_the_cpu.install()
+support.skip_speed_test()
+builds = support.record_builds(MonkeyPatch(), candidate)
 GAIN = 2.0
 
 def activation(x):
@@ -143,7 +146,9 @@ def test_a_restart_needs_no_subprocess_unless_the_code_has_changed(tmp_path):
 @pytest.mark.parametrize("is_exact", [True, False], ids=["plain", "with a global tensor"])
 def test_six_starts_with_other_first_requests_take_one_build(monkeypatch, builds, is_exact):
     model = Scaled() if is_exact else Shifted()
-    monkeypatch.setattr("trtsafe.builder.apart.make_plan", lambda *given: trtsafe.builder.planner.make_plan(*given))
+    monkeypatch.setattr(
+        "trtsafe.builder.plan.in_subprocess.make_plan", lambda *given: trtsafe.builder.plan.planner.make_plan(*given)
+    )
     for sizes in (range(20, 28), [5] * 3, [64, 1], [33], range(8, 0, -1), [17, 17, 40]):
         fast = compiled(model, background=False)
         for size in sizes:

@@ -8,7 +8,7 @@ import pickletools
 import trtsafe
 from trtsafe import stored
 from trtsafe.pytorch.compiled.building import request
-from trtsafe.pytorch.state import snapshot
+from trtsafe.pytorch.state import guards
 
 import pytest
 import torch
@@ -16,7 +16,7 @@ from support import output_of, script
 from torch import nn
 from twins import DEVICE, Scaled, assert_agree, compiled, mlp, reloaded, rows, served, settle
 
-pytestmark = pytest.mark.usefixtures("any_engine_pays")
+pytestmark = pytest.mark.usefixtures("no_speed_test")
 
 
 class Described(Scaled):
@@ -94,7 +94,7 @@ def test_its_engine_serves_under_other_bytecode(monkeypatch):
     model, x = Scaled(), rows()
     model.activation = torch.nn.functional.relu
     content = saved(compiled(model, [x]))
-    monkeypatch.setattr(snapshot, "code_mark", lambda code: "another Python's")
+    monkeypatch.setattr(guards, "code_mark", lambda code: "another Python's")
     monkeypatch.setattr(request, "run", None)
     settle(torch.load(io.BytesIO(content), weights_only=False), model, x, calls=1)
 
@@ -125,5 +125,5 @@ def test_another_process_knows_the_saved_state(tmp_path):
             fast(torch.ones(2, 8, device={DEVICE!r}).long())
         print(trtsafe.report(fast))
     """
-    expected = "Engines served 1 calls" if trtsafe.has_gpu() else "Its engine has failed"  # for want of a GPU
+    expected = "1 calls ran on engines" if trtsafe.has_gpu() else "Its engine has failed"  # for want of a GPU
     assert expected in output_of(script(tmp_path, program, cwd=tmp_path))

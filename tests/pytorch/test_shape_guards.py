@@ -4,7 +4,7 @@ import math
 import tracemalloc
 
 import trtsafe
-from trtsafe.builder import planner
+from trtsafe.builder.plan import planner
 from trtsafe.pytorch.compiled import shared
 from trtsafe.pytorch.compiled.building import ranges
 from trtsafe.pytorch.export.size_reads import SizeReads
@@ -16,7 +16,7 @@ from models import Function
 from torch import nn
 from twins import DEVICE, Scaled, assert_agree, compiled, in_range, mlp, reloaded, rows, served, settle
 
-pytestmark = pytest.mark.usefixtures("any_engine_pays")
+pytestmark = pytest.mark.usefixtures("no_speed_test")
 RANGE = {"shapes": {"*": ((1, 1), (2, 16), (4, 1000))}}
 GAINS = {777: 2.0}
 

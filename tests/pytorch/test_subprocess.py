@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 import trtsafe
-from trtsafe.builder.refit import Precedent
+from trtsafe.builder.plan.refit import RefitRecord
 from trtsafe.pytorch.compiled import signatures
 from trtsafe.pytorch.compiled.building import memory, transfer
 
@@ -19,12 +19,12 @@ import psutil
 import pytest
 import torch
 from gate import until
-from on_the_cpu import in_subprocesses
+from support import in_subprocesses
 from twins import Scaled, assert_agree, compiled, mlp, rows, served, settle, states, warmed_up
 
-pytestmark = [pytest.mark.child, pytest.mark.usefixtures("any_engine_pays")]
+pytestmark = [pytest.mark.child, pytest.mark.usefixtures("no_speed_test")]
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
-PRELUDE = "import ctypes; from trtsafe.builder import planner; from trtsafe.runtime import cache"
+PRELUDE = "import ctypes; from trtsafe.builder.plan import planner; from trtsafe.runtime import cache"
 
 
 def reasons(fast):
@@ -42,7 +42,7 @@ def raising(error):
 )
 def test_the_program_outlives_the_builder(monkeypatch, builds, failure, reason):
     code = f"{PRELUDE}; planner.make_plan = lambda *_, **__: {failure}"
-    in_subprocesses(f"{code}; import on_the_cpu; on_the_cpu.in_subprocesses({code!r})", monkeypatch.setattr)
+    in_subprocesses(f"{code}; import support; support.in_subprocesses({code!r})", monkeypatch.setattr)
     model, x = mlp(), rows()
     fast = warmed_up(compiled(model), x)
     with served(fast, 0):
@@ -61,7 +61,7 @@ class FollowsTorchsSetting(Scaled):
     [
         ("a frozen program", "frozen or embedded"),
         ("another TensorRT", "another TensorRT"),
-        ("a hook", "hook= runs only"),
+        ("a hook", "hook= cannot run"),
         ("a library's global", "another result in another process"),
     ],
 )
@@ -100,7 +100,7 @@ def test_a_signal_to_the_builder_is_no_crash(gate, monkeypatch, name):
     assert (states(fast), reasons(fast)) == (["warming_up"], ["build_interrupted"])
     folder = Path(os.environ["TRTSAFE_CACHE"], "engines")
     assert {path.suffix for path in folder.iterdir()} <= {".lock", ".verdict", ".refit"}  # from before the builder
-    assert all(Precedent.read(path.stem).plan for path in folder.glob("*.refit"))  # refits are still on
+    assert all(RefitRecord.read(path.stem).plan for path in folder.glob("*.refit"))  # refits are still on
     gate.open()
     settle(warmed_up(fast, x), model, x, calls=1, tolerance=1e-2)
 
@@ -171,7 +171,7 @@ def test_without_room_for_both_it_builds_in_the_program(builds, caplog):
     model(x), torch.cuda.empty_cache()
     taken = all_but(2 * memory._FIXED_NEED - (32 << 20))
     settle(warmed_up(fast, x), model, x, calls=1)
-    assert (len(builds), "no room for a second copy" in caplog.text) == (1, True)
+    assert (len(builds), "lacks the memory for a second copy" in caplog.text) == (1, True)
     del taken
     torch.cuda.empty_cache()
 

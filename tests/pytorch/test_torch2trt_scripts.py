@@ -167,7 +167,7 @@ def test_each_form_of_calibration_data_with_an_example_of_ones(package, form):
 
 
 def test_calibration_data_that_is_unlike_the_inputs(package):
-    with pytest.raises(trtsafe.BuildError, match="Item 1 of int8_calib_dataset is not like the inputs"):
+    with pytest.raises(trtsafe.BuildError, match="Item 1 of int8_calib_dataset does not match the inputs"):
         package.torch2trt(net(), [images()], int8_mode=True, int8_calib_dataset=[images(), "a.jpg"])
 
 
@@ -217,7 +217,9 @@ def test_verify_and_report_take_a_trtmodule_whose_tensors_are_in_another_order(p
 
 def test_benchmark_asks_for_inputs_that_it_cannot_know():
     for subject in (net(), trtsafe.compile(net())):
-        with pytest.raises(trtsafe.InputError, match=r"No engine tells what the inputs of Sequential are.*inputs="):
+        with pytest.raises(
+            trtsafe.InputError, match=r"There is no engine to infer the inputs of Sequential from.*inputs="
+        ):
             trtsafe.benchmark(subject)
 
 

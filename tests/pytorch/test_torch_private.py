@@ -5,7 +5,7 @@ import re
 
 import trtsafe
 from trtsafe import torch_private
-from trtsafe.pytorch.export.watch import Watch
+from trtsafe.pytorch.export.value_tracker import ValueTracker
 
 import pytest
 import torch
@@ -53,6 +53,6 @@ def test_a_check_for_frozen_values_that_fails_inside_approves_nothing(monkeypatc
         if torch.jit.is_tracing():
             raise AttributeError("It is gone.")
 
-    monkeypatch.setattr(Watch, "_after_operator", gone)
+    monkeypatch.setattr(ValueTracker, "_after_operator", gone)
     with pytest.raises(trtsafe.BuildError, match=r"cannot be checked for values.*It is gone"):
         trtsafe.build(Function(in_range), [rows()])

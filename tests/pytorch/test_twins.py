@@ -85,7 +85,7 @@ def call(module, seed, size, masked, flip, scale, transposed, writes):
     return result, module.calls, module.length, getattr(module, "note", x).detach(), dict(module.named_buffers())
 
 
-@pytest.mark.usefixtures("any_engine_pays")
+@pytest.mark.usefixtures("no_speed_test")
 def test_they_always_agree():
     engine_calls = []
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 from twins import DEVICE, assert_agree, compiled, mlp, rows, served, settle, warmed_up
 
-pytestmark = pytest.mark.usefixtures("any_engine_pays")
+pytestmark = pytest.mark.usefixtures("no_speed_test")
 
 
 def moving_average(weights, others):

@@ -14,7 +14,7 @@ from models import Function
 from torch import nn
 from twins import DEVICE, assert_agree, compiled, fallback_calls, mlp, reloaded, rows, served, settle
 
-pytestmark = pytest.mark.usefixtures("any_engine_pays")
+pytestmark = pytest.mark.usefixtures("no_speed_test")
 FP16 = {"precision": "fp16"}
 
 

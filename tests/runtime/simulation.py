@@ -39,9 +39,9 @@ def plan(old=False):
 
 
 class Gpu:
-    def __init__(self, seed, without_wait=None, sheltered=True):
-        self.dice, self.lock, self.handles = random.Random(seed), threading.RLock(), itertools.count(100)
-        self.eagerness = self.dice.choice([0, 0, 0.3])
+    def __init__(self, seed, without_wait=None, has_green_contexts=True):
+        self.rng, self.lock, self.handles = random.Random(seed), threading.RLock(), itertools.count(100)
+        self.eagerness = self.rng.choice([0, 0, 0.3])
         self.streams, self.events, self.graphs, self.captures = {0: collections.deque()}, {}, {}, {}
         self.green, self.destroyed, self.blocks, self.freed, self.spare = (
             set(),
@@ -56,7 +56,7 @@ class Gpu:
         self.free_memory, self.interrupt_in, self.launches, self.local = 1 << 40, None, 0, threading.local()
         names = [name for name in dir(self) if name.startswith("cu") and name[2].isupper()]
         self.library = SimpleNamespace(
-            **{name: self._entry(name) for name in names if sheltered or "Green" not in name}
+            **{name: self._entry(name) for name in names if has_green_contexts or "Green" not in name}
         )
 
     @contextmanager
@@ -85,7 +85,7 @@ class Gpu:
                 if name.endswith(("Synchronize", "WaitEvent")) and self._is_left_out():
                     return 0
                 result = getattr(self, name)(*(getattr(it, "_obj", it) for it in arguments))
-                while self.dice.random() < self.eagerness and self._step():
+                while self.rng.random() < self.eagerness and self._step():
                     pass
                 return result or 0
 
@@ -100,7 +100,7 @@ class Gpu:
     def _step(self):
         ready = [queue for queue in self.streams.values() if queue and queue[0][0]()]
         if ready:
-            self.dice.choice(ready).popleft()[1]()
+            self.rng.choice(ready).popleft()[1]()
         return bool(ready)
 
     def run_until(self, done):

@@ -32,10 +32,10 @@ def captured(engine):
 def test_shapes_that_vary_cost_no_more_than_without_graphs(gpu):
     seconds = {}
     for graphs in (False, True):
-        dice, start = random.Random(0), gpu.seconds
+        rng, start = random.Random(0), gpu.seconds
         with trtsafe.load(plan(), graphs=graphs) as engine:
             for _ in range(1500):
-                call(gpu, engine, dice.choice(ROWS))
+                call(gpu, engine, rng.choice(ROWS))
         seconds[graphs] = gpu.seconds - start
     assert seconds[True] == pytest.approx(seconds[False])
 
@@ -68,10 +68,10 @@ def test_a_hot_shape_gets_its_graph_within_a_second(gpu, hot, work):
 
 
 def test_a_shape_among_many_earns_its_graph_in_time(gpu):
-    dice = random.Random(0)
+    rng = random.Random(0)
     with trtsafe.load(plan()) as engine:
         for step in range(4000):
-            call(gpu, engine, dice.choice(ROWS) if step % 10 else 7)
+            call(gpu, engine, rng.choice(ROWS) if step % 10 else 7)
         assert captured(engine) == {7}
 
 
@@ -104,13 +104,13 @@ def test_recurring_inputs_leave_room_for_a_graph_on_new_results(gpu, monkeypatch
 def test_results_that_the_caller_keeps_cause_no_endless_captures(gpu, monkeypatch, keeps):
     monkeypatch.setattr("trtsafe.runtime.cuda_graphs.MOST_GRAPHS", 32)
     monkeypatch.setattr("trtsafe.runtime.cuda_graphs.MOST_IN_PLACE", 16)
-    x, dice, results, kept, start = gpu.empty((7, WIDTH)), random.Random(0), [], [], 0
+    x, rng, results, kept, start = gpu.empty((7, WIDTH)), random.Random(0), [], [], 0
     with trtsafe.load(plan()) as engine:
         for step in range(1, 6000):
             results.append(engine(x))
             gpu.drain()
             if keeps == "each for a random time" and len(results) > 500:
-                del results[dice.randrange(500)]
+                del results[rng.randrange(500)]
             elif keeps == "a batch now and then" and step % 20 == 0:
                 kept += results if step % 500 == 0 else []
                 results.clear()

@@ -28,29 +28,29 @@ class Program:
     """Does what programs do with one engine, at random, and checks every result."""
 
     def __init__(self, gpu, engine, seed):
-        self.gpu, self.engine, self.dice = gpu, engine, random.Random(seed)
+        self.gpu, self.engine, self.rng = gpu, engine, random.Random(seed)
         self.streams, self.kept = [0, gpu.new_stream(), gpu.new_stream()], []
-        self.sizes = self.dice.sample([1, 2, 3, 5, 9, 13, 30, 64], self.dice.randint(1, 6))
-        self.has_general_calls = self.dice.random() < 0.3
+        self.sizes = self.rng.sample([1, 2, 3, 5, 9, 13, 30, 64], self.rng.randint(1, 6))
+        self.has_general_calls = self.rng.random() < 0.3
 
     def values(self):
-        return np.full((self.dice.choice(self.sizes), WIDTH), self.dice.randrange(1000), np.float32)
+        return np.full((self.rng.choice(self.sizes), WIDTH), self.rng.randrange(1000), np.float32)
 
     def tensor(self, values):
         return self.gpu.write(self.gpu.empty(values.shape), values)
 
     def array(self):
         x = self.values()
-        out = np.empty_like(x) if self.dice.random() < 0.2 else None
+        out = np.empty_like(x) if self.rng.random() < 0.2 else None
         self.kept.append(
-            (self.engine(x=x, out=out) if self.dice.random() < 0.3 else self.engine(x, out=out), expected(x))
+            (self.engine(x=x, out=out) if self.rng.random() < 0.3 else self.engine(x, out=out), expected(x))
         )
         self.gpu.compare(*self.kept[-1])
 
     def gpu_tensor(self):
         values = self.values()
         x = self.tensor(values)
-        out = self.dice.choice([None, None, None, x, self.gpu.empty(values.shape)])
+        out = self.rng.choice([None, None, None, x, self.gpu.empty(values.shape)])
         self.gpu.expect(self.engine({"x": x}, out=out), expected(values))
 
     def mixed(self):
@@ -59,7 +59,7 @@ class Program:
             self.gpu.compare(self.engine(self.tensor(values), out=np.empty_like(values)), expected(values))
 
     def map(self):
-        on_gpu, batches = self.dice.random() < 0.5, [self.values() for _ in range(self.dice.randrange(12))]
+        on_gpu, batches = self.rng.random() < 0.5, [self.values() for _ in range(self.rng.randrange(12))]
 
         def source():
             buffers = {}
@@ -68,13 +68,13 @@ class Program:
                 self.gpu.write(buffer, values) if on_gpu else np.copyto(buffer, values)
                 yield buffer
 
-        for y, values in zip(self.engine.map(source(), ahead=True), batches[: self.dice.choice([99, 99, 2])]):
+        for y, values in zip(self.engine.map(source(), ahead=True), batches[: self.rng.choice([99, 99, 2])]):
             self.gpu.expect(y, expected(values)) if on_gpu else self.kept.append((y, expected(values)))
-            if self.dice.random() < 0.1:
+            if self.rng.random() < 0.1:
                 self.array()
 
     def another_stream(self):
-        self.gpu.local.stream = self.dice.choice(self.streams)
+        self.gpu.local.stream = self.rng.choice(self.streams)
 
     def borrowed_stream(self):
         before, self.gpu.local.stream = self.gpu.current_stream(), self.gpu.new_stream()
@@ -99,7 +99,7 @@ class Program:
 
     def in_another_context(self):
         before, values, self.gpu.local.rival = self.gpu.current_stream(), self.values(), self.gpu.new_stream()
-        self.gpu.local.stream = self.dice.choice([before, self.gpu.local.rival])
+        self.gpu.local.stream = self.rng.choice([before, self.gpu.local.rival])
         if self.has_general_calls:
             self.gpu.expect(self.engine(self.tensor(values)), expected(values))
         self.gpu.local.stream, self.gpu.local.rival = before, None
@@ -109,9 +109,9 @@ class Program:
             self.engine(np.ones((65, WIDTH), np.float32))
 
     def interrupted(self):
-        self.gpu.interrupt_in = self.dice.randrange(4)
+        self.gpu.interrupt_in = self.rng.randrange(4)
         with suppress(KeyboardInterrupt):
-            self.engine(self.dice.choice([np.array, self.tensor])(self.values()))
+            self.engine(self.rng.choice([np.array, self.tensor])(self.values()))
         self.gpu.interrupt_in = None
 
     def run(self, steps, alone=True):
@@ -120,7 +120,7 @@ class Program:
             [self.interrupted, self.own_graph, self.in_another_context] if alone else []
         )
         for _ in range(steps):
-            self.dice.choice(actions)()
+            self.rng.choice(actions)()
 
     def verify(self):
         self.gpu.drain()
@@ -130,10 +130,10 @@ class Program:
 
 
 def random_program(simulated, seed, without_wait=None):
-    dice = random.Random(seed)
-    with simulated(seed, without_wait, **dice.choice(KINDS)) as gpu:
-        old = dice.random() < 0.25 and not gpu.kind
-        with trtsafe.load(plan(old), lanes=dice.choice([1, 3, 8]), graphs=dice.random() < 0.9) as engine:
+    rng = random.Random(seed)
+    with simulated(seed, without_wait, **rng.choice(KINDS)) as gpu:
+        old = rng.random() < 0.25 and not gpu.kind
+        with trtsafe.load(plan(old), lanes=rng.choice([1, 3, 8]), graphs=rng.random() < 0.9) as engine:
             program = Program(gpu, engine, seed)
             program.run(80)
             gpu.drain() if engine.open().loaded.recorded else None  # the caller's own graphs end with the engine
@@ -208,7 +208,7 @@ def test_int64_tokens_that_their_stream_is_still_writing(simulated, without_wait
 @pytest.mark.parametrize("seed", range(6))
 def test_threads_beside_one_that_waits_for_the_whole_device(simulated, seed):
     interval, stop = sys.getswitchinterval(), threading.Event()
-    with simulated(seed, sheltered=seed > 0) as gpu, trtsafe.load(plan(seed == 5), lanes=4) as engine:
+    with simulated(seed, has_green_contexts=seed > 0) as gpu, trtsafe.load(plan(seed == 5), lanes=4) as engine:
         programs = [Program(gpu, engine, seed * 10 + index) for index in range(6)]
 
         def synchronize():
@@ -393,7 +393,7 @@ def test_the_thread_that_a_progress_bar_leaves_does_not_turn_graphs_off(simulate
     tqdm(file=io.StringIO()).close()
     assert tqdm.monitor.is_alive()
     monkeypatch.setattr(threading, "enumerate", lambda: [threading.main_thread(), tqdm.monitor])
-    with simulated(sheltered=False) as gpu, trtsafe.load(plan()) as engine:
+    with simulated(has_green_contexts=False) as gpu, trtsafe.load(plan()) as engine:
         for _ in range(50):
             engine(np.ones((2, WIDTH), np.float32))
         assert gpu.launches

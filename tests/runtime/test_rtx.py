@@ -4,9 +4,9 @@ from contextlib import ExitStack
 from types import SimpleNamespace
 
 import trtsafe
-from trtsafe.builder import precision
-from trtsafe.builder.runners import serving_variants
-from trtsafe.builder.settings import Settings
+from trtsafe.builder.check.runners import serving_variants
+from trtsafe.builder.config import BuildConfig
+from trtsafe.builder.plan import precision
 from trtsafe.runtime import cache, driver, tensorrt
 
 import numpy as np
@@ -158,11 +158,11 @@ def test_a_gpu_before_turing_is_named_as_the_cause(gpu):
     with pytest.raises(trtsafe.EngineError, match="TensorRT-RTX needs a GPU from Turing on"):
         trtsafe.load(plan())
     with pytest.raises(trtsafe.BuildError, match="TensorRT-RTX needs a GPU from Turing on"):
-        precision._check_machine(Settings(), False, driver.device(0))
+        precision._check_machine(BuildConfig(), False, driver.device(0))
 
 
 def test_a_portable_plan_is_refused_on_a_jetson():
     orin = SimpleNamespace(name="Orin", capability=(8, 7))
-    precision._check_machine(Settings(), False, orin)
+    precision._check_machine(BuildConfig(), False, orin)
     with pytest.raises(trtsafe.BuildError, match="JetPack has no hardware compatibility"):
-        precision._check_machine(Settings(portable=True), False, orin)
+        precision._check_machine(BuildConfig(portable=True), False, orin)

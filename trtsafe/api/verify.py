@@ -1,4 +1,4 @@
-"""`verify`: the check of `build`, for an engine that exists."""
+"""`verify`: runs `build`'s accuracy check on an existing engine."""
 
 from __future__ import annotations
 
@@ -6,13 +6,13 @@ import os
 from contextlib import ExitStack, nullcontext
 from typing import TYPE_CHECKING, Any, ContextManager, Iterable, NamedTuple
 
-from ..builder.batches import batches_of, to_arrays, to_host
+from ..builder.check.cases import numbered, propose
 from ..builder.check.comparison import Reference, Verdict, check
-from ..builder.check.inputs import numbered, propose
 from ..builder.check.rule import Rule
+from ..builder.check.runners import engine_runner, serving_variants
+from ..builder.inputs.batches import batches_of, to_arrays, to_host
 from ..builder.onnx.evaluate import GraphReference
 from ..builder.onnx.source import Source, is_module
-from ..builder.runners import engine_runner, serving_variants
 from ..errors import BuildError, EngineError
 from ..foreign import Array
 from ..kinds import Batch, Model, ModuleLike, Path
@@ -20,11 +20,11 @@ from ..runtime.engine import Engine, load
 from ..runtime.results import Check
 
 if TYPE_CHECKING:
-    from ..pytorch.export.subject import Subject
+    from ..pytorch.export.target import ExportTarget
 
 
 class _Original(NamedTuple):
-    """The model that an engine is held against, with the user's data as arrays."""
+    """The reference model that an engine is compared with, and the user's data as arrays."""
 
     label: str
     input_names: list[str]
@@ -52,9 +52,9 @@ def verify(
     given = batches_of(data, len(engine.inputs), "data")
     if not is_module(model):
         return _verify(engine, _open_graph(model, given), tolerance)
-    from ..pytorch.export.subject import Subject
+    from ..pytorch.export.target import ExportTarget
 
-    return _verify(engine, _open_module(Subject(model, given[0]), given), tolerance)
+    return _verify(engine, _open_module(ExportTarget(model, given[0]), given), tolerance)
 
 
 def _verify(engine: Engine, original: _Original, tolerance: float | None) -> Check:
@@ -70,13 +70,14 @@ def _verify(engine: Engine, original: _Original, tolerance: float | None) -> Che
     with running as reference, ExitStack() as stack:
         for run in (engine_runner(variant, takes, gives) for variant in serving_variants(engine, stack)):
             check(run, reference, [case for case in cases if not case.shapes], gives, rule, verdict)
-            # If the precision cannot hold our values at the data's shapes, a fault at other shapes would say nothing.
+            # If the precision cannot hold synthetic values at the data's shapes, a mismatch at other shapes means
+            # nothing.
             lacks_range = rule.precision != "fp32" and any(fault.case.is_optional for fault in verdict.faults)
             resized = [case.repeated() if lacks_range else case for case in cases if case.shapes]
             check(run, reference, resized, gives, rule, verdict)
     for fault in verdict.faults:
         if not (fault.case.is_optional and lacks_range):
-            raise BuildError(f"The engine for {label} is wrong {fault.case.where}: {fault.words}")
+            raise BuildError(f"The engine for {label} is wrong {fault.case.where}: {fault.message}")
     has_skipped = any(case.is_given and not case.is_constant and case.where not in verdict.errors for case in cases)
     if has_skipped or not verdict.errors:
         raise BuildError(f"{label} cannot be compared with the engine on this data. {' '.join(verdict.notes)}")
@@ -114,15 +115,15 @@ def _open_converted(module: ModuleLike, model: Model, data: Any) -> tuple[Engine
     return engine, original._replace(input_names=takes, output_names=gives)
 
 
-def _open_module(subject: Subject, given: list[Batch]) -> _Original:
+def _open_module(target: ExportTarget, given: list[Batch]) -> _Original:
     """Runs a module once for its outputs' names, and refuses it if it keeps state."""
     from ..pytorch.export.effects import find_effects
     from ..pytorch.export.steps import output_names_of
 
-    batches = [list(map(to_host, subject.tensors_of(batch))) for batch in given]
-    gives = output_names_of(subject, batches[0])
-    find_effects(subject, batches[:1]).require_repeatable(subject.label)
-    return _Original(subject.label, subject.input_names, gives, batches, subject.running())
+    batches = [list(map(to_host, target.tensors_of(batch))) for batch in given]
+    gives = output_names_of(target, batches[0])
+    find_effects(target, batches[:1]).require_repeatable(target.label)
+    return _Original(target.label, target.input_names, gives, batches, target.running())
 
 
 def _open_graph(model: Model, given: list[Batch]) -> _Original:

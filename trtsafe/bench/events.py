@@ -12,7 +12,7 @@ _Step = Callable[[], None]
 
 
 class Options(NamedTuple):
-    """Those of `benchmark`."""
+    """The options of `benchmark`."""
 
     seconds: float
     warm_up: float
@@ -25,7 +25,7 @@ class Options(NamedTuple):
 def measure(
     upload: _Step, compute: _Step, download: _Step, stream: int, options: Options
 ) -> tuple[float, dict[str, list[float]]]:
-    """Calls per second, and each call's times in milliseconds."""
+    """Returns the calls per second, and each call's times in milliseconds."""
     steps = (upload, compute, download) if options.transfers else (None, compute, None)
     events = [[driver.create_event(timed=True) for _ in range(4)] for _ in range(_QUEUED)]
     try:

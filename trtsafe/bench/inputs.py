@@ -15,15 +15,15 @@ GivenShapes = Union[Mapping[str, Sequence[int]], Sequence[Sequence[int]]]
 
 
 def random_arrays(engine: Engine, shapes: GivenShapes | None) -> list[Array]:
-    """Makes valid inputs of the given shapes, or of the first profile's usual ones."""
+    """Makes valid inputs of the given shapes, or of the first profile's opt shapes."""
     specs = engine.open().signature.inputs
     given: Mapping[Any, Sequence[int]] = shapes if isinstance(shapes, Mapping) else dict(enumerate(shapes or ()))
     unknown = set(given) - {spec.name for spec in specs} - set(range(len(specs)))
     if unknown:
         raise InputError(f"There is no input {unknown.pop()!r}. The inputs are {'; '.join(map(str, specs))}.")
-    usual = {name: bounds[1] for name, bounds in engine.profiles[0].items()}
+    opt = {name: bounds[1] for name, bounds in engine.profiles[0].items()}
     wanted = [
-        tuple(given.get(spec.name, given.get(index, usual.get(spec.name, spec.shape))))
+        tuple(given.get(spec.name, given.get(index, opt.get(spec.name, spec.shape))))
         for index, spec in enumerate(specs)
     ]
     values = {spec.name: sizes for spec, sizes in zip(specs, wanted) if spec.on_host}

@@ -14,7 +14,7 @@ from ..optional import torch
 from ..pytorch.compile import wait
 from ..pytorch.compiled.binding import Interface, input_reader
 from ..pytorch.compiled.dispatch import Dispatcher
-from ..pytorch.export.subject import Arguments, named_arguments, signature_of
+from ..pytorch.export.target import Arguments, named_arguments, signature_of
 from ..pytorch.report import engines, is_trt_module, whole_engine
 from ..pytorch.state.objects import wrappers
 from ..runtime import driver, dtypes
@@ -51,7 +51,7 @@ class Calls:
         self._named, self._shapes, self._given = named, shapes, None if inputs is None else _as_arguments(inputs)
         self.holders = {name: holder for name, subject in named.items() if (holder := _holder(subject))}
         if inputs is None and not self.holders:
-            raise InputError(f"No engine tells what the inputs of {', '.join(named)} are. {_ADVICE}")
+            raise InputError(f"There is no engine to infer the inputs of {', '.join(named)} from. {_ADVICE}")
         on_gpu = (tensor.device.index for tensor in trees.tensors_in(self._given) if tensor.is_cuda)
         self.device: int = [*(holder.engine.device for holder in self.holders.values()), *on_gpu, 0][0]
 
@@ -108,12 +108,12 @@ class Calls:
         try:
             call()
         except Exception as error:
-            advice = "" if self._given else f"\nThose are random, in the engine's form. {_ADVICE}"
+            advice = "" if self._given else f"\nThose were random inputs with the engine's shapes and dtypes. {_ADVICE}"
             raise InputError(f"{name} fails on the inputs: {type(error).__name__}: {error}{advice}") from error
 
 
 def _settle(module: Any, call: Callable[[], None]) -> None:
-    """Calls a compiled module until its calls begin no further build, and waits for each."""
+    """Warms a compiled module up until its calls start no further build, and waits for each build."""
     for _ in range(_MOST_ROUNDS if isinstance(module, torch.nn.Module) and wrappers(module, Dispatcher) else 0):
         before = len(engines(module))
         for _ in range(_CALLS_PER_ROUND):
@@ -133,7 +133,7 @@ def _as_arguments(inputs: Any) -> Arguments:
 
 
 def _holder(subject: Any) -> Holder | None:
-    """Finds the engine that stands for a subject's whole call."""
+    """Finds the engine that replaces a subject's entire `forward`."""
     if isinstance(subject, Engine):
         return Holder(subject, None, lambda tensors, module: _flat_arguments(subject, tensors, module))
     if is_trt_module(subject):

@@ -13,7 +13,7 @@ from typing import Any, Mapping, Sequence, Union
 import numpy as np
 
 from .. import __version__
-from ..builder.batches import to_arrays
+from ..builder.inputs.batches import to_arrays
 from ..errors import InputError
 from ..foreign import Array, Arrays
 from ..kinds import Batch, ModuleLike, Path
@@ -120,7 +120,7 @@ def _shapes(specs: Sequence[TensorSpec], arrays: Arrays) -> dict[str, Shape]:
 
 
 def _time_engine(name: str, given: Engine, arrays: list[Array], options: Options) -> Timings:
-    """Times a twin of the engine, so that the caller's keeps its graphs and buffers."""
+    """Times a copy of the engine, so that the caller's engine keeps its CUDA graphs and buffers."""
     specs, has_graphs = given.inputs, given.__getstate__()["graphs"] and options.graphs
     engine = given.copy(graphs=has_graphs, specialization="eager")
     values = {spec.name: tuple(array.ravel().tolist()) for spec, array in zip(specs, arrays) if spec.on_host}
@@ -152,7 +152,7 @@ def _time_engine(name: str, given: Engine, arrays: list[Array], options: Options
 
 
 def _by_time(times: dict[str, list[float]]) -> list[dict[str, Any]]:
-    """Lists the layers from the slowest on, each with its median time and its share."""
+    """Lists the layers, slowest first, each with its median time and its share of the total."""
     medians = sorted(((float(np.median(runs)), layer) for layer, runs in times.items()), reverse=True)
     total = sum(ms for ms, _ in medians) or 1
     return [{"name": layer, "ms": ms, "share": ms / total} for ms, layer in medians]

@@ -1,1 +1,1 @@
-"""Turns an ONNX graph into an engine that agrees with its original. Start reading at `steps.py`."""
+"""Turns an ONNX graph into an engine that agrees with its reference model. Start reading at `steps.py`."""

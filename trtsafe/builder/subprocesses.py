@@ -1,4 +1,4 @@
-"""Runs functions in another Python with this one's TensorRT and GPU, which ends with its parent and leaves no file."""
+"""Runs functions in a subprocess with the same TensorRT and GPU. It ends with its parent, and leaves no file."""
 
 from __future__ import annotations
 
@@ -19,11 +19,11 @@ from queue import Empty, SimpleQueue
 from typing import IO, Any, Callable, NoReturn, TypeVar
 
 from ..errors import BuildError, TrtsafeError
-from ..runtime import cache, driver, tensorrt
+from ..runtime import cache, driver, emulation, tensorrt
 from .transient import OutOfMemory, TransientFailure, raise_if_transient
 
 Result = TypeVar("Result")
-GAVE_WAY = 76  # the exit status of one that has left its memory to the parent
+YIELDED_MEMORY = 76  # the exit status of a child that has ended to free GPU memory for its parent
 _STOPPED = 75
 _CHILD = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import _serve; _serve(sys.argv[1])"
 _FAULTS = ("SIGABRT", "SIGBUS", "SIGFPE", "SIGILL", "SIGSEGV", "SIGTRAP")
@@ -38,11 +38,11 @@ class Unavailable(BuildError):
 
 
 class Crashed(BuildError):
-    """The subprocess has died of a fault."""
+    """The subprocess has crashed, as with a segmentation fault."""
 
 
 class Subprocess:
-    """One child. Making it starts it, or raises `Unavailable`.
+    """One child process. The constructor starts it, or raises `Unavailable`.
 
     Attributes:
         folder: For temporary files. Whichever of the two processes outlives the other removes it.
@@ -67,10 +67,11 @@ class Subprocess:
         threading.Thread(target=_read_all, args=(self._process.stdout, self._answers), daemon=True).start()
 
     def call(self, function: Callable[..., Result], *arguments: object) -> Result:
-        """Runs an importable function there. Of its errors, ours are raised here as they are."""
+        """Runs an importable function in the child. A `TrtsafeError` from it is raised here unchanged."""
         if not self._is_checked:
             try:
-                self._exchange(_require_same_machine, self._device and self._device.index, cache.key(self._device, []))
+                index, machine = self._device and self._device.index, cache.key(self._device, [])
+                self._exchange(_match_parent, index, machine, emulation.emulator)
             except TrtsafeError as error:
                 raise_if_transient(error)
                 raise Unavailable(f"Another process cannot build here. {error}") from error
@@ -94,16 +95,16 @@ class Subprocess:
         return value
 
     def _why_it_ended(self) -> BuildError:
-        status, said = self._process.wait(), self._said()[-300:].strip()
-        if status == GAVE_WAY:
-            return OutOfMemory("The builder has left the GPU's memory to the program.")
+        status, output = self._process.wait(), self._output()[-300:].strip()
+        if status == YIELDED_MEMORY:
+            return OutOfMemory("The builder has stopped, to free GPU memory for the program.")
         if not _is_a_fault(status) and (self._is_checked or status != 1):  # 1 is an error in its imports
             return TransientFailure(f"The builder was stopped, with the status {status}.")
-        error = Crashed(f"{tensorrt.title()}'s builder has crashed, with the status {status}. {said}".strip())
+        error = Crashed(f"{tensorrt.title()}'s builder has crashed, with the status {status}. {output}".strip())
         raise_if_transient(error)
         return error
 
-    def _said(self) -> str:
+    def _output(self) -> str:
         self._log.seek(0)
         return self._log.read().decode(errors="replace")
 
@@ -112,18 +113,18 @@ class Subprocess:
         return self._process.poll() is None
 
     def kill(self) -> None:
-        """Ends it, from any thread. A call that is waiting raises `TransientFailure`."""
+        """Kills the child, from any thread. A call that is waiting raises `TransientFailure`."""
         self._process.kill()
 
     def close(self) -> None:
-        """Ends it, and removes its files."""
+        """Kills the child, and removes its files."""
         assert self._process.stdin
         self.kill()
         with suppress(OSError):
             self._process.stdin.close()
         self._process.wait()
         _running.discard(self)
-        logging.getLogger("trtsafe").debug("The builder's subprocess says: %s", self._said())
+        logging.getLogger("trtsafe").debug("The builder's subprocess says: %s", self._output())
         self._remove_files()
 
     def _remove_files(self) -> None:
@@ -231,13 +232,14 @@ def _answer(function: Callable[..., object], arguments: list[object]) -> tuple[b
 
 
 def _exit_on_signals() -> None:
-    """A handler would have to wait until TensorRT's builder returns, so a thread takes these signals."""
+    """Waits for signals on a thread. A Python handler would not run until TensorRT's builder returns."""
     numbers = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
     signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
     threading.Thread(target=lambda: (signal.sigwait(numbers), exit_now(_STOPPED)), daemon=True).start()
 
 
-def _require_same_machine(index: int | None, machine: str) -> None:
+def _match_parent(index: int | None, machine: str, emulator: emulation.Emulator | None) -> None:
     """Raises unless this process has the parent's TensorRT, and can use the same GPU."""
+    emulation.emulator = emulator
     if cache.key(None if index is None else driver.device(index), []) != machine:
         raise BuildError("It finds another TensorRT or GPU.")

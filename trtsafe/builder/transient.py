@@ -8,7 +8,7 @@ import re
 from ..errors import BuildError
 
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE, errno.EAGAIN)
-# TensorRT, and torch's C++, tell these only in words.
+# TensorRT and torch's C++ report these only as text.
 _NO_MEMORY = re.compile(r"out ?of ?(gpu )?memory|bad_alloc|can(no|')t allocate memory|_alloc_failed", re.IGNORECASE)
 _NO_DISK = re.compile(r"no space left on device|disk quota|file write failed|unexpected pos \d", re.IGNORECASE)
 
@@ -18,7 +18,7 @@ class TransientFailure(BuildError):
 
 
 class OutOfMemory(TransientFailure):
-    """It may succeed with more memory, on the GPU or the host."""
+    """The build may succeed with more memory, on the GPU or the host."""
 
 
 def as_transient(error: BaseException | None) -> TransientFailure | None:
@@ -35,7 +35,7 @@ def as_transient(error: BaseException | None) -> TransientFailure | None:
 
 
 def raise_if_transient(error: BaseException) -> None:
-    """Call this before concluding anything from an error."""
+    """Raises `TransientFailure` if the error is one. Call this before concluding anything from an error."""
     transient = as_transient(error)
     if transient is error:
         raise error

@@ -6,7 +6,7 @@ import argparse
 import os
 import time
 
-from ..builder.settings import PRECISIONS
+from ..builder.config import PRECISIONS
 from ..errors import BuildError
 from ..kinds import Batch, Range
 from . import options as shared
@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         type=shared.named_shapes,
-        metavar="NAME=LOWEST,USUAL,HIGHEST",
+        metavar="NAME=MIN,OPT,MAX",
         help="such as x=1x3,4x3,8x3; naming an input again starts another profile",
     )
     parser.add_argument("--examples", metavar="FILE", help="a .npy, or a .npz by input name, to check the engine on")

@@ -35,7 +35,7 @@ def main(options: argparse.Namespace) -> int:
         print(f"trtsafe {__version__}, Python {platform.python_version()}, {platform.platform()}")
         print(f"Driver    {f'runs CUDA up to {cuda}' if cuda else 'none found'}\n{render(found)}\n", flush=True)
     trial = _trial(options.timeout)
-    # The trial has the last word on what loads.
+    # What the trial really loaded overrides the prediction.
     chosen = {identity(file) for entry in found["chosen"] for file in entry["files"]}
     loaded = list(dict.fromkeys(file for step in trial for file in step.pop("loaded", ())))
     results = {step["step"]: step["result"] for step in trial}
@@ -76,7 +76,7 @@ def _trial(timeout: float) -> list[dict[str, Any]]:
         lines = log.read().decode(errors="replace").splitlines()
     steps = [json.loads(line[len(MARK) :]) for line in lines if line.startswith(MARK)]
     if death or len(steps) < len(STEPS):
-        said = [line for line in lines if line.strip() and not line.startswith(MARK)][-5:]
-        detail = "\n  ".join([death or "the process ended early", *said])
+        output = [line for line in lines if line.strip() and not line.startswith(MARK)][-5:]
+        detail = "\n  ".join([death or "the process ended early", *output])
         steps.append({"step": (*STEPS, "exit")[len(steps)], "result": "failed", "detail": detail})
     return steps + [{"step": step, "result": "skipped", "detail": "not reached"} for step in STEPS[len(steps) :]]

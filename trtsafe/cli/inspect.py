@@ -45,8 +45,8 @@ def _inspect_plan(name: str, data: bytes, options: argparse.Namespace) -> None:
             print(f"Metadata  {json.dumps(engine.metadata, ensure_ascii=False)}")
         _print_tensors(engine.inputs, engine.outputs)
         for index, profile in enumerate(engine.profiles):
-            for tensor, (low, usual, high) in profile.items():
-                print(f"Profile {index} {tensor}: {low} to {high}, tuned for {usual}")
+            for tensor, (low, opt, high) in profile.items():
+                print(f"Profile {index} {tensor}: {low} to {high}, tuned for {opt}")
 
 
 def _print_tensors(inputs: Iterable[object], outputs: Iterable[object]) -> None:
@@ -65,7 +65,7 @@ def _inspect_onnx(file: str, options: argparse.Namespace) -> int:
     _print_tensors(source.inputs, source.outputs)
     counts = Counter(node.op_type for node in source.nodes())
     print("Operators " + ", ".join(f"{name} {count}" for name, count in counts.most_common()))
-    ranges = [f"--shape {spec.name}=LOWEST,USUAL,HIGHEST" for spec in source.inputs if -1 in spec.shape]
+    ranges = [f"--shape {spec.name}=MIN,OPT,MAX" for spec in source.inputs if -1 in spec.shape]
     if ranges:
         print(f"To build it, give a range for each -1: {' '.join(ranges)}")
     print(shared.in_flags(_whether_it_parses(source, options)))
@@ -74,13 +74,13 @@ def _inspect_onnx(file: str, options: argparse.Namespace) -> int:
 
 def _whether_it_parses(source: Source, options: argparse.Namespace) -> str:
     """Has TensorRT's parser read the graph, with the rewrites that a build makes."""
-    from ..builder import networks
-    from ..builder.job import Job
+    from ..builder.config import BuildConfig
     from ..builder.onnx import rewrite
+    from ..builder.plan import networks
     from ..runtime import driver, tensorrt
 
     try:
-        Job.of(plugins=options.plugin, device=options.device)
+        BuildConfig.of(plugins=options.plugin, device=options.device).require_builder()
     except TrtsafeError as error:
         return f"Whether TensorRT can parse it cannot be told here: {error}"
     try:

@@ -1,4 +1,4 @@
-"""Runs a script or `-m MODULE` in a Python that has imported trtsafe, where no `sitecustomize` of ours can."""
+"""Runs a script or `-m MODULE` after importing trtsafe, for a Python that ignores its `sitecustomize`."""
 
 import os
 import runpy

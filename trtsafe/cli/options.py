@@ -25,7 +25,7 @@ def loading(options: argparse.Namespace) -> dict[str, Any]:
 
 
 def plans_in(file: str, options: argparse.Namespace) -> dict[str, bytes]:
-    """Reads a plan file, or each plan in a torch2trt checkpoint. They come by the name to show."""
+    """Reads a plan file, or each plan in a torch2trt checkpoint. Returns them by their display names."""
     from ..runtime import checkpoints, plans
 
     data = plans.read(file)
@@ -44,12 +44,12 @@ def named_shapes(text: str) -> tuple[str, list[tuple[int, ...]]]:
     match = re.fullmatch(r"(.+)[=:](\d+(?:[x,]\d+)*)", text.strip(), re.IGNORECASE)
     shapes = [tuple(map(int, shape.split("x"))) for shape in match[2].lower().split(",")] if match else []
     if not match or len(shapes) not in (1, 3):
-        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=1x3x224x224, or NAME=LOWEST,USUAL,HIGHEST")
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=1x3x224x224, or NAME=MIN,OPT,MAX")
     return match[1], shapes
 
 
 _PYTHON_AND_FLAG = (
-    (r"shapes=\{'(.+?)': \(lowest, usual, highest\)\}", r"--shape \1=LOWEST,USUAL,HIGHEST"),
+    (r"shapes=\{'(.+?)': \(min, opt, max\)\}", r"--shape \1=MIN,OPT,MAX"),
     (r'precision="(\w+)"', r"--precision \1"),
     (r"\bcheck=False", "--no-check"),
     (r"\ballow_host_code=True", "--allow-host-code"),
@@ -66,7 +66,7 @@ _PYTHON_AND_FLAG = (
 
 
 def in_flags(message: str) -> str:
-    """Rewrites an error in the command line's words."""
+    """Rewrites an error message with command-line flags in place of Python's keywords."""
     for python, flag in _PYTHON_AND_FLAG:
         message = re.sub(python, flag, message)
     return message

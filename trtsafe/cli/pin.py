@@ -18,7 +18,7 @@ from ..storage import write_atomically
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """Adds none."""
+    """Adds no arguments."""
 
 
 def main(options: argparse.Namespace) -> int:

@@ -33,7 +33,7 @@ def main(options: argparse.Namespace) -> int:
 
 
 def start(command: list[str]) -> int:
-    """Runs the words that follow `run`, and returns their exit status."""
+    """Runs the command that follows `run`, and returns its exit status."""
     if command[:1] == ["--torch2trt"]:
         os.environ[shim.VARIABLE], command = "1", command[1:]
     command = command[1:] if command[:1] == ["--"] else command

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ..builder import networks, planner
+from ..builder.plan import networks, planner
 from ..foreign import Array
 from ..loader import system
 from ..loader.activation import import_tensorrt, status
@@ -66,7 +66,7 @@ class _Trial:
             raise _Skipped("trtsafe builds with TensorRT 8.5 or later")
         if not self.device and not tensorrt.is_rtx():
             raise _Skipped("this TensorRT needs a GPU to build")
-        with self.device or nullcontext(), tensorrt.Listening() as heard:
+        with self.device or nullcontext(), tensorrt.CapturedLog() as log:
             builder = networks.create_builder()
             network = networks.create_network(builder, not tensorrt.has_precision_flags())
             x = network.add_input("x", self.trt.float32, _INPUT.shape)
@@ -75,7 +75,7 @@ class _Trial:
             planner.set_gpus(config, False, self.device)
             plan = builder.build_serialized_network(network, config)
         if plan is None:
-            raise RuntimeError(str(heard))
+            raise RuntimeError(str(log))
         self.plan = bytes(plan)
         return ""
 

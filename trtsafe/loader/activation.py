@@ -1,6 +1,6 @@
-"""What happens around the imports that we watch, and the loader's public functions.
+"""What happens around the watched imports, and the loader's public functions.
 
-Only TensorRT's own import may be refused. Every other runs whatever we found, and gets our diagnosis if it fails.
+Only TensorRT's own import may be refused. Any other import always runs, and gets the diagnosis if it fails.
 """
 
 from __future__ import annotations
@@ -163,7 +163,7 @@ def _before_torch() -> None:
 
 
 def _leaves_torch_free(found: Status, flavour: str) -> bool:
-    """Whether TensorRT takes no library from a torch for which we see no way to load. torch may know one."""
+    """Whether TensorRT avoids the libraries of a torch that seems unable to load. torch may still find a way."""
     torch, selection = found.survey.packages.get("torch"), found.selection
     if not torch or "torch" in selection.admitted:
         return True
@@ -174,7 +174,7 @@ def _leaves_torch_free(found: Status, flavour: str) -> bool:
 def _before_pycuda() -> None:
     found = Status(survey(_flavour_in_use()), "pycuda")
     if found.blocking("pycuda"):
-        _tell(f"pycuda goes on without our help.\n{_text(found.blocking('pycuda'))}")
+        _tell(f"pycuda is imported without trtsafe's choice of libraries.\n{_text(found.blocking('pycuda'))}")
     elif _apply(found, "pycuda") and WINDOWS:
         apply.repair_cuda_path(found.selection)
 
@@ -222,7 +222,7 @@ def _tensorrt_runner(module_name: str, found: Status) -> Runner:
 
 
 def _own_module_runner(problems: Sequence[Problem]) -> Runner:
-    """Runs a module of the user's that hides TensorRT. It may well be meant, so we speak only of a missing name."""
+    """Runs a user's module that shadows TensorRT. That may be intended, so only a missing attribute is explained."""
 
     def missing(attribute: str) -> None:
         raise LoadError.like(AttributeError(), f"There is no attribute {attribute!r}. {_text(problems)}")
@@ -237,7 +237,7 @@ def _own_module_runner(problems: Sequence[Problem]) -> Runner:
 
 
 def _explaining_builder(real: Any, problems: Sequence[Problem]) -> type:
-    """Programs that only run engines are fine, so the error waits until `Builder()` does fail."""
+    """Wraps `Builder`, so that a missing builder resource is reported only when `Builder()` fails."""
 
     class Builder(real):
         def __init__(self, *args: object, **kwargs: object) -> None:
@@ -253,7 +253,7 @@ def _explaining_builder(real: Any, problems: Sequence[Problem]) -> type:
 def _diagnosed(
     module: str, kinds: tuple[type[Exception], ...], diagnose: Callable[[], list[Problem]], always: bool = False
 ) -> Iterator[None]:
-    """Adds what we know to a real failure, which every handler still catches."""
+    """Adds the diagnosis to a real failure, in an error that the same handlers still catch."""
     try:
         yield
     except LoadError:
@@ -262,7 +262,7 @@ def _diagnosed(
         try:
             problems = diagnose()
             explained = LoadError.like(error, f"{module} failed to import: {error}\n{_text(problems)}".strip())
-        except Exception:  # no fault of ours may take the place of the real one
+        except Exception:  # a bug in the diagnosis must not hide the real error
             raise error from None
         if problems or always:
             raise explained from error

@@ -1,4 +1,4 @@
-"""Carries a selection out: in this process, and in the environment that its children inherit."""
+"""Applies a selection to this process, and to the environment that its children inherit."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from .problems import UNSOUND, Problem, pip, reinstall, wheel
 
 
 def load_for(selection: Selection, name: str) -> list[Problem]:
-    """Preloads a package's libraries, and tells what went wrong. The package may yet have a way of its own."""
+    """Preloads a package's libraries, and returns the problems. The package may still load in a way of its own."""
     copies = selection.copies_for(name)
     for copy in copies:
         survey.preloaded.setdefault((copy.group, copy.folder), copy.origin)
@@ -106,7 +106,7 @@ def prepend_to(variable: str, entries: list[str]) -> None:
 
 
 def repair_cuda_path(selection: Selection) -> None:
-    """Mends `CUDA_PATH`. On Windows `pycuda.driver` fails if it names a toolkit that is gone, and warns without."""
+    """Repairs `CUDA_PATH`. On Windows `pycuda.driver` fails if it names a missing toolkit, and warns if it is unset."""
     if os.path.isdir(os.path.join(os.environ.get("CUDA_PATH", os.devnull), "bin")):
         return
     os.environ.pop("CUDA_PATH", None)

@@ -49,8 +49,8 @@ def save() -> None:
 @lru_cache(maxsize=None)
 def _known() -> dict[str, tuple[Any, ...]]:
     with suppress(OSError), open(_cache_file(), "rb", buffering=0) as file:
-        seal, body = file.read(4), file.read()
-        if seal == _seal(body):
+        checksum, body = file.read(4), file.read()
+        if checksum == _seal(body):
             return marshal.loads(body)
     return {}
 

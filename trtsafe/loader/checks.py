@@ -1,4 +1,4 @@
-"""Judges a selection: why packages were refused, and the faults that no import table shows."""
+"""Finds a selection's problems: why packages were refused, and the faults that no import table shows."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def problems_of(selection: Selection, user: str | None) -> Iterator[Problem]:
         yield Problem(tuple({*FLAVOURS, *survey.packages} - {"torch"}), survey.pin_fault, "", FORBIDDEN)
     torch_is_loaded = "torch._C" in sys.modules
     for package, outcome, blocks in selection.refusals:
-        # With nothing of another's loaded, torch's trouble is within torch, and it says so itself.
+        # If no other package's library is loaded, the problem lies within torch, which reports it itself.
         if package.name != "torch" or "torch" not in blocks or (survey.loaded and not torch_is_loaded):
             yield conflict(package, outcome.rejected, survey.copies, survey.pins)._replace(blocks=blocks)
     for package in selection.admitted.values() if survey.pins.paths else ():
@@ -53,7 +53,7 @@ def _incomplete(package: Package) -> Iterator[Problem]:
 
 
 def damaged_files(selection: Selection, name: str, after_failure: bool = False) -> Iterator[Problem]:
-    """Follows all that the package loads outside the catalog, which the resolver does not look at.
+    """Checks everything that the package loads outside the catalog, which the resolver ignores.
 
     A file that is not found may lie where only the system looks, so it counts only after a real failure.
     """

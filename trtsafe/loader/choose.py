@@ -25,7 +25,10 @@ class Refusal(NamedTuple):
 
 
 class Selection:
-    """The packages that can load together. They are admitted one by one, so that a broken one takes no other down."""
+    """The packages that can load together.
+
+    They are added one by one, so that a broken one does not block the others.
+    """
 
     def __init__(self, survey: Survey, names: Iterable[str], guest: str | None) -> None:
         self.survey = survey
@@ -63,12 +66,12 @@ class Selection:
         return next((copy for copy in copies if copy.group.family == family), None)
 
     def found_unaided(self, name: str, copy: Copy) -> bool:
-        """Whether the package would come upon this very copy without help."""
+        """Whether the package would find this same copy without trtsafe."""
         present = {other.folder for other in self.survey.copies.get(copy.group, ())}
         return next((folder for folder in self.survey.unaided(name) if folder in present), None) == copy.folder
 
     def replaces_own_libraries(self, name: str) -> bool:
-        """Whether the flavour's `_libs` package would load rivals of the chosen copies."""
+        """Whether the flavour's `_libs` package would load other copies than the chosen ones."""
         paths = self.admitted[name].self_loaded if name in self.admitted else ()
         own = {(group_of(file), folder) for folder, file in map(os.path.split, paths)}
         chosen = {group: copy.folder for group, copy in self.choice.items() if copy}
@@ -81,13 +84,13 @@ class Selection:
         def options(group: Group) -> Sequence[Copy]:
             copies, pin = self.survey.copies.get(group, []), paths.get(FAMILIES[group.family].pin)
             copies = [copy for copy in copies if pin and copy.folder in pin.folders] or copies
-            copies = sorted(copies, key=self._demerits) if len(copies) > 1 else copies
+            copies = sorted(copies, key=self._penalties) if len(copies) > 1 else copies
             return _completions(loaded[group], copies) if group in loaded else copies
 
         return Machine(options, self.survey.copies, self.survey.read, self.survey.version)
 
-    def _demerits(self, copy: Copy) -> tuple[bool, ...]:
-        """Returns what counts against a copy, the gravest first. All of it outranks the search order."""
+    def _penalties(self, copy: Copy) -> tuple[bool, ...]:
+        """Returns what counts against a copy, the most serious first. All of it outranks the search order."""
         survey, family = self.survey, copy.group.family
         specifier = survey.pins.versions.get("tensorrt" if family in FLAVOURS else family)
         bindings = survey.packages[family].version if family in survey.packages else None
@@ -129,9 +132,9 @@ class Selection:
 
 
 def choose(survey: Survey, lead: str | None = None) -> Selection:
-    """Chooses the copies for `lead`, the package that is being imported, such that the others can follow if any can.
+    """Chooses the copies for `lead`, the package that is being imported, so that the others can load later if possible.
 
-    TensorRT takes the search order. Any other lead is a guest: it keeps what it finds by itself, unless that fails.
+    TensorRT follows the search order. Any other lead keeps the copies that it finds by itself, unless those fail.
     """
     lead = lead or next(iter(survey.flavours), "torch")
     with_tensorrt = lead in FLAVOURS or (lead == "torch" and survey.flavours)

@@ -53,10 +53,10 @@ def files_of(selection: Selection, name: str) -> list[str]:
 
 
 def load_torchs_newer_copies(selection: Selection, flavour: str, torch_follows: bool) -> None:
-    """Loads torch's copy of each library that TensorRT would otherwise take from elsewhere, and shadow it with.
+    """Preloads torch's copy of each library that TensorRT would otherwise shadow with a copy from elsewhere.
 
-    TensorRT's copy stays if it has all that torch's has. If each has something that the other lacks, torch's serves
-    only where `torch_follows`: a program that never imports it must not lose by it.
+    TensorRT's copy stays if it has every symbol version of torch's. If each has something that the other lacks, torch's
+    is loaded only where `torch_follows`, so that a program without torch is unaffected.
     """
     torch, read = selection.survey.packages.get("torch"), selection.survey.read
     tensorrts = {need.name: need.path for need in needs_of(files_of(selection, flavour), read) if need.path}

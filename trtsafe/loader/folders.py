@@ -1,4 +1,4 @@
-"""Looking into folders. No globbing: square brackets are legal in paths."""
+"""Lists folders, without globbing, since square brackets are legal in paths."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _LAYOUTS = ("", "lib", "lib64", "bin", "bin/x64", "bin/x86_64", "lib/x64", "Libr
 
 
 def forget() -> None:
-    """Folders are listed once for each survey, which begins with this."""
+    """Clears the cached listings. Each survey starts with this, and then lists each folder once."""
     for remembered in (listing, modules_in, identity):
         remembered.cache_clear()
 

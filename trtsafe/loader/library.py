@@ -14,7 +14,7 @@ CUT_OFF = "it is cut off"  # Linux maps such a file all the same, and the proces
 
 
 class Demand(NamedTuple):
-    """A need of the file `by`: for the files `names`, and `symbols` from them."""
+    """A dependency of the file `by` on the files `names`, and on `symbols` from them."""
 
     by: str
     names: tuple[str, ...]

@@ -1,4 +1,4 @@
-"""Linux's side of loading. `windows` has the same names, as far as they apply there."""
+"""The Linux-specific part of loading. `windows` has the same functions, as far as they apply there."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What the user has fixed: `configure()`, then the environment, then `trtsafe.toml`."""
+"""The user's pins: from `configure()`, then the environment, then `trtsafe.toml`."""
 
 from __future__ import annotations
 

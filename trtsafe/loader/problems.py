@@ -1,4 +1,4 @@
-"""Says what is wrong, and the one thing to do."""
+"""Describes each problem, and its fix."""
 
 from __future__ import annotations
 
@@ -19,8 +19,8 @@ from .resolve import Flaw
 
 BUILDER = "builder"  # in `Problem.blocks`: importing works, building does not
 # What a problem means for a program that imports TensorRT itself. Under any other import, none stops it.
-PREDICTED = "predicted"  # the import is tried, and we may be wrong
-UNSOUND = "unsound"  # it is tried, to learn how it fails; but what imports would misbehave, so it is refused too
+PREDICTED = "predicted"  # the import is tried, as the prediction may be wrong
+UNSOUND = "unsound"  # it is tried to learn how it fails, and refused even if it succeeds, as it would misbehave
 FORBIDDEN = "forbidden"  # it is not tried: that would kill the process, or load what the user has ruled out
 _MOST_LINES = 12
 
@@ -70,7 +70,7 @@ def reinstall(package: Package, path: str) -> str:
 
 
 def describe(flaw: Flaw) -> str:
-    """Puts a flaw into words."""
+    """Describes a flaw in a sentence."""
     demand, copy = flaw.demand, flaw.copy
     if copy is None:
         return f"{flaw.name}, which {demand.by} needs, was not found"
@@ -111,7 +111,7 @@ def conflict(
 
 
 def _verdict(flaw: Flaw, pins: Pins) -> str:
-    """Tells what a flaw means for TensorRT's own import."""
+    """Returns what a flaw means for TensorRT's own import."""
     group = group_of(flaw.name)
     assert group
     if FAMILIES[group.family].pin in pins.paths or system.working_folder_offers(flaw.name):
@@ -124,7 +124,7 @@ def _verdict(flaw: Flaw, pins: Pins) -> str:
 
 
 def _fix(package: Package, flaw: Flaw, group: Group, pins: Pins, copies: Mapping[Group, Sequence[Copy]]) -> str:
-    """Says the one thing to do about a flaw."""
+    """Returns the fix for a flaw."""
     kind = FAMILIES[group.family].pin
     copy, pin = flaw.copy, pins.paths.get(kind)
     if copy and copy.loaded and any(other.folder != copy.folder for other in copies.get(group, ())):

@@ -24,7 +24,7 @@ class Machine(NamedTuple):
 
 
 class Flaw(NamedTuple):
-    """Why `copy` cannot meet `demand`. It stands for as long as the choices for `blame` do."""
+    """Why `copy` cannot satisfy `demand`. It stays true while the choices for the groups in `blame` are unchanged."""
 
     kind: str  # "absent", "defect", "version" or "symbol"
     demand: Demand
@@ -35,7 +35,7 @@ class Flaw(NamedTuple):
 
 
 class Walk(NamedTuple):
-    """How far the demands lead under a choice."""
+    """The result of following the dependencies under one choice."""
 
     files: dict[str, str]  # what would load, by name
     flaw: Flaw | None
@@ -43,11 +43,11 @@ class Walk(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """The result of a search. `choice` is None if none works."""
+    """The result of a search. `choice` is None if no choice works."""
 
     choice: Choice | None
     path_order: tuple[str, ...]
-    rejected: list[tuple[Copy | None, Flaw]]  # each copy tried in vain
+    rejected: list[tuple[Copy | None, Flaw]]  # each copy that was tried and failed
 
 
 class _FirstChoices(Choice):
@@ -64,7 +64,7 @@ class _FirstChoices(Choice):
 def resolve(machine: Machine, demands: Sequence[Demand], from_path: Sequence[str] = ()) -> Outcome:
     """Finds the first working choice in order of preference.
 
-    A dead end jumps back to the latest choice that had a part in it, so unrelated copies are never tried in
+    After a conflict it backjumps to the latest choice that was involved, so unrelated copies are never tried in
     combination.
     """
     rejected: list[tuple[Copy | None, Flaw]] = []
@@ -155,7 +155,7 @@ def _mismatch(machine: Machine, demand: Demand, providers: dict[str, Copy], blam
     if damaged and ".so" in name and not demand.guessed:  # the symbols may well be that file's
         return Flaw("defect", demand, damaged[0], copy, str(machine.read(copy.files[damaged[0]]).defect), blame)
     if missing and demand.guessed:
-        homes = _homes_in_rivals(machine, missing, providers)
+        homes = _homes_in_other_copies(machine, missing, providers)
         missing = set(homes)
         if missing and homes[min(missing)] in providers:  # blame the file that should have it
             name = homes[min(missing)]
@@ -184,7 +184,7 @@ def _missing_symbols(machine: Machine, demand: Demand, providers: dict[str, Copy
     return missing
 
 
-def _homes_in_rivals(machine: Machine, symbols: set[str], providers: dict[str, Copy]) -> dict[str, str]:
+def _homes_in_other_copies(machine: Machine, symbols: set[str], providers: dict[str, Copy]) -> dict[str, str]:
     """Returns the name of the file that has each symbol in any copy of the providers' groups, if one does."""
     rivals = (rival for provider in providers.values() for rival in machine.copies.get(provider.group, ()))
     files = (item for rival in rivals for item in rival.files.items())

@@ -1,4 +1,4 @@
-"""A survey, its selection and its problems, joined. Making one loads no library but the driver."""
+"""Combines a survey, its selection and its problems. That loads no library except the driver."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Windows's side of loading. `linux` has the same names."""
+"""The Windows-specific part of loading. `linux` has the same functions."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ assert sys.platform == "win32"
 
 SEARCH_VARIABLE = "PATH"
 
-_kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)  # our own: `ctypes.windll` is shared
+_kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)  # a private instance, as `ctypes.windll` is shared
 _added: dict[str, object] = {}
 _NO_DIALOGS = 0x8001  # SEM_FAILCRITICALERRORS | SEM_NOOPENFILEERRORBOX
 
@@ -68,7 +68,7 @@ def preload(path: str) -> ctypes.CDLL:
 
 @contextmanager
 def importing_tensorrt(folders: Sequence[str]) -> Iterator[None]:
-    """Meanwhile `PATH` has only the chosen copies, as TensorRT's package loads the first file of each name there."""
+    """A context in which `PATH` has only the chosen copies. TensorRT's package loads the first match on `PATH`."""
     before = os.environ.get("PATH", "")
     harmless = [entry for entry in absolute_entries(before) if not libraries_in(entry)]
     os.environ["PATH"] = narrowed = ";".join([*folders, *harmless])

@@ -1,1 +1,1 @@
-"""Runs torch modules on engines. Start reading at `compile.py`, then `compiled/dispatcher.py`."""
+"""Runs torch modules on engines. Start reading at `compile.py`, then `compiled/dispatch.py`."""

@@ -1,4 +1,4 @@
-"""`compile`: a copy of a model whose calls go to engines wherever those have agreed with it."""
+"""`compile` and `wait`."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any, Iterable, Mapping, Sequence, TypeVar
 
 from .. import stored  # noqa: F401 (it tells pickle how to save a compiled module)
-from ..builder.batches import batches_of
+from ..builder.config import BuildConfig, BuildOptions, patterns
+from ..builder.inputs.batches import batches_of
 from ..builder.onnx.source import UnknownLayer, is_module, names_a_node
-from ..builder.settings import BuildOptions, Settings, patterns, require_tolerance
 from ..builder.subprocesses import is_a_subprocess
 from ..errors import BuildError, InputError
 from ..foreign import Module
@@ -19,19 +19,19 @@ from ..optional import torch
 from ..runtime import driver
 from ..torch_private import without_torch_compile
 from .compiled.building import queue
-from .compiled.building.request import Borrowing, names_an_operator
+from .compiled.building.request import SharedWeightsTarget, names_an_operator
 from .compiled.config import FOR_THE_WHOLE, Config
 from .compiled.dispatch import Dispatcher
 from .compiled.examples import build_from
-from .compiled.no_fallback import EnginesOnly, Form, drop_weights
-from .compiled.submodules import worthwhile
+from .compiled.no_fallback import BoundEngine, EnginesOnly, drop_weights
+from .compiled.submodules import eligible_submodules
 from .compiled.survey import weights_used_outside
-from .export.subject import in_eval_mode
+from .export.target import in_eval_mode
 from .reasons import Reason
 from .report import engines
 from .state import copies
+from .state.guards import Guards
 from .state.objects import submodule, wrappers
-from .state.snapshot import Snapshot
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -50,17 +50,17 @@ def compile(
 ) -> SameModule:
     """Returns a copy of the model that gives what the model would give, only faster.
 
-    Engines serve the calls on which they have agreed with it, and torch serves the rest. The copy is in eval mode, and
-    its weights want no gradient. The model is left as it was. `trtsafe.report` tells what runs where.
+    A call runs on a TensorRT engine if the guards pass, and otherwise falls back to PyTorch. The copy is in eval mode,
+    with `requires_grad=False`. The model is not changed. `trtsafe.report` tells what runs where.
 
     Args:
         model: A torch module.
         examples: One call's arguments, to build for at once: a list, a dict by name, or a lone tensor. Without them,
-            the module learns from its calls, and builds where that pays, while torch serves them.
-        parts: The submodules to build, by name. Default: the whole, or else its largest submodules.
-        fallback: False drops the weights that went into engines, and raises wherever torch would have had to run.
+            the module runs eagerly at first, and builds in the background for the shapes that it sees.
+        parts: The submodules to build, by name. Default: the whole model, or else its largest submodules.
+        fallback: False drops the weights that went into engines, and raises instead of falling back to PyTorch.
         background: Whether builds run in a subprocess. With False, the call that begins one waits for it.
-        options: Those of `build`. `shapes`, `samples` and `calibration` describe the whole model's inputs.
+        options: The options of `build`. `shapes`, `samples` and `calibration` describe the whole model's inputs.
     """
     if not is_module(model):
         raise BuildError(f"compile() takes a torch module, not {type(model).__name__}. For ONNX, use build().")
@@ -83,12 +83,12 @@ def compile(
 def wait(module: ModuleLike, timeout: float | None = None) -> bool:
     """Waits until a compiled module's pending builds are done and their engines installed, and tells whether they are.
 
-    A build begins only after a few calls, so warm the module up first. One that has failed is done too:
-    `trtsafe.report` tells what came of each.
+    A build starts only after a few calls, so warm the module up first. A failed build also counts as done:
+    `trtsafe.report` gives the outcome of each.
 
     Args:
-        module: What `compile` returned, or any module that holds such.
-        timeout: The most seconds to wait. With 0, it only asks.
+        module: What `compile` returned, or any module that contains one.
+        timeout: The most seconds to wait. With 0, it returns at once.
     """
     if not is_module(module) or not (timeout is None or timeout >= 0):
         raise InputError("wait() takes a torch module, and a timeout of 0 seconds or more.")
@@ -99,22 +99,22 @@ def wait(module: ModuleLike, timeout: float | None = None) -> bool:
 def _compiled_copy(
     original: Module, examples: Batch | None, parts: str | Iterable[str] | None, config: Config
 ) -> Module:
-    """Gives a copy of the model its dispatchers, and with examples its engines."""
+    """Copies the model, attaches a dispatcher to each eligible module, and builds if there are examples."""
     fast = _working_copy(original)
     named = () if parts is None else _checked_names(fast, parts)
     for_parts = {name: value for name, value in config.options.items() if name not in FOR_THE_WHOLE}
     dispatchers = {"": Dispatcher(config._replace(is_split=bool(named)))}
-    for name in named or worthwhile(fast, lone_layers=examples is not None):
+    for name in named or eligible_submodules(fast, lone_layers=examples is not None):
         dispatchers[name] = Dispatcher(config._replace(name=name, options=for_parts))
     _attach(dispatchers, fast)
     if examples is None:
         return fast
-    before = Snapshot(fast)
+    before = Guards(fast)
     build_from(examples, fast, dispatchers, config.options)
     _require_what_was_asked_for(fast, dispatchers, named)
     if not config.fallback:
         return _without_fallback(fast, dispatchers, examples)
-    if before.changes():  # the examples were no calls of the user's, so they are to leave no trace
+    if before.changes():  # running the examples has changed the module, so start from a fresh copy
         for dispatcher in dispatchers.values():
             dispatcher.detach()
         del fast, before
@@ -137,7 +137,7 @@ def _working_copy(model: Module) -> Module:
 
 
 def _require_what_was_asked_for(fast: Module, dispatchers: Mapping[str, Dispatcher], named: Sequence[str]) -> None:
-    """Raises if the examples have not led to it. A module that only has effects is no fault: torch serves it."""
+    """Raises if a requested build has failed. A module with side effects is no error: it runs eagerly."""
     built = {name: dispatcher.controller.config.examples for name, dispatcher in dispatchers.items()}
     for name in (name for name in named if not built[name]):
         raise BuildError(
@@ -157,20 +157,22 @@ def _why(dispatcher: Dispatcher) -> str:
 
 
 def _without_fallback(fast: Module, dispatchers: Mapping[str, Dispatcher], examples: Batch) -> Module:
-    """Leaves only the engines of the outermost modules that needed no other, and drops their weights."""
+    """Keeps only the outermost modules' engines, and drops the weights that are inside those."""
     wrappers_by_name: dict[str, EnginesOnly] = {}
     for name, dispatcher in dispatchers.items():
         is_inner = any(name.startswith(f"{outer}.") or not outer for outer in wrappers_by_name)
         compiled = () if is_inner else dispatcher.controller.sufficient_engines(dispatcher.module)
         if compiled:
             entries = dispatcher.controller.states.find(dispatcher.module).entries.values()
-            wrappers_by_name[name] = EnginesOnly([Form.of(each, entries) for each in compiled])
+            wrappers_by_name[name] = EnginesOnly([BoundEngine.of(each, entries) for each in compiled])
     if not wrappers_by_name or Reason.PARTS_IMPRECISE in dispatchers[""].fallbacks:
         raise BuildError(f"{type(fast).__name__} cannot be compiled with fallback=False. {_why(dispatchers[''])}")
     for dispatcher in dispatchers.values():
         dispatcher.detach()
     needed = (
-        set() if "" in wrappers_by_name else weights_used_outside(fast, wrappers_by_name, Borrowing(fast, examples))
+        set()
+        if "" in wrappers_by_name
+        else weights_used_outside(fast, wrappers_by_name, SharedWeightsTarget(fast, examples))
     )
     if isinstance(fast, torch.jit.ScriptModule):  # which cannot give up its weights
         fast = torch.nn.Module().eval()
@@ -183,21 +185,20 @@ def _without_fallback(fast: Module, dispatchers: Mapping[str, Dispatcher], examp
 
 def _log_what_stays_in_torch(fast: Module, dispatchers: Mapping[str, Dispatcher]) -> None:
     why = "".join(
-        f"\n- {name or 'The whole'}: {fallback!s:.600}"
+        f"\n- {name or 'The model'}: {fallback!s:.600}"
         for name, dispatcher in dispatchers.items()
         for fallback in dispatcher.lasting_fallbacks()
     )
     if why:
-        where = ", ".join(name or "the whole" for name in engines(fast)) or "nothing"
-        message = f"trtsafe: in {type(fast).__name__}, TensorRT runs {where}, and torch the rest.{why}"
+        where = ", ".join(name or "the model" for name in engines(fast)) or "nothing"
+        message = f"trtsafe: in {type(fast).__name__}, TensorRT runs {where}, and PyTorch runs the rest.{why}"
         logging.getLogger("trtsafe").warning(message)
 
 
 def _checked_options(model: Module, given: Mapping[str, Any]) -> dict[str, Any]:
-    """Raises for a mistake in the options. In a later build, one would only send the calls to torch."""
+    """Validates the options now. In a background build, a mistake would only make the calls fall back to PyTorch."""
     options = {**given, "keep_fp32": patterns(given.get("keep_fp32", ()))}
-    Settings.of(options)
-    require_tolerance(options.get("tolerance"))
+    BuildConfig.of(**options)
     for name in ("samples", "calibration"):  # each is read more than once
         if options.get(name) is not None:
             options[name] = batches_of(options[name], None, f"{name}=")

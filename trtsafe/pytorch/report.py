@@ -26,12 +26,12 @@ class Report:
     """The calls of a compiled module so far. Print it to see what runs where, or take `as_dict()`.
 
     Attributes:
-        engine_calls: The calls that engines served, wholly or in parts.
-        torch_calls: Those that torch served alone.
+        engine_calls: The calls that ran on engines, wholly or in parts.
+        torch_calls: The calls that ran eagerly, without any engine.
         share_on_engines: The share of the model's weights that lies in modules with an engine, from 0 to 1.
         signatures: Each call signature of the present weights: its module, its text, its state and its reason's code.
-        engines: A sentence for each, by its module's name. The whole's is "".
-        fallbacks: Each reason why torch ran, with its count of calls by module.
+        engines: A sentence for each engine, by its module's name. The whole model's name is "".
+        fallbacks: Each reason for a fallback to PyTorch, with its count of calls by module.
     """
 
     engine_calls: int
@@ -42,7 +42,7 @@ class Report:
     fallbacks: Mapping[Fallback, Mapping[str, int]]
 
     def as_dict(self) -> dict[str, Any]:
-        """Returns it in plain values that JSON can hold, as for a health check."""
+        """Returns the report as plain values that JSON can hold, as for a health check."""
         return {
             "engine_calls": self.engine_calls,
             "torch_calls": self.torch_calls,
@@ -56,24 +56,24 @@ class Report:
 
     def __repr__(self) -> str:
         lines = [
-            f"Engines served {self.engine_calls} calls, and torch {self.torch_calls}. "
-            f"They hold {100 * self.share_on_engines:.3g}% of the model's weights."
+            f"{self.engine_calls} calls ran on engines, and {self.torch_calls} eagerly. "
+            f"The engines hold {100 * self.share_on_engines:.3g}% of the model's weights."
         ]
-        lines += [f"{name or 'The whole'}: {text}" for name, texts in self.engines.items() for text in texts]
+        lines += [f"{name or 'The model'}: {text}" for name, texts in self.engines.items() for text in texts]
         for fallback, counts in self.fallbacks.items():
-            names = [name or "the whole" for name in counts]
+            names = [name or "the model" for name in counts]
             more = f" and {len(names) - _MOST_NAMES} more" if names[_MOST_NAMES:] else ""
             lines.append(
-                f"torch ran {sum(counts.values())} calls of {', '.join(names[:_MOST_NAMES])}{more}: {fallback}"
+                f"{sum(counts.values())} calls of {', '.join(names[:_MOST_NAMES])}{more} ran eagerly. {fallback}"
             )
         return "\n".join(line.replace("\n", "\n    ") for line in lines)
 
 
 def report(module: ModuleLike) -> Report:
-    """Tells how many calls engines and torch have served, what runs where, and why.
+    """Reports how many calls have run on engines and how many eagerly, and why.
 
     Args:
-        module: What `compile` returned, a `TRTModule`, or any module that holds such.
+        module: What `compile` returned, a `TRTModule`, or any module that contains one.
     """
     dispatchers, fixed = wrappers(module, Dispatcher), wrappers(module, EnginesOnly)
     converted = {name: part for name, part in module.named_modules() if is_trt_module(part)}
@@ -83,7 +83,7 @@ def report(module: ModuleLike) -> Report:
         if (compiled := dispatcher.controller.states.engines())
     }
     for name, wrapper in fixed.items():
-        takes = " or ".join(_takes(form.engine.signature) for form in wrapper.forms)
+        takes = " or ".join(_takes(bound.engine.signature) for bound in wrapper.bound_engines)
         described[name] = [f"An engine in {takes} served {wrapper.engine_calls} calls, without a fallback."]
     described.update({name: [_describe_converted(part)] for name, part in converted.items()})
     counts = [wrapper.engine_calls for wrapper in fixed.values()]
@@ -101,7 +101,7 @@ def report(module: ModuleLike) -> Report:
 
 def _has_an_engine_now(dispatcher: Dispatcher) -> bool:
     latest = dispatcher.controller.states.latest
-    return bool(latest and latest.family.engines)
+    return bool(latest and latest.group.engines)
 
 
 def _share(module: Module, names: Sequence[str]) -> float:
@@ -122,7 +122,7 @@ def _share(module: Module, names: Sequence[str]) -> float:
 def _signatures(dispatchers: Mapping[str, Dispatcher]) -> Iterator[dict[str, str | None]]:
     for name, dispatcher in dispatchers.items():
         latest = dispatcher.controller.states.latest
-        found: list[CallSignature] = list(latest.family.signatures.copy().values()) if latest else []
+        found: list[CallSignature] = list(latest.group.signatures.copy().values()) if latest else []
         yield from (_row(name, each.text, each.status, each.fallback) for each in found)
 
 
@@ -131,7 +131,7 @@ def _row(module: str, text: str | None, status: Status, fallback: Fallback | Non
 
 
 def _fallbacks(dispatchers: Mapping[str, Dispatcher]) -> dict[Fallback, dict[str, int]]:
-    """Gives each reason once, with the particulars of the outermost module that has had it."""
+    """Lists each reason once, with the details from the outermost module that had it."""
     first: dict[Reason, Fallback] = {}
     found: dict[Fallback, dict[str, int]] = {}
     for name, dispatcher in dispatchers.items():
@@ -168,17 +168,17 @@ def _takes(signature: Signature) -> str:
 
 
 def engines(module: ModuleLike) -> dict[str, Engine]:
-    """Returns the engines within a module, by the name of the submodule that each stands for. The whole's is "".
+    """Returns the engines within a module, by the name of the submodule that each replaces, or "" for the model.
 
     Where a submodule has several, this is the first for the weights that it was last called with, and the others have
     names such as "#2" and "decoder#2".
 
     Args:
-        module: What `compile` returned, or any module that holds such or a `TRTModule`.
+        module: What `compile` returned, or any module that contains one or a `TRTModule`.
     """
     dispatchers, fixed, found = wrappers(module, Dispatcher), wrappers(module, EnginesOnly), {}
     for name, part in module.named_modules():
-        own = [form.engine for form in fixed[name].forms] if name in fixed else [vars(part).get("runner")]
+        own = [bound.engine for bound in fixed[name].bound_engines] if name in fixed else [vars(part).get("runner")]
         if name in dispatchers:
             own = [compiled.engine for compiled in dispatchers[name].controller.states.engines()]
         for number, engine in enumerate((candidate for candidate in own if isinstance(candidate, Engine)), 1):
@@ -187,8 +187,8 @@ def engines(module: ModuleLike) -> dict[str, Engine]:
 
 
 def whole_engine(module: ModuleLike) -> tuple[Engine, Interface] | None:
-    """Returns the first engine that stands for a compiled module's whole `forward`, with how it is called."""
+    """Returns the first engine that replaces a compiled module's entire `forward`, with its interface."""
     wrapper = wrapper_of(module)
     if not isinstance(wrapper, Dispatcher):
-        return wrapper.forms[0][:2] if wrapper else None
+        return wrapper.bound_engines[0][:2] if wrapper else None
     return next(((each.engine, each.inputs.interface) for each in wrapper.controller.states.engines()), None)

@@ -15,13 +15,13 @@ from .layout import Layout
 from .memory import Memory, as_bytes
 from .results import pack
 
-LARGE = 2 << 20  # from here on, arrays travel by themselves, and not within the graph
+LARGE = 2 << 20  # arrays of this size are copied separately, outside the CUDA graph
 _POLLS = 100
 _Array = np.ndarray
 
 
 class Views(NamedTuple):
-    """One layout's place in the pinned block."""
+    """The NumPy views of one layout in the pinned buffer."""
 
     layout: Layout
     inputs: list[Array]
@@ -29,8 +29,8 @@ class Views(NamedTuple):
     key: Key  # of the graph that holds both copies
 
 
-class ArrayDesk:
-    """Serves one lane's calls with arrays."""
+class ArrayFastPath:
+    """One lane's fast path for calls with NumPy arrays."""
 
     def __init__(self, lane: Lane) -> None:
         self._lane, self._names = lane, [spec.name for spec in lane.loaded.signature.outputs]
@@ -38,12 +38,12 @@ class ArrayDesk:
         self._views: dict[Layout, Views] = {}
         self._checked: dict[tuple[object, ...], Views] = {}  # by each input's shape and dtype
         self._started: tuple[Views, list[Array | None]] | None = (
-            None  # and the lent memory, which the GPU may be filling
+            None  # and the pinned memory that the GPU may be filling
         )
         self._poll = driver.library().cuStreamQueryWithGil
 
     def replay(self, arrays: Arrays, out: Arrays | None, stream: int | None, is_guarded: bool) -> object:
-        """Serves inputs just like some that have passed `start`: the hot path. Returns None for any others."""
+        """The fast path, for inputs like some that have passed `start`. Returns None for any others."""
         key: list[object] = []
         for array in arrays:
             if type(array) is not _Array:
@@ -55,10 +55,10 @@ class ArrayDesk:
             return None
         for view, array in zip(views.inputs, arrays):
             view[...] = array  # puts any order of axes right
-        stream, is_brief = lane.stream, views.layout.is_brief()
-        lane.launch(graph, stream, is_brief)
+        stream, is_host_bound = lane.stream, views.layout.is_host_bound()
+        lane.launch(graph, stream, is_host_bound)
         results = out or [np.empty(view.shape, dtype) for view, dtype in views.outputs]  # while the GPU works
-        for _ in range(_POLLS if is_brief else 0):
+        for _ in range(_POLLS if is_host_bound else 0):
             if not self._poll(stream):
                 break
         else:
@@ -69,7 +69,10 @@ class ArrayDesk:
         return results[0] if len(results) == 1 else pack(self._names, results)
 
     def start(self, layout: Layout, arrays: Arrays, out: Arrays | None = None, waits: bool = False) -> None:
-        """Takes inputs that are converted already. Unless the caller `waits` for `finish`, they are read by now."""
+        """Starts a call with converted inputs.
+
+        Unless the caller `waits` for `finish`, they have been read when this returns.
+        """
         lane, count = self._lane, layout.input_count
         for spec, shape, target in zip(layout.specs[count:], layout.shapes[count:], out or ()):
             inputs.check_target(spec, shape, target.dtype.name, target.shape)
@@ -94,7 +97,7 @@ class ArrayDesk:
             lane.run(layout, stream)
             for (view, dtype), address in zip(views.outputs, addresses[count:]):
                 lends = view.nbytes >= LARGE and dtype == view.dtype and not out
-                lent = lane.loaded.lender.lend(view.nbytes) if lends else None
+                lent = lane.loaded.pinned_pool.lend(view.nbytes) if lends else None
                 self._started[1].append(lent)
                 driver.copy((view if lent is None else lent).ctypes.data, address, view.nbytes, stream)
         finally:

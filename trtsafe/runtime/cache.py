@@ -23,7 +23,7 @@ _DIGEST_SIZE = 32
 
 
 def key(device: driver.Device | None, parts: Iterable[bytes], files: Iterable[str] = ()) -> str:
-    """Covers `parts`, the files' contents, and the TensorRT, GPU and system that build."""
+    """Returns a cache key for `parts`, the files' contents, and this TensorRT, GPU and operating system."""
     machine = (
         _software(),
         (device.name, device.capability) if device else None,
@@ -75,10 +75,10 @@ def read(name: str) -> bytes | None:
     try:
         path = os.path.join(_folder(), name)
         with open(path, "rb") as file:
-            seal, content = file.read(_DIGEST_SIZE), file.read()
+            record_state, content = file.read(_DIGEST_SIZE), file.read()
     except OSError:
         return None
-    if seal != _seal(name, content):
+    if record_state != _seal(name, content):
         return None
     with suppress(OSError):
         os.utime(path)  # the least recently used goes first
@@ -100,7 +100,7 @@ def write(name: str, content: bytes) -> None:
                     entries.append((entry.stat().st_mtime, entry.stat().st_size, entry.name))
         for _, size, other in sorted(entries, reverse=True):
             room -= size
-            if room < 0 and read(other) is not None:  # only its seal shows that a file is ours
+            if room < 0 and read(other) is not None:  # only its checksum shows that the cache wrote a file
                 with suppress(OSError):
                     os.unlink(os.path.join(_folder(), other))
         write_atomically(os.path.join(_folder(), name), _seal(name, content), content, durable=False)

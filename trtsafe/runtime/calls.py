@@ -1,4 +1,4 @@
-"""Checks a call's arguments, and sends it the way that suits them: alone, or as one of `map`'s batches."""
+"""Checks a call's arguments, and routes it to the right path: alone, or as one of `map`'s batches."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import numpy as np
 
 from ..errors import InputError
 from . import driver, general, inputs
-from .arrays import LARGE, ArrayDesk
+from .arrays import LARGE, ArrayFastPath
 from .lane import Lane
 from .layout import Layout
 from .pool import Pool
@@ -23,10 +23,10 @@ _OVERLAP_BYTES = 4 << 20  # GPU tensors beyond this lose more to the copies than
 
 @lru_cache(maxsize=None)
 def torch_side() -> tuple[type, ModuleType]:
-    """Returns the desk for tensors, and `torch_gpu`. They import torch, so they wait for the first tensor."""
+    """Returns the fast path for tensors, and `torch_gpu`. They import torch, so they are loaded at the first tensor."""
     from . import tensors, torch_gpu
 
-    return tensors.TensorDesk, torch_gpu
+    return tensors.TensorFastPath, torch_gpu
 
 
 def call(pool: Pool, values: Sequence[object], named: Mapping[str, object], out: object) -> object:
@@ -39,20 +39,20 @@ def call(pool: Pool, values: Sequence[object], named: Mapping[str, object], out:
         if kind:
             with pool.device, driver.beside_capture():
                 layout = lane.layout(inputs.shapes_of(specs, converted))
-                if layout.plain and kind is ArrayDesk:
-                    lane.desk(ArrayDesk).start(layout, converted, targets, waits=True)
-                    return lane.desk(ArrayDesk).finish(targets)
+                if layout.plain and kind is ArrayFastPath:
+                    lane.fast_path(ArrayFastPath).start(layout, converted, targets, waits=True)
+                    return lane.fast_path(ArrayFastPath).finish(targets)
                 if layout.plain:
-                    return lane.desk(kind).call(layout, converted, targets, stream)
+                    return lane.fast_path(kind).call(layout, converted, targets, stream)
         return general.call(lane, converted, targets)
 
 
 def _converted(pool: Pool, values: Sequence[object], targets: Sequence[Any]) -> tuple[Any, Sequence[Any], int | None]:
-    """Returns the desk for these values, if one takes them, the values as it takes them, and the stream to work on."""
+    """Returns the fast path for these values, if there is one, the converted values, and the stream to run on."""
     specs, everything = pool.signature.inputs, [*values, *targets]
     if all(map(general.is_for_numpy, everything)):
-        return None if pool.has_shape_tensors else ArrayDesk, list(map(inputs.as_array, specs, values)), None
-    if pool.has_shape_tensors or not all(map(inputs.is_gpu_tensor, everything)) or pool.device.has_rival_context():
+        return None if pool.has_shape_tensors else ArrayFastPath, list(map(inputs.as_array, specs, values)), None
+    if pool.has_shape_tensors or not all(map(inputs.is_gpu_tensor, everything)) or pool.device.has_foreign_context():
         return None, values, None
     (kind, torch_gpu), index = torch_side(), pool.device.index
     capturing = torch_gpu.is_capturing()
@@ -75,7 +75,7 @@ def _targets(pool: Pool, out: object) -> list[Any]:
 
 
 class _Started(NamedTuple):
-    """A batch that is running on a parked lane."""
+    """A batch of `map` that is running on a parked lane."""
 
     lane: Lane
     layout: Layout
@@ -123,7 +123,7 @@ def _start(pool: Pool, values: list[Any]) -> _Started | None:
     if len(values) != len(specs) or isinstance(values[0], Mapping):
         values = inputs.arrange(specs, values, {}, "input")
     layout = loaded and loaded.layouts.get(tuple([getattr(value, "shape", None) for value in values]))
-    if layout and layout.is_brief() and layout.total < LARGE:
+    if layout and layout.is_host_bound() and layout.total < LARGE:
         return None
     if inputs.is_tensor(values[0]) and not (layout and layout.seconds and layout.total < _OVERLAP_BYTES):
         return None
@@ -135,7 +135,7 @@ def _start(pool: Pool, values: list[Any]) -> _Started | None:
         with pool.device:
             layout = lane.layout(inputs.shapes_of(specs, converted))
             if layout.plain:
-                lane.desk(kind).start(layout, converted, *(() if stream is None else (stream,)))
+                lane.fast_path(kind).start(layout, converted, *(() if stream is None else (stream,)))
     except BaseException as error:
         lane.is_promised = False
         pool.abandon(lane, error)
@@ -150,7 +150,7 @@ def _start(pool: Pool, values: list[Any]) -> _Started | None:
 def _finish(pool: Pool, started: _Started) -> object:
     lane, layout, kind = started
     with pool.using(pool.unpark(lane)):
-        if kind is ArrayDesk:
-            return lane.desk(ArrayDesk).finish()
+        if kind is ArrayFastPath:
+            return lane.fast_path(ArrayFastPath).finish()
         with pool.device:
-            return lane.desk(kind).finish(layout, torch_side()[1].current_stream(pool.device.index))
+            return lane.fast_path(kind).finish(layout, torch_side()[1].current_stream(pool.device.index))

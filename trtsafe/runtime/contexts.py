@@ -9,12 +9,12 @@ from ..foreign import Array, ICudaEngine, IRuntimeConfig
 from . import driver, plans, signature, tensorrt
 from .kernels import Kernels
 from .layout import InputShapes, Layout
-from .memory import Lender
+from .memory import PinnedPool
 from .signature import Shape
 
 
-class Loaded:
-    """What all lanes share. Each field is set once, or is a table that any thread may add to."""
+class LoadedEngine:
+    """A deserialized engine, which all lanes share. Each field is set once, or is a dict that any thread may add to."""
 
     def __init__(self, plan: bytes, device: driver.Device, options: Mapping[str, Any]) -> None:
         """Takes an `Engine`'s options."""
@@ -35,7 +35,7 @@ class Loaded:
             for name in names[len(self.signature.inputs) :]
         )
         self.aliases = {names.index(output): names.index(name) for output, name in aliased if name}
-        self.lender = Lender(device)
+        self.pinned_pool = PinnedPool(device)
         self.layouts: dict[object, Layout] = {}
         self.data_dependent: set[str] | None = None
         self.recorded: dict[object, Context] = {}  # contexts within the caller's own graphs
@@ -54,19 +54,22 @@ class Context:
     """One of TensorRT's execution contexts, with the shapes that it is set to."""
 
     def __init__(
-        self, loaded: Loaded, workspace: int, engine: ICudaEngine | None = None, for_a_graph: bool = False
+        self, loaded: LoadedEngine, workspace: int, engine: ICudaEngine | None = None, for_a_graph: bool = False
     ) -> None:
-        """Creates it. One that is `for_a_graph` of the caller's makes no graphs of its own."""
+        """Creates the context.
+
+        With `for_a_graph`, it will run in the caller's CUDA graph, and captures none of its own.
+        """
         engine = engine or loaded.engine
         config = loaded.runtime_config(engine, for_a_graph)
-        with tensorrt.Listening() as heard:
+        with tensorrt.CapturedLog() as log:
             self.trt = tensorrt.create_context(engine, loaded.old_plan, config)
             if self.trt is not None:
                 tensorrt.set_workspace(self.trt, workspace, loaded.workspace_size, loaded.old_plan)
-        if self.trt is None or heard.errors:
-            if "out of memory" in str(heard).lower():
+        if self.trt is None or log.errors:
+            if "out of memory" in str(log).lower():
                 raise driver.out_of_memory("creating an execution context")
-            raise EngineError(f"An execution context could not be created. {heard}")
+            raise EngineError(f"An execution context could not be created. {log}")
         if loaded.kernels:  # most are compiled by now, and a server may never close its engine
             loaded.kernels.save()
         self._outlives_it = (config, loaded.kernels, engine)  # attributes die in the order of their making
@@ -81,43 +84,43 @@ class Context:
     def set_to(self, call: InputShapes, stream: int) -> None:
         """Sets the profile, the shapes and the shape tensors. For another profile, the context must be idle."""
         self.call = None
-        with tensorrt.Listening() as heard:
+        with tensorrt.CapturedLog() as log:
             if not self.has_profile(call):
                 if not tensorrt.select_profile(self.trt, call.profile, stream):
-                    raise EngineError(f"Profile {call.profile} could not be selected. {heard}")
+                    raise EngineError(f"Profile {call.profile} could not be selected. {log}")
                 driver.synchronize(stream)
             for spec, shape in zip(call.specs, call.input_shapes):
                 if -1 in spec.shape and not self.trt.set_input_shape(spec.name, shape):
-                    raise InputError(f"Input {spec.name!r} cannot have shape {shape}. {heard}")
+                    raise InputError(f"Input {spec.name!r} cannot have shape {shape}. {log}")
             self.host = call.host_arrays() if call.has_host_tensors else {}
             for name, array in self.host.items():
                 if not self.trt.set_tensor_address(name, array.ctypes.data):
-                    raise EngineError(f"The address of {name!r} was refused. {heard}")
+                    raise EngineError(f"The address of {name!r} was refused. {log}")
         self.call = call
 
     def output_shapes(self, call: InputShapes, data_dependent: Collection[str] = ()) -> list[Shape]:
         """Asks for the outputs' shapes, and raises `InputError` if the inputs' do not fit each other."""
-        with tensorrt.Listening() as heard:
+        with tensorrt.CapturedLog() as log:
             shapes = [
                 (-1,) if spec.name in data_dependent else tensorrt.shape_of(self.trt.get_tensor_shape(spec.name))
                 for spec in call.specs[call.input_count :]
             ]
-        if heard.errors:
+        if log.errors:
             self.call = None
             given = {spec.name: shape for spec, shape in zip(call.specs, call.input_shapes)}
-            raise InputError(f"The inputs' shapes {given} do not fit each other or the model. {heard}")
+            raise InputError(f"The inputs' shapes {given} do not fit each other or the model. {log}")
         return shapes
 
     def enqueue(self, layout: Layout, addresses: Sequence[int], stream: int) -> None:
         """Queues one run on these addresses."""
         context = self.trt
-        with tensorrt.Listening() as heard:
+        with tensorrt.CapturedLog() as log:
             for spec, shape, address in zip(layout.specs, layout.shapes, addresses):
                 if not (spec.on_host or -1 in shape or context.set_tensor_address(spec.name, address)):
-                    raise EngineError(f"The address of {spec.name!r} was refused. {heard}")
+                    raise EngineError(f"The address of {spec.name!r} was refused. {log}")
             # A plugin that fails is only logged, and the call still returns True.
-            if not context.execute_async_v3(stream) or heard.errors:
+            if not context.execute_async_v3(stream) or log.errors:
                 self.call = None
-                if "out of memory" in str(heard).lower():
+                if "out of memory" in str(log).lower():
                     raise driver.out_of_memory("running the engine")
-                raise EngineError(f"The engine failed to run. {heard}")
+                raise EngineError(f"The engine failed to run. {log}")

@@ -1,4 +1,4 @@
-"""When to capture a CUDA graph, and which to give up. Pure policy: it never touches the GPU."""
+"""Decides when to capture a CUDA graph, and when to evict one. It never touches the GPU."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ now = time.perf_counter
 MOST_GRAPHS = 32  # in each lane
 MOST_IN_PLACE = 16  # of those, on the caller's own addresses
 _MORE_FOR_RESULTS = 4  # on the results' addresses alone, which serve every new input
-_SIGHTINGS_STAGED, _SIGHTINGS_IN_PLACE = 2, 4
+_CALLS_FOR_STAGED, _CALLS_FOR_IN_PLACE = 2, 4
 _MISSES_PER_SWEEP = 1024
 _MISSES_PER_RETRY = 256
 _HOT_CALLS, _HOT_SECONDS = 16, 0.5  # in a row, at one shape
@@ -36,7 +36,7 @@ class Graph:
 
 
 class Policy:
-    """Gives a call a graph once one would have saved as much time as a capture takes. Only an idle graph gives way.
+    """Captures a call once a graph would have saved as much time as a capture takes. Only idle graphs are evicted.
 
     Attributes:
         capture_seconds: What the latest capture took. Before the first, what it took to set up a context.
@@ -44,29 +44,36 @@ class Policy:
 
     def __init__(self) -> None:
         self.capture_seconds = 0.0
-        self._sightings: dict[Key, int] = {}
+        self._counts: dict[Key, int] = {}
         self._savings: dict[Key, float] = {}  # the least time that the host has spent on a shape without a graph
         self._streak: tuple[Layout | None, int, float] = None, 0, 0.0  # a shape, and from which miss and time on
         self._misses = self._not_before = self._failures = self._swept_at = 0
         self._do_addresses_change = False  # as when the caller keeps its results
 
     def wants(self, key: Key, graphs: Collection[Graph], shape_count: int) -> bool:
-        """Counts a call that found no graph, and tells whether to capture it. The engine has seen `shape_count`."""
+        """Counts a call that found no graph, and returns whether to capture it.
+
+        The engine has seen `shape_count` shapes.
+        """
         self._misses += 1
-        seen = self._sightings[key] = self._sightings.get(key, 0) + 1
+        seen = self._counts[key] = self._counts.get(key, 0) + 1
         if key[2]:
-            pays = seen >= _SIGHTINGS_IN_PLACE and self._addresses_pay(key, graphs, shape_count)
+            is_faster_than_eager = seen >= _CALLS_FOR_IN_PLACE and self._is_worth_capturing_in_place(
+                key, graphs, shape_count
+            )
         else:
             is_hot = shape_count == 1 or self._is_on_a_streak(key[0])
-            pays = seen >= _SIGHTINGS_STAGED and (is_hot or seen * self._savings.get(key, 0) >= self.capture_seconds)
-        return pays and self._misses >= self._not_before and len(graphs) < MOST_GRAPHS
+            is_faster_than_eager = seen >= _CALLS_FOR_STAGED and (
+                is_hot or seen * self._savings.get(key, 0) >= self.capture_seconds
+            )
+        return is_faster_than_eager and self._misses >= self._not_before and len(graphs) < MOST_GRAPHS
 
-    def _addresses_pay(self, key: Key, graphs: Collection[Graph], shape_count: int) -> bool:
-        """Whether addresses get a graph: soon if each shape has its own, and no graph on addresses has gone idle."""
+    def _is_worth_capturing_in_place(self, key: Key, graphs: Collection[Graph], shape_count: int) -> bool:
+        """Whether to capture on the caller's addresses: soon, unless shapes or addresses keep changing."""
         in_place = sum(map(_is_in_place, graphs))
         has_settled = len(graphs) - in_place >= shape_count and not self._do_addresses_change
         room = MOST_IN_PLACE + _MORE_FOR_RESULTS * (len(key[2]) < len(key[0].specs))
-        return in_place < room and (has_settled or self._sightings[key] * _COPY_SECONDS >= self.capture_seconds)
+        return in_place < room and (has_settled or self._counts[key] * _COPY_SECONDS >= self.capture_seconds)
 
     def _is_on_a_streak(self, layout: Layout) -> bool:
         if layout is not self._streak[0]:
@@ -80,17 +87,17 @@ class Policy:
         self._savings[key] = min(seconds, self._savings.get(key, math.inf))
 
     def captured(self, key: Key, seconds: float) -> None:
-        self.capture_seconds, self._sightings[key] = seconds, 0
+        self.capture_seconds, self._counts[key] = seconds, 0
 
     def idle(self, graphs: Collection[Graph]) -> list[Graph]:
         """Lists the graphs that have not run since the last sweep. It sweeps now and then, where room is short."""
         if self._misses - self._swept_at < _MISSES_PER_SWEEP:
             return []
         self._swept_at = self._misses
-        # Shapes are few, and may earn a graph slowly. Addresses come and go.
-        self._sightings = {key: seen for key, seen in self._sightings.items() if not key[2] or seen > _HOT_CALLS}
+        # Counts for shapes are kept, as they may add up slowly. Addresses come and go.
+        self._counts = {key: seen for key, seen in self._counts.items() if not key[2] or seen > _HOT_CALLS}
         if len(self._savings) > 8 * _MISSES_PER_SWEEP:
-            self._sightings, self._savings = {}, dict([self._savings.popitem()])
+            self._counts, self._savings = {}, dict([self._savings.popitem()])
         is_full = len(graphs) >= MOST_GRAPHS or sum(map(_is_in_place, graphs)) >= MOST_IN_PLACE
         unused = [graph for graph in graphs if is_full and not graph.used]
         for graph in graphs:

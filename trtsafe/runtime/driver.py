@@ -146,7 +146,7 @@ class Device:
     def __exit__(self, *error: object) -> None:
         library().cuCtxPopCurrent_v2(None)
 
-    def has_rival_context(self) -> bool:
+    def has_foreign_context(self) -> bool:
         """Whether another context on this GPU is current, as after `import pycuda.autoinit`."""
         if current_context() in (0, self.context):
             return False
@@ -154,13 +154,15 @@ class Device:
 
     def create_capture_stream(self) -> int:
         return (
-            create("cuGreenCtxStreamCreate", self._green, _NON_BLOCKING, 0) if self.can_shelter() else create_stream()
+            create("cuGreenCtxStreamCreate", self._green, _NON_BLOCKING, 0)
+            if self.has_green_contexts()
+            else create_stream()
         )
 
-    def can_shelter(self) -> bool:
+    def has_green_contexts(self) -> bool:
         """Whether captures are safe from other threads, which they are from CUDA 12.5 on.
 
-        A device-wide wait fails if it meets a capture in its own context, and spoils that. So we capture in a green
+        A device-wide wait fails if it meets a capture in its own context, and spoils that. So captures use a green
         context with all the multiprocessors, which shares the primary one's memory and code.
         """
         if self._green is None and hasattr(library(), "cuGreenCtxStreamCreate"):
@@ -270,7 +272,7 @@ def end_capture(stream: int) -> int | None:
 
 
 class beside_capture:
-    """Lets this thread allocate and wait on other streams while someone captures a graph."""
+    """A context in which this thread may allocate, and wait on other streams, while a CUDA graph is being captured."""
 
     def __enter__(self) -> None:
         self._mode = byref(c_uint(_RELAXED))

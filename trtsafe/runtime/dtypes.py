@@ -11,7 +11,7 @@ import numpy as np
 from ..errors import EngineError
 from ..foreign import DataType, DType
 
-# TensorRT's name: ours, and the bytes that one item takes.
+# By TensorRT's name: NumPy's or torch's name, and the bytes of one element.
 _TYPES = {
     "FLOAT": ("float32", 4),
     "HALF": ("float16", 2),

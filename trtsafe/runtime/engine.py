@@ -16,10 +16,10 @@ from .. import __version__
 from ..errors import EngineError, InputError
 from ..kinds import Device, Path
 from ..storage import write_atomically
-from . import calls, driver, inputs, plans, signature, tensorrt
-from .arrays import ArrayDesk
-from .contexts import Loaded
-from .pool import CLOSED, Pool, let_go_of_lanes
+from . import calls, driver, emulation, inputs, plans, signature, tensorrt
+from .arrays import ArrayFastPath
+from .contexts import LoadedEngine
+from .pool import CLOSED, Pool, release_lanes_in_traceback
 from .results import Check
 from .signature import Profile, Signature, TensorSpec
 
@@ -31,7 +31,7 @@ _is_exiting = False
 
 
 class Engine:
-    """A TensorRT plan that can be called, saved and pickled. It goes to the GPU when it first has to.
+    """A TensorRT plan that can be called, saved and pickled. It is deserialized at its first use.
 
     Calls are safe from any thread, and their results belong to the caller. `load` explains the arguments; `name` is
     what errors call the plan.
@@ -78,7 +78,7 @@ class Engine:
         self._shortcuts: dict[type, tuple[Pool, type, Callable[[int], int] | None]] = {}  # by the first input's type
 
     def __call__(self, /, *values: Any, out: Any = None, _is_guarded: bool = False, **named: Any) -> Any:
-        """Runs the engine. Several results come as a tuple that also answers to their names.
+        """Runs the engine. Several results come as a tuple that can also be indexed by name.
 
         Args:
             values: The inputs by position, or one dict of them: NumPy arrays, torch tensors or other GPU arrays.
@@ -93,30 +93,32 @@ class Engine:
             given = [*first, *map(by_name.get, self._names[len(first) :])] if fits else ()
         shortcut = self._shortcuts.get(type(given[0])) if given else None
         try:
-            # The hot path: a desk knows the inputs that have passed all checks there.
+            # The fast path knows the kinds of input that have passed all checks before.
             if shortcut and shortcut[0] is self._pool:
                 pool, kind, current_stream = shortcut
                 stream = current_stream and current_stream(self.device)
                 lane = pool.take(stream)
                 try:
-                    desk = lane.desks.get(kind)
+                    fast_path = lane.fast_paths.get(kind)
                     targets = out if out is None or type(out) in _LISTS else [out]
-                    result = desk and desk.replay(given, targets, stream, _is_guarded)
+                    result = fast_path and fast_path.replay(given, targets, stream, _is_guarded)
                 except BaseException as error:
                     pool.abandon(lane, error)
                     raise
                 pool.give(lane)
                 if result is not None:
                     return result
+            if emulation.emulator:
+                return emulation.emulator.run(self, inputs.arrange(self.inputs, values, named, "input"))
             pool = self.open()
             result = calls.call(pool, values, named, out)
         except BaseException as error:
-            lane = desk = None
-            let_go_of_lanes(error)
+            lane = fast_path = None
+            release_lanes_in_traceback(error)
             raise
         if given and type(given[0]) is np.ndarray:
             if not any(spec.rows for spec in pool.signature.inputs):  # or each call's values have to be checked
-                self._shortcuts[np.ndarray] = pool, ArrayDesk, None
+                self._shortcuts[np.ndarray] = pool, ArrayFastPath, None
         elif given and not (shortcut and shortcut[0] is pool) and inputs.is_gpu_tensor(given[0]):
             kind, torch_gpu = calls.torch_side()
             self._shortcuts[type(given[0])] = pool, kind, torch_gpu.current_stream
@@ -137,7 +139,7 @@ class Engine:
         try:
             yield from calls.map_batches(self.open(), batches, self, reads_ahead)
         except BaseException as error:
-            let_go_of_lanes(error)
+            release_lanes_in_traceback(error)
             raise
 
     def open(self) -> Pool:
@@ -152,7 +154,7 @@ class Engine:
                 tensorrt.load_plugins(options["plugins"])
                 device = driver.device(self.device)
                 with device, driver.beside_capture():
-                    loaded = Loaded(self._plan, device, options)
+                    loaded = LoadedEngine(self._plan, device, options)
                 self._pool = Pool(loaded, options["lanes"])
                 self._names = tuple(spec.name for spec in loaded.signature.inputs)
                 weakref.finalize(self, self._pool.close).atexit = False
@@ -163,7 +165,7 @@ class Engine:
 
     @property
     def signature(self) -> Signature:
-        """The inputs, outputs and profiles. What `build` noted in the plan serves without a GPU."""
+        """The inputs, outputs and optimization profiles. For a plan from `build`, reading them needs no GPU."""
         if self._pool is not None:
             return self._pool.signature
         return signature.embedded_in(self.plan) or self.open().signature
@@ -178,7 +180,7 @@ class Engine:
 
     @property
     def profiles(self) -> tuple[Profile, ...]:
-        """For each profile, the lowest, usual and highest shape of every input that varies."""
+        """For each optimization profile, the min, opt and max shapes of every dynamic input."""
         return self.signature.profiles or self.open().signature.profiles  # only TensorRT knows those of a hook
 
     @property
@@ -216,9 +218,9 @@ class Engine:
 
     def copy(self, **changes: object) -> Engine:
         """Returns an engine of its own with the same plan, and with some of `load`'s options changed."""
-        twin = Engine.__new__(Engine)
-        twin.__setstate__({**self.__getstate__(), **changes})
-        return twin
+        duplicate = Engine.__new__(Engine)
+        duplicate.__setstate__({**self.__getstate__(), **changes})
+        return duplicate
 
     def __enter__(self) -> Engine:
         return self
@@ -309,7 +311,7 @@ def _unload_all() -> None:
 
 
 def _after_fork() -> None:
-    """Sends the child's calls to the checked path, which explains; and another thread may have held a lock."""
+    """Sends a forked child's calls to the slow path, which explains the error, and replaces locks that may be held."""
     for engine in _open_engines:
         engine._shortcuts.clear()
         engine._opening = threading.RLock()

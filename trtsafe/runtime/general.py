@@ -1,4 +1,4 @@
-"""The call that takes anything, by copying through staging memory and waiting.
+"""The slow path, which accepts any inputs. It copies through staging memory, and synchronizes.
 
 It serves `__cuda_array_interface__`, torch on the CPU, mixed inputs, shape tensors, outputs whose shape depends on
 the data, and threads on which another CUDA context is current.
@@ -78,7 +78,7 @@ def _source(spec: TensorSpec, value: Any, device: driver.Device) -> Any:
         array = view_device_array(spec.name, value, device)
         if array.strides is None and not spec.on_host and array.dtype == dtypes.for_numpy(spec.stored):
             return array
-        value = _download(array, device)  # no kernel of ours converts, so the host does
+        value = _download(array, device)  # trtsafe has no kernel that converts, so the host does
     return inputs.as_array(spec, value)
 
 
@@ -89,7 +89,7 @@ def _address(value: Any) -> int:
 
 
 def _allocator(values: Sequence[Any], device: driver.Device) -> Callable[[Shape, str], Any]:
-    """Results are of the inputs' kind, and on the GPU if any input is."""
+    """Returns the function that allocates results: of the inputs' library, and on the GPU if any input is."""
     leader: Any = min(values, key=lambda value: (not on_gpu(value), not inputs.is_tensor(value)), default=None)
     library = type(leader).__module__.partition(".")[0]
     if inputs.is_tensor(leader):
@@ -113,7 +113,7 @@ def _allocator(values: Sequence[Any], device: driver.Device) -> Callable[[Shape,
 
 def _settle(values: Sequence[object], device: driver.Device) -> None:
     """Waits for torch's stream, and for both contexts if there are two: no stream orders one against the other."""
-    if device.has_rival_context():
+    if device.has_foreign_context():
         driver.call("cuCtxSynchronize")
         with device:
             driver.call("cuCtxSynchronize")
@@ -131,14 +131,14 @@ def _settle(values: Sequence[object], device: driver.Device) -> None:
 
 
 def _deliver(spec: TensorSpec, shape: Shape, source: int, target: Any, lane: Lane) -> None:
-    """Copies one result from the GPU into its target, by way of the host or a landing place where it must."""
+    """Copies one result from the GPU into its target, through the host or a temporary buffer where necessary."""
     device, size = lane.device, dtypes.byte_size(spec.stored, shape)
     is_tensor = inputs.is_tensor(target)
-    place = view_device_array(spec.name, target, device) if on_gpu(target) and not is_tensor else target
-    inputs.check_target(spec, shape, dtypes.name_of(place.dtype), place.shape)
-    if isinstance(place, DeviceArray):
+    position = view_device_array(spec.name, target, device) if on_gpu(target) and not is_tensor else target
+    inputs.check_target(spec, shape, dtypes.name_of(position.dtype), position.shape)
+    if isinstance(position, DeviceArray):
         dense = True
-        if place.strides is not None or place.read_only or not place.dtype.isnative:
+        if position.strides is not None or position.read_only or not position.dtype.isnative:
             raise InputError(f"out= for {spec.name!r} must be writable and row-major.")
     else:
         dense = target.is_contiguous() if is_tensor else target.flags.c_contiguous and target.dtype.isnative
@@ -150,7 +150,7 @@ def _deliver(spec: TensorSpec, shape: Shape, source: int, target: Any, lane: Lan
 
     if dense and spec.dtype == spec.stored:
         _settle([target], device)  # a block fresh from torch's allocator may still be in use on its stream
-        copy(_address(place), source, size)
+        copy(_address(position), source, size)
         if is_tensor:
             from . import torch_gpu
 
@@ -159,9 +159,9 @@ def _deliver(spec: TensorSpec, shape: Shape, source: int, target: Any, lane: Lan
     landing = _allocator([target] if is_tensor else [], device)(dtypes.carried_shape(spec.stored, shape), spec.stored)
     _settle([landing], device)
     copy(_address(landing), source, size)
-    if isinstance(place, DeviceArray):
-        landing = landing.astype(place.dtype)
-        copy(place.address, _address(landing), landing.nbytes)
+    if isinstance(position, DeviceArray):
+        landing = landing.astype(position.dtype)
+        copy(position.address, _address(landing), landing.nbytes)
     else:
         (target.detach() if is_tensor else target)[...] = landing
 

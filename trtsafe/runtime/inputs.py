@@ -72,7 +72,7 @@ def as_array(spec: TensorSpec, value: object) -> Array:
         raise InputError(f"Input {spec.name!r} is a {type(value).__name__} that is no array: {error}") from error
     if spec.rows and array.size and array.dtype.kind in "iu" and array.max() >= spec.rows:
         raise InputError(
-            f"Input {spec.name!r} holds {array.max()}, and the table that it looks up has {spec.rows} rows."
+            f"Input {spec.name!r} holds {array.max()}, and the embedding table that it indexes has {spec.rows} rows."
         )
     target = dtypes.for_numpy(spec.stored)
     if array.dtype == target:

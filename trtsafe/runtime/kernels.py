@@ -17,7 +17,7 @@ class Kernels:
         self._stored = cache.read(self._name) if self._name else None
         self._owner = engine.create_runtime_config()
         self._cache: Any = self._owner.create_runtime_cache()
-        with tensorrt.Listening():
+        with tensorrt.CapturedLog():
             if self._stored and not self._cache.deserialize(self._stored):
                 self._cache, self._stored = self._owner.create_runtime_cache(), None
 
@@ -34,7 +34,7 @@ class Kernels:
 
     def save(self) -> None:
         """Stores the kernels, if there are new ones."""
-        with tensorrt.Listening():
+        with tensorrt.CapturedLog():
             serialized = self._cache.serialize() if self._name else None
         content = None if serialized is None else bytes(serialized)
         if self._name and content and content != self._stored:

@@ -1,7 +1,7 @@
-"""Contexts, a stream, buffers and graphs, for one owner at a time. So nothing here needs a lock.
+"""A lane is what one call needs: execution contexts, a stream, buffers and CUDA graphs.
 
-Work lies between `begin` and `end`, which keep the one rule of order: a lane waits for its own last work. It holds no
-handle but its own, since a caller's stream may be gone by the next call.
+It has one owner at a time, so nothing here needs a lock. Work lies between `begin` and `end`, which make it wait for
+the lane's previous work. A lane keeps no handle of the caller's, since a stream may be destroyed before the next call.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from typing import Any, Callable, Sequence, TypeVar
 from ..errors import EngineError, InputError, TrtsafeError
 from ..foreign import Array, IExecutionContext
 from . import cuda_graphs, driver, tensorrt
-from .contexts import Context, Loaded
+from .contexts import Context, LoadedEngine
 from .copying import HELPER_THREADS
 from .cuda_graphs import Graph, Key, Policy
 from .layout import InputShapes, Layout
@@ -28,24 +28,24 @@ MOST_LAYOUTS = 8192
 TINY = 4 << 10  # bytes of results, which a kernel writes to pinned memory sooner than a copy would start
 MOST_READ = 1 << 18  # bytes, for `read_at_mark`
 _ROOM_FOR_OTHERS = 32 << 20  # bytes
-_Desk = TypeVar("_Desk")
+_FastPath = TypeVar("_FastPath")
 
 
 class Lane:
     """Runs one call at a time.
 
-    Its methods expect the device's context to be current, unless they wait, ask or launch.
+    Its methods expect the device's context to be current, except those that only wait, query or launch.
     """
 
-    def __init__(self, loaded: Loaded, streams: list[int]) -> None:
+    def __init__(self, loaded: LoadedEngine, streams: list[int]) -> None:
         """Takes one of `streams` for its own."""
         self.loaded, self.device = loaded, loaded.device
         self.last: int | None = None  # the stream of its last work, if that may still run; only ever compared
         self.thread = 0  # that took it from the pool last
         self.graphs: dict[Key, Graph] = {}
-        self.desks: dict[object, Any] = {}  # what each kind of array keeps here
+        self.fast_paths: dict[object, Any] = {}  # by their class
         self.is_exposed = False
-        self.is_promised = False  # to a batch of `map`'s
+        self.is_promised = False  # reserved for a batch of `map`
         self.parking: list[bool] = []  # has an entry while `map` is not touching it. Whoever takes that owns the lane
         self._has_one_context = not loaded.signature.shares_profiles
         self._policy = Policy()
@@ -65,8 +65,8 @@ class Lane:
             self._event, self._mark = driver.create_event(), driver.create_event()
             self.stream = streams.pop() if streams else driver.create_stream()
 
-    def desk(self, kind: Callable[[Lane], _Desk]) -> _Desk:
-        return self.desks.get(kind) or self.desks.setdefault(kind, kind(weakref.proxy(self)))
+    def fast_path(self, kind: Callable[[Lane], _FastPath]) -> _FastPath:
+        return self.fast_paths.get(kind) or self.fast_paths.setdefault(kind, kind(weakref.proxy(self)))
 
     def begin(self, stream: int) -> None:
         if self.last is not None and (stream != self.last or stream == driver.PER_THREAD_STREAM):
@@ -87,13 +87,13 @@ class Lane:
         return self._query(self.stream) != driver.NOT_READY
 
     def settle(self) -> None:
-        """Waits on the host."""
+        """Waits on the host for the lane's last work."""
         if self.last is not None:
             driver.call("cuEventSynchronize", self._event)
             self.last = None
 
     def mark(self, stream: int) -> None:
-        """Notes a place in a stream, for `read_at_mark`."""
+        """Records an event on a stream, for `read_at_mark`."""
         driver.call("cuEventRecord", self._mark, stream)
 
     def read_at_mark(self, spans: Sequence[tuple[int, int]]) -> Array:
@@ -152,9 +152,12 @@ class Lane:
             self._staging.reserve(max(layout.total, *others, 0))
         return layout.addresses_at(self._staging.address)
 
-    def run(self, layout: Layout, stream: int, mirror: int = 0) -> None:
-        """Runs on the staging memory. With `mirror`, a pinned twin of that, it copies in before and out after."""
-        key = (layout, mirror, ())
+    def run(self, layout: Layout, stream: int, pinned: int = 0) -> None:
+        """Runs on the staging memory.
+
+        Given a `pinned` host buffer with the same layout, it copies in before and out after.
+        """
+        key = (layout, pinned, ())
         if key in self.graphs:
             return self.launch(self.graphs[key], stream)
         self._run_without_graph(key, stream)
@@ -200,7 +203,7 @@ class Lane:
             self.end(stream)
 
     def _run_through_staging(self, layout: Layout, addresses: tuple[int, ...], stream: int) -> None:
-        """Copies on the device cost less than launching kernel by kernel.
+        """Runs a CUDA graph on the staging memory. The copies cost less than launching kernel by kernel.
 
         Inputs are often new each time, while torch hands out the same few addresses for results.
         """
@@ -223,15 +226,15 @@ class Lane:
         return own[:count] + tuple(ours if given < 0 else given for ours, given in zip(own[count:], theirs))
 
     def copy_in(self, layout: Layout, addresses: Sequence[int], stream: int) -> None:
-        for place, offset, size in layout.input_spans:
-            if addresses[place] < 0:
-                driver.narrow(self._staging.address + offset, -addresses[place], size, stream)
-            elif code := self._copy(self._staging.address + offset, addresses[place], size, stream):
+        for position, offset, size in layout.input_spans:
+            if addresses[position] < 0:
+                driver.narrow(self._staging.address + offset, -addresses[position], size, stream)
+            elif code := self._copy(self._staging.address + offset, addresses[position], size, stream):
                 raise driver.failure("copying on the GPU", code)
 
     def copy_out(self, layout: Layout, addresses: Sequence[int], stream: int) -> None:
-        for place, offset, size in layout.output_spans:
-            code = self._copy(addresses[place], self._staging.address + offset, size, stream)
+        for position, offset, size in layout.output_spans:
+            code = self._copy(addresses[position], self._staging.address + offset, size, stream)
             if code:
                 raise driver.failure("copying on the GPU", code)
 
@@ -243,18 +246,18 @@ class Lane:
                 return self._enqueue(context, key, self.stream)
             finally:
                 self._hand_over(self.stream, stream)
-        (layout, mirror, theirs), addresses = key, self._addresses(key)
-        for place in range(len(theirs)) if addresses is not theirs else ():
-            if theirs[place] < 0:
-                driver.narrow(addresses[place], -theirs[place], layout.sizes[place], stream)
-        if mirror:
-            driver.copy(addresses[0], mirror, layout.split, stream)
-        writes_to_host = mirror and layout.total - layout.split <= TINY
+        (layout, pinned, theirs), addresses = key, self._addresses(key)
+        for position in range(len(theirs)) if addresses is not theirs else ():
+            if theirs[position] < 0:
+                driver.narrow(addresses[position], -theirs[position], layout.sizes[position], stream)
+        if pinned:
+            driver.copy(addresses[0], pinned, layout.split, stream)
+        writes_to_host = pinned and layout.total - layout.split <= TINY
         if writes_to_host:
-            addresses = (*addresses[: layout.input_count], *layout.addresses_at(mirror)[layout.input_count :])
+            addresses = (*addresses[: layout.input_count], *layout.addresses_at(pinned)[layout.input_count :])
         context.enqueue(layout, addresses, stream)
-        if mirror and not writes_to_host:
-            driver.copy(mirror + layout.split, addresses[0] + layout.split, layout.total - layout.split, stream)
+        if pinned and not writes_to_host:
+            driver.copy(pinned + layout.split, addresses[0] + layout.split, layout.total - layout.split, stream)
 
     def _hand_over(self, earlier: int, later: int) -> None:
         self.end(earlier)
@@ -319,13 +322,13 @@ class Lane:
     def _can_capture(self) -> bool:
         """Whether a capture is safe.
 
-        Without a sheltered stream, no other thread may exist, as its wait could spoil it.
+        Without green contexts, no other thread may exist, as its wait could spoil it.
         """
         while len(self._capture_streams) <= tensorrt.aux_stream_count(self.loaded.engine):
             self._capture_streams.append(self.device.create_capture_stream())
         # Neither our helpers nor the monitor that any tqdm bar leaves running ever touch the GPU.
         threads = (thread for thread in threading.enumerate() if not thread.name.startswith(HELPER_THREADS))
-        return self.device.can_shelter() or sum(type(thread).__name__ != "TMonitor" for thread in threads) == 1
+        return self.device.has_green_contexts() or sum(type(thread).__name__ != "TMonitor" for thread in threads) == 1
 
     def drop_graphs(self, graphs: Sequence[Graph] | None = None) -> None:
         """Destroys these graphs, or all. Not between `begin` and `end`."""
@@ -365,7 +368,10 @@ class Lane:
         return self._context_for(None).trt
 
     def run_and_wait(self, layout: Layout) -> dict[int, tuple[Shape, int]]:
-        """Runs a layout that is not plain. Returns, by place, the shape and address of outputs that lie elsewhere."""
+        """Runs a layout that needs a sync.
+
+        Returns, by index, the shape and address of outputs outside the staging memory.
+        """
         # A TensorRT 8 plan crashes on calling the allocator of a later runtime. And it sizes its results by what its
         # context ran before, and then writes past the end, so other shapes need a new context.
         with_allocator = not self.loaded.old_plan or tensorrt.is_before(10)
@@ -418,7 +424,7 @@ class Lane:
         return times
 
     def close(self, interrupted: bool = False) -> None:
-        """Frees all. An interrupted lane cannot tell what it has queued, or where, so it waits for the whole GPU."""
+        """Frees everything. An interrupted lane cannot tell what it has queued, so it synchronizes the whole device."""
         stream, self.stream = self.stream, 0
         if not stream or driver.forked():
             return
@@ -427,7 +433,7 @@ class Lane:
             if interrupted:
                 driver.call("cuCtxSynchronize")
             self.drop_graphs()
-            self.desks.clear()
+            self.fast_paths.clear()
             self._context = None
             if self.is_exposed and interrupted:  # the caller still has the context that works in it
                 tensorrt.keep_forever(self._workspace)
@@ -442,7 +448,7 @@ class Lane:
         del self.loaded
 
     def __del__(self) -> None:
-        """Closes a lane that Ctrl-C has struck between the pool and the owner, so that neither has it."""
+        """Closes a lane that a KeyboardInterrupt has left with neither the pool nor an owner."""
         with suppress(Exception):
             self.close(interrupted=True)
 

@@ -1,4 +1,4 @@
-"""All that follows from one call's shapes."""
+"""The memory layout that follows from one call's shapes."""
 
 from __future__ import annotations
 
@@ -11,7 +11,9 @@ from ..foreign import Array
 from . import driver, dtypes
 from .signature import Shape, Signature
 
-BRIEF_SECONDS = 80e-6  # an engine this quick is held back by Python, not by the GPU, and gains nothing from overlap
+HOST_BOUND_SECONDS = (
+    80e-6  # an engine this quick is held back by Python, not by the GPU, and gains nothing from overlap
+)
 
 
 class InputShapes:
@@ -36,7 +38,7 @@ class Layout:
     """The shapes, sizes and offsets of a call's inputs, and then of its outputs. All lanes share it."""
 
     def __init__(self, call: InputShapes, output_shapes: Sequence[Shape], aliases: dict[int, int]) -> None:
-        """Lays them out. `aliases` gives, by place, the input whose memory an output must have."""
+        """Computes the offsets. `aliases` maps an output's index to that of the input whose memory it must share."""
         self.call, self.specs, self.input_count = call, call.specs, call.input_count
         self.shapes = (*call.input_shapes, *output_shapes)
         self.data_dependent = [index for index, shape in enumerate(self.shapes) if -1 in shape]
@@ -47,28 +49,28 @@ class Layout:
         ends = [0]
         for size in self.sizes:  # an empty tensor needs an address of its own too
             ends.append(ends[-1] + -(-max(size, 1) // driver.ALIGNMENT) * driver.ALIGNMENT)
-        self.offsets = [ends[aliases.get(place, place)] for place in range(len(pairs))]
+        self.offsets = [ends[aliases.get(position, position)] for position in range(len(pairs))]
         self.split, self.total = ends[self.input_count], ends[-1]
         spans = list(zip(self.offsets, self.sizes))
         self.input_spans, self.output_spans = (
-            [(place, offset, size) for place, (offset, size) in enumerate(part) if size]
+            [(position, offset, size) for position, (offset, size) in enumerate(part) if size]
             for part in (spans[: self.input_count], spans[self.input_count :])
         )
         self.seconds = 0.0  # what a replay takes, once a lane has a graph for it
 
-    def is_brief(self) -> bool:
-        return 0 < self.seconds < BRIEF_SECONDS
+    def is_host_bound(self) -> bool:
+        return 0 < self.seconds < HOST_BOUND_SECONDS
 
     def addresses_at(self, base: int) -> tuple[int, ...]:
         return tuple(base + offset for offset in self.offsets)
 
     def usable_in_place(self, addresses: Sequence[int]) -> bool:
-        """Whether TensorRT may be given these: each aligned, and no output on top of another tensor."""
+        """Whether TensorRT can use these addresses directly: each is aligned, and no output overlaps another tensor."""
         sizes = self.sizes
-        for place, address in enumerate(addresses):  # plain loops, as each call without a graph comes by here
+        for position, address in enumerate(addresses):  # plain loops, as each call without a graph comes by here
             if address <= 0 or address % driver.ALIGNMENT:
                 return False
-            for other in range(place) if place >= self.input_count else ():
-                if addresses[other] < address + sizes[place] and address < addresses[other] + sizes[other]:
+            for other in range(position) if position >= self.input_count else ():
+                if addresses[other] < address + sizes[position] and address < addresses[other] + sizes[other]:
                     return False
         return True

@@ -42,7 +42,7 @@ def _allocating(device: driver.Device) -> Iterator[Any]:
 
 
 class Memory:
-    """A block that grows when asked. Whoever grows or frees it has waited for its users."""
+    """A growable buffer. Whoever grows or frees it must first wait for the work that uses it."""
 
     def __init__(self, device: driver.Device, pinned: bool = False) -> None:
         self.address = self.size = 0
@@ -52,7 +52,7 @@ class Memory:
     def reserve(self, size: int) -> int:
         """Makes room, and returns the address.
 
-        It is exact at first, and then generous, so that it rarely has to grow.
+        The first allocation is exact. Later ones have spare room, so that it rarely has to grow.
         """
         if size > self.size or not self.address:
             size = max(size, self.size + self.size // 2, driver.ALIGNMENT)
@@ -117,7 +117,7 @@ def claim(shared: list[Any], item: object) -> bool:
     return True
 
 
-class Lender:
+class PinnedPool:
     """Pinned memory for large results, which the GPU then fills with no copy on the host. Safe from any thread."""
 
     def __init__(self, device: driver.Device) -> None:

@@ -101,7 +101,7 @@ def deserialize(runtime: Runtime, plan: bytes, label: str, device: driver.Device
     unsupported = tensorrt.unsupported_gpu(device.name, device.capability)
     if unsupported:
         raise EngineError(f"{label} cannot be loaded. {unsupported}")
-    with tensorrt.Listening() as heard:
+    with tensorrt.CapturedLog() as log:
         engine = runtime.deserialize_cuda_engine(plan)
     if engine is not None and tensorrt.lacks_weights(engine, is_old(plan)):
         raise EngineError(
@@ -110,17 +110,17 @@ def deserialize(runtime: Runtime, plan: bytes, label: str, device: driver.Device
         )
     if engine is not None:
         return engine
-    said = str(heard).lower()
+    output = str(log).lower()
     version = built_by(plan) or (8, 5)
-    if "out of memory" in said or "outofmemory" in said:
+    if "out of memory" in output or "outofmemory" in output:
         raise driver.out_of_memory(f"loading {label}")
-    if "host code" in said or "hostcode" in said or "host_code" in said:
+    if "host code" in output or "hostcode" in output or "host_code" in output:
         cause = "It embeds code that would run on the host. If you trust its source, pass allow_host_code=True."
     elif version[:3] != tensorrt.version()[: len(version[:3])] or (plan[:4] == _RTX_MAGIC) != tensorrt.is_rtx():
         cause = f"It was built by {builder_title(plan)}, and this is {tensorrt.title()}. Build it again here."
-    elif "plugin" in said:
+    elif "plugin" in output:
         cause = "It needs a plugin that is not loaded. Name the plugin's library with plugins=[...]."
     else:
         capability = ".".join(map(str, device.capability))
         cause = f"It is damaged, or was built for another GPU or system than this {device.name} ({capability})."
-    raise EngineError(f"{label} cannot be loaded. {cause}\n{heard}")
+    raise EngineError(f"{label} cannot be loaded. {cause}\n{log}")

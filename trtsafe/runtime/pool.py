@@ -1,6 +1,6 @@
-"""Lends an engine's lanes. Whoever takes one off the idle list owns it. That is atomic, so a call takes no lock.
+"""The pool of an engine's lanes. A thread owns a lane by removing it from the idle list, which needs no lock.
 
-Only that list and an owner hold a lane. So one that an interrupt loses on the way closes itself, and leaves room.
+Only that list and the owner refer to a lane. So a lane that is lost to an interrupt is collected, and closes itself.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from typing import Any, Iterator
 from ..errors import EngineError, TrtsafeError
 from ..foreign import IExecutionContext
 from . import driver, tensorrt
-from .contexts import Loaded
+from .contexts import LoadedEngine
 from .cuda_graphs import Graph
 from .lane import Lane
 from .memory import claim
@@ -28,15 +28,16 @@ _RESERVE = 0.1  # of the GPU's memory, which further lanes leave free
 class Pool:
     """The lanes of one loaded engine. It makes them as they are needed."""
 
-    def __init__(self, loaded: Loaded, most: int) -> None:
+    def __init__(self, loaded: LoadedEngine, most: int) -> None:
         self.signature, self.device = loaded.signature, loaded.device
         self.has_shape_tensors = any(spec.on_host for spec in loaded.signature.inputs)
-        self.loaded: Loaded | None = loaded  # None once closed
+        self.loaded: LoadedEngine | None = loaded  # None once closed
         self._most = most if loaded.signature.shares_profiles else 1
         self._made: list[weakref.ref[Lane]] = []
         self._idle: list[Lane] = []  # the one used last comes first, so that a lone caller stays on warm graphs
         self._has_grown = self._is_short_of_memory = self._has_sole_lane_in_use = False
-        # CUDA deals out its few hardware queues in turn, to TensorRT's streams too. Those made in a row get one each.
+        # CUDA assigns its few hardware queues round-robin, also to TensorRT's streams. Consecutive streams get one
+        # each.
         with self.device, driver.beside_capture():
             self._streams = [driver.create_stream() for _ in range(self._most)]
         # These are written in C, so an interrupt cannot leave one held, as it can a Condition.
@@ -45,10 +46,11 @@ class Pool:
         self._waiting: dict[int, None] = {}  # by thread
 
     def take(self, stream: int | None = None, contend: bool = True) -> Any:
-        """Lends a lane, for work on `stream` or on its own. `give` or `abandon` must follow.
+        """Takes a lane, for work on `stream` or on the lane's own stream. `give` or `abandon` must follow.
 
-        It is one on which no other thread's work holds ours up. If none is idle, and not `contend`, it is None.
-        A thread takes another's lane only when it has none, or it would hold two and leave the other to make a third.
+        It prefers a lane that has no other thread's work pending. Without `contend`, it returns None if no such lane is
+        idle. A thread takes another's lane only when it has none, or it would hold two and leave the other thread to
+        make a third.
         """
         thread = get_ident()
         for lane in self._idle[::-1]:
@@ -60,10 +62,10 @@ class Pool:
     def give(self, lane: Lane) -> None:
         self._idle.append(lane)
         if self._waiting:
-            self._attend()
+            self._after_return()
 
     def abandon(self, lane: Lane, error: BaseException) -> None:
-        """Ends a call that raised. Our own errors leave a lane in order. After any other, it cannot be trusted."""
+        """Ends a call that raised. A `TrtsafeError` leaves the lane usable, and after any other error it is closed."""
         if isinstance(error, TrtsafeError) or lane.is_exposed:
             self.give(lane)
         else:
@@ -86,7 +88,10 @@ class Pool:
         return sum(not lane.is_promised for lane in self.lanes())
 
     def take_to_park(self) -> Lane | None:
-        """Lends a lane for a batch of `map`'s. One always stays free, as the body of the caller's loop may call too."""
+        """Takes a lane for a batch of `map`.
+
+        One always stays free, as the body of the caller's loop may call the engine too.
+        """
         with self._growing:
             free = 2 if len(self._idle) >= 2 else self._lanes_for_calls()  # counting would slow each batch
             while free < 2 and self._most > 1 and (new := self._grow()):
@@ -169,7 +174,7 @@ class Pool:
         self._made.append(weakref.ref(lane, self._made.remove))
         return lane
 
-    def _attend(self) -> None:
+    def _after_return(self) -> None:
         """Wakes a thread that waits for a lane, and closes the idle lanes that are no longer wanted."""
         if self._returns.qsize() < len(self._waiting):
             self._returns.put(None)
@@ -191,7 +196,7 @@ class Pool:
         try:
             self._waiting[get_ident()], self._has_sole_lane_in_use = None, True
             while self._lanes_for_calls() > 1:
-                self._attend()
+                self._after_return()
                 time.sleep(0.001)
         finally:
             self._has_sole_lane_in_use = False
@@ -220,19 +225,19 @@ class Pool:
         with suppress(EngineError), self.device, driver.beside_capture():
             for lane in self.lanes():
                 self.release(lane)
-            self._attend()
+            self._after_return()
             while self._streams:
                 driver.call("cuStreamDestroy_v2", self._streams.pop())
             if loaded:
                 if loaded.kernels:
                     loaded.kernels.save()
                 loaded.recorded.clear()
-                loaded.lender.close()
+                loaded.pinned_pool.close()
                 del loaded
 
 
-def let_go_of_lanes(error: BaseException) -> None:
-    """Clears our frames in a traceback. A prompt or a notebook keeps that, and with it any lane that was on its way."""
+def release_lanes_in_traceback(error: BaseException) -> None:
+    """Clears trtsafe's frames in a traceback. A prompt or a notebook keeps those, and with them any lane in transit."""
     for frame, _ in () if isinstance(error, TrtsafeError) else traceback.walk_tb(error.__traceback__):
         if frame.f_globals.get("__name__", "").startswith((f"{__package__}.", "contextlib")):
             with suppress(RuntimeError):  # it is still running

@@ -6,7 +6,7 @@ from typing import Any, Mapping, NamedTuple, Sequence, Tuple
 
 
 class Outputs(Tuple[Any, ...]):
-    """Several results: a tuple that also answers to the outputs' names."""
+    """Several results: a tuple that can also be indexed by the outputs' names."""
 
     names: Sequence[str]
 
@@ -27,7 +27,7 @@ class Check(NamedTuple):
     ran: str | None = None  # "engine"; or "graph", where the graph that TensorRT got was run on the CPU
     tolerance: float | None = None
     errors: Mapping[str, Mapping[str, float]] = {}  # by case, then by output
-    kept_fp32: tuple[str, ...] = ()  # what fp16 could not hold, as entries for `keep_fp32`
+    kept_fp32: tuple[str, ...] = ()  # the layers that fp16 could not hold, as entries for `keep_fp32`
     notes: tuple[str, ...] = ()
 
     def __bool__(self) -> bool:

@@ -1,4 +1,4 @@
-"""Looks at values on the GPU for the guards of compiled modules, with one launch of the kernel in `scan_kernel.py`.
+"""Scans values on the GPU for the guards of compiled modules, with one launch of the kernel in `scan_kernel.py`.
 
 torch would need a reduction for each tensor and a copy to the host, which take longer than many an engine's layers.
 """
@@ -57,28 +57,28 @@ UNBOUNDED = Bounds(0, 0, 0)
 
 
 class Scan:
-    """What to look for, packed once for all calls.
+    """The kernel's parameters that stay the same from call to call, packed once.
 
     Attributes:
-        launches: For each, the places of its tensors, the kernel's second parameter, and its least count of blocks.
+        launches: For each, the indices of its tensors, the kernel's second parameter, and its least count of blocks.
     """
 
     def __init__(self, checks: Sequence[tuple[int, Bounds]], samples: SampleTable, records: bool = False) -> None:
         """Takes each tensor's flag and bounds. With `records`, the table takes the words as they are."""
         self.launches: list[tuple[slice, bytes, int]] = []
         for start in range(0, len(checks) or 1, _MOST_TENSORS):
-            places, table = slice(start, start + _MOST_TENSORS), SampleTable() if start else samples
-            packed = _HEADER.pack(len(checks[places]), *table, records)
-            packed += b"".join(_CHECK.pack(flag, *bounds) for flag, bounds in checks[places])
+            positions, table = slice(start, start + _MOST_TENSORS), SampleTable() if start else samples
+            packed = _HEADER.pack(len(checks[positions]), *table, records)
+            packed += b"".join(_CHECK.pack(flag, *bounds) for flag, bounds in checks[positions])
             size = _HEADER.size + _MOST_TENSORS * _CHECK.size
-            self.launches.append((places, packed.ljust(size, b"\0"), table.length // _THREADS + 1))
+            self.launches.append((positions, packed.ljust(size, b"\0"), table.length // _THREADS + 1))
 
 
 class Scanner:
-    """One thread's means to scan, within one context."""
+    """One thread's stream, event and flags for scans, within one CUDA context."""
 
     def __init__(self, device: driver.Device, is_current: bool) -> None:
-        """If the context that `is_current` is on that device, torch works in it, and so does this."""
+        """With `is_current`, the current context is on that device, and torch and the scans both use it."""
         self._context: ContextManager[None] = nullcontext() if is_current else device
         self._pinned = Memory(device, pinned=True)
         self._flags = (ctypes.c_char * _FLAG_COUNT).from_address(self._pinned.reserve(_FLAG_COUNT))
@@ -91,7 +91,7 @@ class Scanner:
         self._stream = 0  # of the latest scan
 
     def mark(self, stream: int) -> int:
-        """Notes a place in a stream. Returns the stream for a scan that is not to wait for what is queued after it."""
+        """Records an event on a stream. Returns the stream for a scan that waits only for that event."""
         with self._context:
             driver.call("cuEventRecord", self._mark, stream)
         return self._side_stream
@@ -102,9 +102,9 @@ class Scanner:
         with self._context:
             if stream == self._side_stream:
                 driver.call("cuStreamWaitEvent", stream, self._mark, 0)
-            for places, checks, least_blocks in scan.launches:
-                own = counts[places]
-                _TENSORS[len(own)].pack_into(self._tensors, 8, *addresses[places], *own)
+            for positions, checks, least_blocks in scan.launches:
+                own = counts[positions]
+                _TENSORS[len(own)].pack_into(self._tensors, 8, *addresses[positions], *own)
                 self._parameters[1] = checks
                 grid = min(max((0, *own)) // _VALUES_PER_BLOCK + least_blocks, _MOST_BLOCKS), len(own) + 1, 1
                 if code := self._cuda.cuLaunchKernel(
@@ -123,7 +123,7 @@ class Scanner:
 
 @lru_cache(maxsize=None)
 def _kernel_in(context: int) -> int:
-    """Has the driver compile it, for the current context."""
+    """Has the driver compile the kernel for the current context."""
     module = driver.create("cuModuleLoadData", PTX)
     return driver.create("cuModuleGetFunction", module, b"scan")
 
@@ -148,12 +148,12 @@ _thread = _Thread()
 
 
 def scanner_for(index: int) -> Scanner:
-    """Returns this thread's for a GPU."""
+    """Returns this thread's scanner for a GPU."""
     key, scanners = (index, driver.current_context()), _thread.scanners
     if key not in scanners:
         try:
             scanners[key] = _idle.setdefault(key, []).pop()
         except IndexError:
             device = driver.device(index)
-            scanners[key] = Scanner(device, key[1] == device.context or device.has_rival_context())
+            scanners[key] = Scanner(device, key[1] == device.context or device.has_foreign_context())
     return scanners[key]

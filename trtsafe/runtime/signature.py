@@ -14,12 +14,12 @@ from ..foreign import ICudaEngine
 from . import dtypes, tensorrt
 
 Shape = Tuple[int, ...]
-Profile = Dict[str, Tuple[Shape, ...]]  # lowest, usual and highest, by input name
+Profile = Dict[str, Tuple[Shape, ...]]  # min, opt and max, by input name
 
 # `build` writes the signature into the network's name, which TensorRT keeps in the plan. The digit is the format.
 _NOTE = re.compile(rb"trtsafe([12]):([A-Za-z0-9+/]+=*)")
 LONGEST_NAME = 4095
-# `compile` may add these outputs after the model's own: for its shape guards, and for an overflow in a decision.
+# `compile` may add these outputs after the model's own: for its shape guards, and for an overflow before an argmax.
 GUARD_OUTPUTS = SIZES_OUTPUT, OVERFLOW_OUTPUT = "trtsafe_sizes", "trtsafe_overflow"
 
 
@@ -31,7 +31,7 @@ class TensorSpec(NamedTuple):
     shape: Shape  # -1 where it varies
     stored: str  # the type inside the engine: TensorRT 8 keeps int64 as int32
     on_host: bool = False  # a shape tensor, whose values decide other shapes
-    rows: int | None = None  # of the table in which its values are looked up
+    rows: int | None = None  # of the embedding table that it indexes
 
     def __str__(self) -> str:
         return f"{self.name}: {self.dtype} {self.shape}" + (" (shape tensor)" if self.on_host else "")
@@ -44,17 +44,17 @@ class Signature(NamedTuple):
     outputs: tuple[TensorSpec, ...]
     profiles: tuple[Profile, ...]
     shares_profiles: bool  # whether several contexts may use one profile
-    precision: str | None = None  # the loosest in it, if `build` made it
+    precision: str | None = None  # the lowest one in the plan, if `build` made it
 
     def encode(self) -> str:
-        """Writes it as text: by columns, in which like values follow each other, so that a thousand tensors fit."""
+        """Encodes the signature as text. It is stored by columns, which compress well enough for a thousand tensors."""
         specs = self.inputs + self.outputs
         ranges = [[profile.get(spec.name) for spec in self.inputs] for profile in self.profiles]
         text = json.dumps([len(self.inputs), list(zip(*specs)), ranges, *self[3:]], separators=(",", ":"))
         return "trtsafe2:" + base64.b64encode(lzma.compress(text.encode(), lzma.FORMAT_ALONE, preset=1)).decode()
 
     def choose_profile(self, shapes: Sequence[Shape], values: dict[str, Shape]) -> int:
-        """Picks the fitting profile that is tuned for the nearest shapes, a fixed one if it can. Else it raises."""
+        """Returns the fitting profile with the nearest opt shapes, preferring a fixed one. It raises if none fits."""
         given = {}
         for spec, shape in zip(self.inputs, shapes):
             if len(shape) != len(spec.shape) or any(want not in (-1, got) for want, got in zip(spec.shape, shape)):
@@ -87,7 +87,7 @@ class Signature(NamedTuple):
 
 
 def _distance(profile: Profile, given: dict[str, Shape]) -> int:
-    return sum(abs(usual - size) for name in profile for usual, size in zip(profile[name][1], given[name]))
+    return sum(abs(opt - size) for name in profile for opt, size in zip(profile[name][1], given[name]))
 
 
 def is_fixed(profile: Profile) -> bool:
@@ -156,7 +156,7 @@ def _row_major_shape(engine: ICudaEngine, name: str, old_plan: bool) -> Shape:
 
 
 def _profiles_of(engine: ICudaEngine, varying: list[TensorSpec], noted: tuple[Profile, ...]) -> tuple[Profile, ...]:
-    """Asks TensorRT for the profiles. With shape tensors, which it may tell only in part, complete notes serve."""
+    """Asks TensorRT for the profiles. It may report a shape tensor's only in part, so `build`'s record is preferred."""
     count = engine.num_optimization_profiles
     are_complete = len(noted) == count and all(spec.name in profile for profile in noted for spec in varying)
     if are_complete and any(spec.on_host for spec in varying):

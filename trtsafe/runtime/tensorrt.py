@@ -62,7 +62,7 @@ def native_instance_norm() -> object:
 
 
 def has_precision_flags() -> bool:
-    """Whether the builder has them. TensorRT 11 and TensorRT-RTX compute in the graph's own types."""
+    """Whether the builder has precision flags. TensorRT 11 and TensorRT-RTX compute in the graph's own dtypes."""
     return not is_rtx() and hasattr(bindings().BuilderFlag, "FP16")  # RTX 1.4 has the name, and rejects the flag
 
 
@@ -75,14 +75,14 @@ def title() -> str:
     return f"{'TensorRT-RTX' if is_rtx() else 'TensorRT'} {bindings().__version__}"
 
 
-class Listening:
+class CapturedLog:
     """Collects the errors that TensorRT reports on this thread. It returns only False or None itself."""
 
     def __init__(self, echo_level: int | None = None) -> None:
         self.errors: list[str] = []
         self.echo_level = echo_level
 
-    def __enter__(self) -> Listening:
+    def __enter__(self) -> CapturedLog:
         self._outer = getattr(_thread, "listener", None)
         if self._outer and self.echo_level is None:
             self.echo_level = self._outer.echo_level
@@ -96,8 +96,8 @@ class Listening:
         return "TensorRT says: " + "\n  ".join(list(dict.fromkeys(self.errors))[:6] or ["nothing."])
 
 
-def _hear(severity: int, message: str) -> None:
-    """Passes a message of TensorRT's to this thread's listener, and to the log."""
+def _capture(severity: int, message: str) -> None:
+    """Passes one of TensorRT's messages to this thread's `CapturedLog`, and to the Python logger."""
     listener = getattr(_thread, "listener", None)
     if listener is None:  # TensorRT has one logger per process, so this may be about the user's own objects
         log.log((logging.CRITICAL, logging.ERROR, logging.WARNING, logging.DEBUG, logging.DEBUG)[severity], message)
@@ -123,7 +123,7 @@ def logger() -> ILogger:
 
     class Logger(trt.ILogger):  # type: ignore[name-defined]
         def log(self, severity: Severity, message: str) -> None:
-            _hear(int(severity), message)
+            _capture(int(severity), message)
 
     instance = keep_forever(Logger())
     if hasattr(trt, "init_libnvinfer_plugins") and trt.__name__ in ("tensorrt", "tensorrt_bindings"):
@@ -133,11 +133,11 @@ def logger() -> ILogger:
 
 @lru_cache(maxsize=None)
 def error_recorder() -> IErrorRecorder:
-    """Errors reach this even when the program gave TensorRT a logger of its own first."""
+    """Returns the error recorder, which gets errors even if the program has given TensorRT its own logger first."""
 
     class Recorder(bindings().IErrorRecorder):  # type: ignore[misc]
         def report_error(self, code: object, message: str) -> bool:
-            _hear(1, message)
+            _capture(1, message)
             return False
 
         def get_num_errors(self) -> int:
@@ -163,11 +163,11 @@ def load_plugins(paths: Iterable[str]) -> None:
         except OSError as error:
             raise EngineError(f"The plugin library {path} cannot be loaded: {error}") from error
         if hasattr(library, "getCreators") or hasattr(library, "getPluginCreators"):
-            with Listening() as heard:
+            with CapturedLog() as log:
                 registered = bindings().get_plugin_registry().load_library(path)
                 # One that does both has registered itself by now.
-                if not registered and "already" not in str(heard).lower():
-                    raise EngineError(f"The plugin library {path} cannot be registered. {heard}")
+                if not registered and "already" not in str(log).lower():
+                    raise EngineError(f"The plugin library {path} cannot be registered. {log}")
         _plugins[path] = library
 
 
@@ -230,11 +230,11 @@ def select_profile(context: IExecutionContext, profile: int, stream: int) -> boo
 
 
 def lacks_weights(engine: ICudaEngine, old_plan: bool) -> bool:
-    """Whether its plan was stripped of them, which TensorRT can do from version 10 on."""
+    """Whether an engine's plan was stripped of its weights, which TensorRT can do from version 10 on."""
     trt = bindings()
     if old_plan or not getattr(engine, "refittable", False):
         return False
-    with Listening():  # TensorRT takes the question for an error where nothing was stripped
+    with CapturedLog():  # TensorRT takes the question for an error where nothing was stripped
         if hasattr(engine, "get_engine_stat"):
             return engine.get_engine_stat(trt.EngineStat.STRIPPED_WEIGHTS_SIZE) > 0
         return hasattr(trt, "Refitter") and bool(trt.Refitter(engine, logger()).get_missing_weights())
@@ -286,7 +286,7 @@ def tensor_formats(engine: ICudaEngine, name: str, old_plan: bool) -> list[str]:
 
 
 def profile_range(engine: ICudaEngine, name: str, profile: int, of_values: bool) -> tuple[tuple[int, ...], ...]:
-    """Returns the lowest, usual and highest shape of an input, or values of a shape tensor."""
+    """Returns the min, opt and max shapes of an input, or the values of a shape tensor."""
     if not of_values:
         found = engine.get_tensor_profile_shape(name, profile)
     elif hasattr(engine, "get_tensor_profile_values"):

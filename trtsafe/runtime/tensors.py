@@ -19,29 +19,31 @@ _in_inference_mode = torch.is_inference_mode_enabled
 _address_of = torch.Tensor.data_ptr
 
 
-class TensorDesk:
-    """Serves one lane's calls with tensors."""
+class TensorFastPath:
+    """One lane's fast path for calls with GPU tensors."""
 
     def __init__(self, lane: Lane) -> None:
         self._lane, self._specs = lane, lane.loaded.signature.outputs
         self._names = [spec.name for spec in self._specs]
         self._stored = [dtypes.for_torch(spec.stored) for spec in self._specs]
         self._widens = any(spec.dtype != spec.stored for spec in self._specs)
-        self._int32_places = [
-            place for place, spec in enumerate(lane.loaded.signature.inputs) if spec.stored == "int32"
+        self._int32_positions = [
+            position for position, spec in enumerate(lane.loaded.signature.inputs) if spec.stored == "int32"
         ]
         self._device = torch_gpu.device(lane.device.index)
         self._current, self._primary = c_void_p(), lane.device.context
         self._current_pointer, self._get_context = byref(self._current), driver.library().cuCtxGetCurrentWithGil
         self._checked: dict[tuple[object, ...], Layout] = {}  # by each tensor's shape, dtype and device
-        self._narrowed: dict[tuple[object, ...], tuple[Layout, list[int]]] = {}  # likewise, with the places of int64
+        # Likewise, with the indices of the int64 inputs.
+        self._narrowed: dict[tuple[object, ...], tuple[Layout, list[int]]] = {}
         self._has_other_gpus = driver.device_count() > 1
-        self._spare: tuple[Any, Any, Any] = None, None, ()  # what the next results are meant for, those, and where
+        # Preallocated results: the call that they are for, the tensors, their addresses.
+        self._spare: tuple[Any, Any, Any] = None, None, ()
 
     def replay(self, tensors: Sequence[Tensor], out: Sequence[Tensor] | None, stream: int, is_guarded: bool) -> object:
-        """Serves tensors just like some that have passed `call`: the hot path. Returns None for any others.
+        """The fast path, for tensors like some that have passed `call`. Returns None for any others.
 
-        If it `is_guarded`, the caller sees to it that int64 values fit int32.
+        With `is_guarded`, the caller makes sure that int64 values fit int32.
         """
         key: list[Any] = [len(tensors)]
         addresses = []
@@ -88,12 +90,12 @@ class TensorDesk:
         return outputs[0] if len(outputs) == 1 else pack(self._names, outputs)
 
     def _replay_narrowed(self, traits: tuple[Any, ...], addresses: list[int], stream: int, is_guarded: bool) -> object:
-        """Serves int64 tokens where TensorRT 8 takes int32. Whether they fit is seen on the host, while it runs."""
-        lane, (layout, places) = self._lane, self._narrowed.get(traits) or self._as_int32(traits)
+        """Runs int64 tokens where TensorRT 8 takes int32. The host checks that they fit while the engine runs."""
+        lane, (layout, positions) = self._lane, self._narrowed.get(traits) or self._as_int32(traits)
         if layout is None:
             return None
-        for place in places:
-            addresses[place] *= -1
+        for position in positions:
+            addresses[position] *= -1
         try:
             if is_guarded:
                 return self._run(layout, addresses, stream)
@@ -101,22 +103,26 @@ class TensorDesk:
             result = self._run(layout, addresses, stream)
         except EngineError:  # a driver may refuse the copy that narrows. torch then does it, or the error comes again
             return None
-        values = lane.read_at_mark([(-addresses[place], 2 * layout.sizes[place]) for place in places]).view("int64")
+        values = lane.read_at_mark([(-addresses[position], 2 * layout.sizes[position]) for position in positions]).view(
+            "int64"
+        )
         return result if (values.astype("int32") == values).all() else None
 
     def _as_int32(self, traits: tuple[Any, ...]) -> tuple[Layout | None, list[int]]:
-        """Finds the layout that such a call has had with int32, if its tokens are few, and the places of those."""
+        """Finds the layout that such a call had with int32 inputs, if they are small, and their indices."""
         key = list(traits)
-        places = [place for place in self._int32_places if place < key[0] and key[3 * place + 2] is torch.int64]
-        for place in places:
-            key[3 * place + 2] = torch.int32
+        positions = [
+            position for position in self._int32_positions if position < key[0] and key[3 * position + 2] is torch.int64
+        ]
+        for position in positions:
+            key[3 * position + 2] = torch.int32
         layout = self._checked.get(tuple(key))
         if layout is None or 2 * layout.split > MOST_READ:
-            return None, places
-        return self._narrowed.setdefault(traits, (layout, places))
+            return None, positions
+        return self._narrowed.setdefault(traits, (layout, positions))
 
     def call(self, layout: Layout, tensors: Sequence[Tensor], out: Sequence[Tensor] | None, stream: int) -> object:
-        """Takes inputs that are converted already."""
+        """Runs a call with converted inputs, and registers them with the fast path."""
         for spec, shape, target in zip(self._specs, layout.shapes[layout.input_count :], out or ()):
             inputs.check_target(spec, shape, dtypes.name_of(target.dtype), target.shape)
         if driver.is_capturing(stream):

@@ -1,4 +1,4 @@
-"""All that we ask of torch's CUDA side. The public calls build objects, which takes longer than all our checks."""
+"""The parts of torch's CUDA API that the runner uses. The public functions build objects, which is too slow here."""
 
 from __future__ import annotations
 

@@ -8,11 +8,11 @@ from .. import trees
 from ..errors import BuildError
 from ..foreign import Module, Tensor
 from ..optional import torch
-from ..pytorch.export.subject import Arguments, Subject, named_arguments
+from ..pytorch.export.target import Arguments, ExportTarget, named_arguments
 from .flattener import Flattener
 
 
-class InCheckpointOrder(Subject):
+class InCheckpointOrder(ExportTarget):
     """Numbers the tensors as the flatteners do: dicts by sorted key."""
 
     def __init__(self, module: Callable[..., object], examples: object) -> None:
@@ -21,14 +21,14 @@ class InCheckpointOrder(Subject):
         self.input_flattener = self._flattener(arguments, self.input_names)
         self.output_flattener = Flattener(None, 0)
         self.examples = self.input_flattener.flatten(arguments)
-        places = dict(trees.walk(self.input_flattener.schema))
-        self._places = [places[keys] for keys, item in trees.walk(arguments) if torch.is_tensor(item)]
+        positions = dict(trees.walk(self.input_flattener.schema))
+        self._positions = [positions[keys] for keys, item in trees.walk(arguments) if torch.is_tensor(item)]
 
     def tensors_of(self, batch: object) -> list[Tensor]:
-        return [tensor for _, tensor in sorted(zip(self._places, super().tensors_of(batch)))]
+        return [tensor for _, tensor in sorted(zip(self._positions, super().tensors_of(batch)))]
 
     def arguments_with(self, tensors: Sequence[Tensor]) -> Arguments:
-        return super().arguments_with([tensors[place] for place in self._places])
+        return super().arguments_with([tensors[position] for position in self._positions])
 
     def name_outputs(self, result: object) -> list[tuple[str, Tensor]]:
         flattener = self._flattener(result, [name for name, _ in super().name_outputs(result)])

@@ -28,7 +28,7 @@ def batches(data: Any, flattener: Flattener, examples: Sequence[Tensor]) -> Iter
         try:
             yield list(map(_like, flattener.flatten(arguments), examples))
         except (InputError, TypeError, ValueError, RuntimeError) as error:
-            raise BuildError(f"Item {number} of int8_calib_dataset is not like the inputs. {error}") from error
+            raise BuildError(f"Item {number} of int8_calib_dataset does not match the inputs. {error}") from error
 
 
 def _like(value: object, example: Tensor) -> Tensor:

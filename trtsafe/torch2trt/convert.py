@@ -9,10 +9,10 @@ from functools import partial, wraps
 from typing import Any, Callable, Iterable, Mapping, Sequence, TypeVar, cast
 
 from .. import trees
-from ..builder import networks, shapes
-from ..builder.job import Job
+from ..builder.config import BuildConfig
+from ..builder.inputs import shapes
 from ..builder.onnx.source import Source
-from ..builder.settings import Settings, patterns
+from ..builder.plan import networks
 from ..errors import BuildError, InputError
 from ..foreign import IBuilderConfig, INetworkDefinition
 from ..optional import torch
@@ -34,7 +34,7 @@ _METHODS = {"ENTROPY_CALIBRATION": "entropy", "ENTROPY_CALIBRATION_2": "entropy2
 _GPU = getattr(getattr(trt, "DeviceType", None), "GPU", None)
 _DEFAULT_WORKSPACE = 1 << 25
 _OUR_OPTIONS = {"check", "tolerance", "keep_fp32", "optimization_level", "plugins", "cache", "progress"}
-_WITHOUT_EFFECT = {"int8_calib_batch_size", "qat_mode"}  # TensorRT calibrates at the usual shape
+_WITHOUT_EFFECT = {"int8_calib_batch_size", "qat_mode"}  # TensorRT calibrates at the opt shape
 _SIXTH = 5
 
 
@@ -102,9 +102,9 @@ def torch2trt(
         dla_core: The core to use, if that is DLA.
         gpu_fallback: Lets the GPU run what the DLA cannot.
         device_types: May name only `default_device_type`.
-        min_shapes: Each input's lowest shape, nested as the arguments are. Default: from `inputs`.
-        max_shapes: The highest.
-        opt_shapes: The usual.
+        min_shapes: Each input's min shape, nested as the arguments are. Default: from `inputs`.
+        max_shapes: The max shapes, likewise.
+        opt_shapes: The opt shapes, likewise.
         onnx_opset: The ONNX version to export in.
         max_batch_size: Lets every input's first axis range from 1 to this. A larger example is cropped.
         avg_timing_iterations: How many runs TensorRT averages as it times a kernel.
@@ -115,7 +115,7 @@ def torch2trt(
     if int8_mode and not method:
         raise BuildError(f"int8_calib_algorithm={int8_calib_algorithm} is not one of {', '.join(_METHODS)}.")
     if any(kind != default_device_type for kind in device_types.values()):
-        raise BuildError("device_types= cannot be honoured. Use default_device_type=, or trtsafe.build(hook=...).")
+        raise BuildError("device_types= is not supported. Use default_device_type=, or trtsafe.build(hook=...).")
     calibrates, options = int8_mode and "qat_mode" not in kwargs, _our_options(kwargs)
     dataset, arguments = _dataset_and_first_example(inputs)
     flat = InCheckpointOrder(module, arguments)
@@ -126,30 +126,28 @@ def torch2trt(
     tuning = (fp16_mode, strict_type_constraints, default_device_type, dla_core, gpu_fallback, avg_timing_iterations)
     # torch2trt applies its 32 MiB only before TensorRT 10, and later versions often need more.
     unlimited = max_workspace_size == _DEFAULT_WORKSPACE and not tensorrt.is_before(10)
-    settings = Settings(
-        "int8" if int8_mode else "fp16" if fp16_mode else None,
-        patterns(options.pop("keep_fp32", ())),
-        tensorrt.plugin_paths(options.pop("plugins", ())),
-        None if unlimited else int(max_workspace_size),
-        options.pop("optimization_level", None),
+    data = dataset if int8_calib_dataset is None else int8_calib_dataset
+    config = BuildConfig.of(
+        precision="int8" if int8_mode else "fp16" if fp16_mode else None,
+        workspace=None if unlimited else int(max_workspace_size),
+        calibration=calibration.batches(data, flat.input_flattener, flat.examples) if calibrates else None,
         calibration_method=method if int8_mode else None,
         hook=partial(_tune, *tuning),
         hook_key=repr(tuning),
+        **options,
     )
-    data = dataset if int8_calib_dataset is None else int8_calib_dataset
-    batches = calibration.batches(data, flat.input_flattener, flat.examples) if calibrates else None
-    job = Job(settings, batches, **options)
+    config.require_builder()
     profiles = shapes.parse(
         ranges, {name: tuple(tensor.shape) for name, tensor in zip(flat.input_names, flat.examples)}, flat.label
     )
-    with tensorrt.Listening(echo_level=int(log_level)):
-        runner, source = build_module(job, flat, profiles, (), output_names, onnx_opset)
+    with tensorrt.CapturedLog(echo_level=int(log_level)):
+        runner, _, context = build_module(config, flat, profiles, (), output_names, onnx_opset)
 
     outputs = [spec.name for spec in runner.outputs]
     converted = TRTModule(runner, flat.input_names, outputs, flat.input_flattener, flat.output_flattener)
     converted.constants = _constants(arguments)
     if keep_network:
-        model = None if source.external_files else source.data
+        model = None if context.source.external_files else context.source.data
         converted.parse_network = partial(_parse, model, flat.label, runner.device)
     return converted
 
@@ -183,18 +181,18 @@ def _constants(arguments: Sequence[object]) -> dict[trees.Keys, str]:
 
 
 def _ranges(
-    dataset: Dataset, flattener: Flattener, low: object, usual: object, high: object, batch: int | None
+    dataset: Dataset, flattener: Flattener, low: object, opt: object, high: object, batch: int | None
 ) -> list[Any]:
     """Returns each input's range: from the given shapes, or else from the dataset."""
     lows = dataset.min_shapes(flat=True) if low is None else flattener.flatten(low)
-    usuals = dataset.median_numel_shapes(flat=True) if usual is None else flattener.flatten(usual)
+    opts = dataset.median_numel_shapes(flat=True) if opt is None else flattener.flatten(opt)
     highs = dataset.max_shapes(flat=True) if high is None else flattener.flatten(high)
     if batch is not None:
         lows = [(1, *shape[1:]) if shape else () for shape in lows]
         highs = [(batch, *shape[1:]) if shape else () for shape in highs]
-    if usual is None or batch is not None:  # the example may lie outside the range
-        usuals = [tuple(sorted(sizes)[1] for sizes in zip(*bounds)) for bounds in zip(lows, usuals, highs)]
-    return [tuple(map(tuple, bounds)) if bounds[0] else None for bounds in zip(lows, usuals, highs)]
+    if opt is None or batch is not None:  # the example may lie outside the range
+        opts = [tuple(sorted(sizes)[1] for sizes in zip(*bounds)) for bounds in zip(lows, opts, highs)]
+    return [tuple(map(tuple, bounds)) if bounds[0] else None for bounds in zip(lows, opts, highs)]
 
 
 def _tune(
@@ -220,7 +218,7 @@ def _tune(
         config.avg_timing_iterations = timing_iterations
     if device_type != _GPU:
         if dla_core >= network.builder.num_DLA_cores:
-            raise BuildError(f"default_device_type={device_type} cannot be honoured: there is no DLA core {dla_core}.")
+            raise BuildError(f"default_device_type={device_type} is not supported: there is no DLA core {dla_core}.")
         config.default_device_type, config.DLA_core = device_type, dla_core
         if gpu_fallback:
             config.set_flag(flags.GPU_FALLBACK)

@@ -8,7 +8,7 @@ from contextlib import suppress
 from itertools import count
 from typing import Any, Iterable
 
-from ..builder.ranges import span
+from ..builder.inputs.ranges import span
 from ..foreign import Module, Tensor
 from ..optional import torch
 from .flattener import Flattener

@@ -33,9 +33,9 @@ class Flattener:
 
     @staticmethod
     def from_value(value: object, condition: Callable[[object], bool] = torch.is_tensor) -> Flattener:
-        places = count()
-        schema = _rebuild(value, lambda _: next(places), condition)
-        return Flattener(schema, next(places))
+        positions = count()
+        schema = _rebuild(value, lambda _: next(positions), condition)
+        return Flattener(schema, next(positions))
 
     @staticmethod
     def from_dict(x: Mapping[str, Any]) -> Flattener:
@@ -56,12 +56,12 @@ class Flattener:
                 flat[part] = item
             elif part is not None and not _fits(item, part):
                 got = _rebuild(item, lambda _: "tensor", torch.is_tensor)
-                wanted = _rebuild(part, lambda _: "tensor", lambda place: isinstance(place, int))
+                wanted = _rebuild(part, lambda _: "tensor", lambda position: isinstance(position, int))
                 raise InputError(f"The inputs are nested as {got}, but the engine was built for {wanted}.")
         return flat
 
     def unflatten(self, flattened: Sequence[object]) -> Any:
-        return _rebuild(self.schema, flattened.__getitem__, lambda place: isinstance(place, int))
+        return _rebuild(self.schema, flattened.__getitem__, lambda position: isinstance(position, int))
 
 
 def _fits(item: object, container: Any) -> bool:

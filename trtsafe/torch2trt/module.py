@@ -161,8 +161,10 @@ class TRTModule(torch.nn.Module):
         if sorted(given) != sorted(takes) or not set(returned) <= set(gives):
             raise EngineError(f"The names {given} and {returned} are not the engine's, {takes} and {gives}.")
         schema = self.input_flattener.schema if self.input_flattener else list(range(len(given)))
-        places = [takes.index(name) for name in given]
-        arguments = {key: _tree(part, places, self.constants, (key,)) for key, part in trees.items_of(schema).items()}
+        positions = [takes.index(name) for name in given]
+        arguments = {
+            key: _tree(part, positions, self.constants, (key,)) for key, part in trees.items_of(schema).items()
+        }
         plain = 0 if len(returned) == 1 else tuple(range(len(returned)))
         schema = self.output_flattener.schema if self.output_flattener else plain
         result = _tree(schema, [gives.index(name) for name in returned], None)
@@ -204,14 +206,14 @@ class TRTModule(torch.nn.Module):
 
 
 def _tree(
-    schema: Any, places: Sequence[int], constants: Mapping[trees.Keys, str] | None, path: trees.Keys = ()
+    schema: Any, positions: Sequence[int], constants: Mapping[trees.Keys, str] | None, path: trees.Keys = ()
 ) -> trees.Tree:
     """Turns a checkpoint's schema into a tree: for arguments, with their `constants`, or for results."""
     if constants is not None and (schema is None or path in constants):
         return trees.Constant(_Shown(constants.get(path)))
     if schema is None or isinstance(schema, int):
-        return trees.Constant(None) if schema is None else trees.Slot(places[schema])
-    items = {key: _tree(item, places, constants, (*path, key)) for key, item in trees.items_of(schema).items()}
+        return trees.Constant(None) if schema is None else trees.Slot(positions[schema])
+    items = {key: _tree(item, positions, constants, (*path, key)) for key, item in trees.items_of(schema).items()}
     return trees.Branch(type(schema), items, {})
 
 

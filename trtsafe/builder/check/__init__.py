@@ -1,1 +1,1 @@
-"""Holds an engine against its source: on which `inputs` and `values`, by which `rule`, and the `comparison`."""
+"""The accuracy check: `cases` chooses the inputs, `rule` the allowed error, and `comparison` runs both sides."""

@@ -1,4 +1,4 @@
-"""Runs an engine and its source on each case, and applies the rule to every output."""
+"""Runs an engine and its reference model on each case, and applies the rule to every output."""
 
 from __future__ import annotations
 
@@ -11,14 +11,17 @@ from ...errors import BuildError, InputError
 from ...foreign import Array, Arrays
 from ...runtime.results import Check
 from ..transient import raise_if_transient
-from .inputs import Case, is_too_large
+from .cases import Case, is_too_large
 from .rule import BITS, Finding, Rule
 
 Run = Callable[[Arrays], Sequence[Any]]  # None stands for an output that a hook has replaced
 
 
 class Reference(Protocol):
-    """Runs the source: as it is, or with `noise`, the bits and gain for `disturb`, on each value along the way."""
+    """Runs the reference model.
+
+    `noise` has the bits and the gain for `disturb`, which is applied after each operator.
+    """
 
     def __call__(self, arrays: Arrays, noise: tuple[int, float] | None = None) -> Arrays: ...
 
@@ -27,24 +30,26 @@ class Fault(NamedTuple):
     """A case on which the engine is wrong, and how."""
 
     case: Case
-    words: str
-    is_refusal: bool = False  # the engine does not take the case at all
+    message: str
+    is_refusal: bool = False  # the engine rejects the inputs
 
 
 class Verdict(NamedTuple):
-    """What all the cases have shown."""
+    """The result of checking all cases."""
 
     errors: dict[str, dict[str, float]]  # by case that counts as evidence, then by output
     faults: list[Fault]
     notes: list[str]  # what was not compared
 
     def report(self, rule: Rule, ran: str) -> Check:
-        """Sums it up as an engine's `check`. `ran` is "engine" or "graph"."""
-        notes = [*self.notes, *(f"It differs {fault.case.where}: {fault.words}" for fault in self.faults)]
+        """Summarizes the verdict as an engine's `check`. `ran` is "engine" or "graph"."""
+        notes = [*self.notes, *(f"It differs {fault.case.where}: {fault.message}" for fault in self.faults)]
         if not self.errors:
             return Check(
                 notes=(
-                    " ".join(["The engine is not checked.", *(notes or ["That takes examples whose values vary."])]),
+                    " ".join(
+                        ["The engine is not checked.", *(notes or ["Checking needs examples whose values vary."])]
+                    ),
                 )
             )
         return Check(ran, rule.tolerance, self.errors, (), tuple(notes))
@@ -58,7 +63,7 @@ def check(
     rule: Rule,
     earlier: Verdict | None = None,
 ) -> Verdict:
-    """Holds only one case's arrays at a time. It adds to an `earlier` verdict, if there is one."""
+    """Checks the cases one at a time, to limit memory. It adds to an `earlier` verdict, if there is one."""
     verdict = earlier or Verdict({}, [], [])
     for case in cases:
         if is_too_large(case):
@@ -77,13 +82,13 @@ def _check_case(run: Run, reference: Reference, case: Case, names: Sequence[str]
     except BuildError:
         raise
     except Exception as error:
-        if not case.shapes:  # the largest of a range may be beyond the source on any day
+        if not case.shapes:  # the reference may well run out of memory at a range's max
             raise_if_transient(error)
         if not case.roles:
             return _note_failed_source(error, run, case, arrays, verdict)
-        _check_case(run, reference, case.repeated(), names, rule, verdict)  # it may take only some values
+        _check_case(run, reference, case.repeated(), names, rule, verdict)  # the reference may accept only some values
         if case.where in verdict.errors and case.is_promised:
-            verdict.notes.append(f"Its source takes only the example's values {case.where}: {str(error)[:200]}")
+            verdict.notes.append(f"The model accepts only the example's own values {case.where}: {str(error)[:200]}")
         return
     try:
         got = run(arrays)
@@ -91,13 +96,13 @@ def _check_case(run: Run, reference: Reference, case: Case, names: Sequence[str]
         if case.is_given or case.is_promised:
             verdict.faults.append(Fault(case, f"it refuses them. {error}", is_refusal=True))
         return
-    if case.is_made_up or case.roles:  # where the source itself gives up, anything goes
+    if case.is_synthetic or case.roles:  # where the reference has NaN or infinity, any value passes
         got = [_where_defined(ours, theirs) for ours, theirs in zip(got, exact)]
     findings = compare(dict(zip(names, got)), exact, lambda noise: reference(arrays, noise), rule)
     faults = [f"output {name!r} {finding.fault}." for name, finding in findings.items() if finding.fault]
     notes = [f"Output {name!r} was not compared, as the engine lacks it." for name in names if name not in findings]
     notes += [
-        f"Output {name!r} turns on exact ties {case.where}, so {finding.ties} of its values were not compared."
+        f"Output {name!r} depends on exact ties {case.where}, so {finding.ties} of its values were not compared."
         for name, finding in findings.items()
         if finding.ties
     ]
@@ -109,13 +114,13 @@ def _check_case(run: Run, reference: Reference, case: Case, names: Sequence[str]
 
 
 def _note_failed_source(error: Exception, run: Run, case: Case, arrays: Arrays, verdict: Verdict) -> None:
-    """Notes a case on which the source raises. If that is a lookup within the promised shapes, it raises too."""
+    """Notes a case on which the reference raises. For an index out of range within the user's shapes, it raises too."""
     is_lookup = isinstance(error, IndexError) or "out of bounds" in str(error)
     if case.is_promised and is_lookup and verdict.errors and all(array.size for array in arrays):
-        advice = "where an engine would read zeros without a word. Narrow shapes= to what the model takes"
-        raise BuildError(f"The source fails {case.where}, {advice}: {error}") from error
+        advice = "where an engine would silently read zeros. Narrow shapes= to what the model accepts"
+        raise BuildError(f"The model fails {case.where}, {advice}: {error}") from error
     if case.is_given or case.is_promised:
-        verdict.notes.append(f"It was not checked {case.where}, where its source fails: {str(error)[:200]}")
+        verdict.notes.append(f"It was not checked {case.where}, where the model fails: {str(error)[:200]}")
     if case.is_given and any(output is not None and np.isnan(output).any() for output in run(arrays)):
         verdict.faults.append(Fault(case, "it gives NaN."))
 
@@ -123,19 +128,19 @@ def _note_failed_source(error: Exception, run: Run, case: Case, arrays: Arrays, 
 def compare(
     got: dict[str, Array], exact: Arrays, disturbed: Callable[[tuple[int, float]], Arrays], rule: Rule
 ) -> dict[str, Finding]:
-    """Judges one call's outputs. They share the disturbed runs."""
+    """Judges the outputs of one call. They share the reference's runs with noise."""
 
     @lru_cache(maxsize=None)
     def noisy(gain: float) -> Sequence[Any]:
         try:
             return disturbed((BITS[rule.precision], gain))
-        except Exception as error:  # then nothing is excused
+        except Exception as error:  # then no error is excused as noise
             raise_if_transient(error)
         return [None] * len(exact)
 
     return {
-        name: rule.judge(output, exact[place], lambda gain, place=place: noisy(gain)[place])  # type: ignore[misc]
-        for place, (name, output) in enumerate(got.items())
+        name: rule.judge(output, exact[position], lambda gain, position=position: noisy(gain)[position])  # type: ignore[misc]
+        for position, (name, output) in enumerate(got.items())
         if output is not None
     }
 

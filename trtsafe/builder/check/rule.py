@@ -1,7 +1,7 @@
-"""The one rule: an engine may err as much as its source does when that rounds `GAIN` times as badly as the precision.
+"""The accuracy rule: an engine may err as much as its reference does with `GAIN` times the precision's rounding error.
 
-`disturbed(gain)` gives the source's output with each rounding error on its way multiplied by `gain`. A gain of 0 only
-breaks exact ties another way. It is None where the source cannot tell.
+`disturbed(gain)` returns the reference's output with every intermediate rounding error multiplied by `gain`. A gain of
+0 only breaks exact ties differently. It returns None if the reference cannot be run that way.
 """
 
 from __future__ import annotations
@@ -16,24 +16,24 @@ from ...foreign import Array
 TOLERANCES = {"fp32": 5e-3, "fp16": 3e-2, "bf16": 1e-1, "int8": 3e-1}
 BITS = {"fp32": 10, "fp16": 10, "bf16": 7, "int8": 6}  # of the mantissa. fp32's are TF32's, which torch itself uses
 GAIN = 8
-_SLACK = 3  # one slice among thousands strays further than their average
-_JUMP, _MOST_JUMPS = 0.3, 0.1  # a value this far off follows another decision, as may this share of the values
-_LONE = 3  # decisions, which are too few to be counted in two runs
+_SLACK = 3  # the worst of thousands of slices strays further than their average
+_JUMP, _MOST_JUMPS = 0.3, 0.1  # an error this large means a flipped decision; this share of values may flip
+_LONE = 3  # so few flipped decisions cannot be estimated from two runs
 _CHUNK, _MOST_PAIRS = 1 << 16, 1 << 32
 Disturbed = Callable[[float], Optional[Array]]
 Values = TypeVar("Values", bound=Any)  # an array or a tensor
 
 
 class Finding(NamedTuple):
-    """What the rule says of one output."""
+    """The result of comparing one output."""
 
     error: float  # relative; for integers, the share that differs
     fault: str | None = None  # completes "output 'y' ..."
-    ties: int = 0  # values that the source itself leaves open
+    ties: int = 0  # values that depend on an exact tie in the reference
 
 
 class Rule(NamedTuple):
-    """How far an output may be off, in a precision."""
+    """The error that an output may have in a given precision."""
 
     precision: str
     own_tolerance: float | None = None  # the user's, up to which any error passes
@@ -44,11 +44,11 @@ class Rule(NamedTuple):
 
     @property
     def _share(self) -> float:
-        """Of the decisions, the most that may tip."""
+        """The largest share of decisions, such as argmax results, that may flip."""
         return max(_MOST_JUMPS, self.tolerance)
 
     def judge(self, got: Array, exact: Array, disturbed: Disturbed = lambda _: None) -> Finding:
-        """Asks for no more disturbed runs than it needs, which for a right engine is seldom more than one."""
+        """Compares one output. It asks for runs with noise only as needed, which is seldom more than once."""
         got, exact = np.asarray(got), np.asarray(exact)
         finding = self._measure(got, exact, exact) if _is_float(exact) else _count(got, exact, self.own_tolerance or 0)
         noisy = disturbed(GAIN) if finding.fault and got.ndim == exact.ndim else None
@@ -60,10 +60,10 @@ class Rule(NamedTuple):
             return finding
         if got.shape != exact.shape:
             return self._as_a_selection(got, exact, noisy, disturbed) or finding
-        # What is left are decisions, such as a threshold or a ranking. They may tip as often as the source's do.
-        jumps, most = _jumps(got, exact), max(self._share * _telling(exact), 1)
-        is_as_often = _tips_as_often(jumps, partial(_jumps, exact=exact), disturbed)
-        if is_as_often and not measured.fault:  # an image of bytes, say
+        # The rest are decisions, such as a threshold or an argmax. They may flip as often as the reference's do.
+        jumps, most = _jumps(got, exact), max(self._share * _informative(exact), 1)
+        is_as_often = _flips_as_often(jumps, partial(_jumps, exact=exact), disturbed)
+        if is_as_often and not measured.fault:  # such as a uint8 image
             return measured
         ties = 0 if is_as_often and jumps <= most else _jumps(disturbed(0), exact)
         if jumps <= most * is_as_often + 2 * ties:
@@ -73,7 +73,10 @@ class Rule(NamedTuple):
         return (is_as_often and self._as_a_selection(got, exact, noisy, disturbed)) or finding
 
     def _as_a_selection(self, got: Array, exact: Array, noisy: Array, disturbed: Disturbed) -> Finding | None:
-        """Compares rows that are picked by value, whatever their order. None if they are no such rows, or differ."""
+        """Compares rows that are selected by value, as by NMS, in any order.
+
+        Returns None if that fails or does not apply.
+        """
         results = (got, noisy, disturbed(-GAIN))
         resizes = any(getattr(result, "shape", ()) not in ((), exact.shape) for result in results)
         reorders = not _is_float(exact) or (exact.ndim > 1 and _jumps(noisy, exact) > self._share * exact.size / GAIN)
@@ -81,7 +84,7 @@ class Rule(NamedTuple):
             return None
         paired, lost, rows = _paired(got, exact)
         is_few = lost <= max(2 * self._share * rows, 2)
-        if not (is_few and _tips_as_often(lost, lambda run: _paired(run, exact)[1], disturbed)):
+        if not (is_few and _flips_as_often(lost, lambda run: _paired(run, exact)[1], disturbed)):
             return None
         rest = self._measure(paired, exact, _paired(noisy, exact)[0])
         return None if rest.fault else rest
@@ -95,9 +98,10 @@ class Rule(NamedTuple):
         slices = _sums_of_squares(got, exact, noisy, small)
         error, noise, size = np.sqrt(slices[0].sum(1))
         if not np.isfinite(error):
-            return Finding(np.inf, "differs from the source in NaN or infinity")
+            return Finding(np.inf, "differs from the model's in NaN or infinity")
         is_bound_by_noise, unit = self.own_tolerance is None and self.precision != "int8", exact.size**0.5
-        size = max(size, unit * (1 if noise > GAIN * size else 1e-6))  # what is all rounding has no size of its own
+        # An output that is only rounding error has no scale.
+        size = max(size, unit * (1 if noise > GAIN * size else 1e-6))
         step = 2.0 ** (1 - BITS[self.precision]) + noise / size
         allowed = min(self.tolerance, step) if is_bound_by_noise else self.tolerance
         if error > allowed * size:
@@ -107,7 +111,7 @@ class Rule(NamedTuple):
             errors, noises = np.sqrt(sums[:2]) / (np.sqrt(sums[2]) + floor)
             limits = np.maximum(_SLACK * self.tolerance, noises + step)
             is_off = errors > (np.minimum(limits, _SLACK * (noises + step)) if is_bound_by_noise else limits)
-            # Which slices are unstable differs from run to run, so the worst are held to the source's worst.
+            # Which slices are unstable differs between runs, so the worst are compared with the reference's worst.
             worst = np.sort(errors[is_off])[::-1]
             if (worst > np.sort(noises)[::-1][: len(worst)]).any():
                 index = int(np.argmax(errors * is_off)) * exact.shape[axis] // len(errors)
@@ -116,7 +120,7 @@ class Rule(NamedTuple):
 
 
 def disturb(values: Values, bits: int, gain: float) -> Values:
-    """Adds `gain` times the error of rounding to fp32 values. Their range stays that of fp32."""
+    """Adds `gain` times the rounding error of a narrower mantissa to fp32 values. Their range stays that of fp32."""
 
     def rounded(exact: Values) -> Values:
         spread = exact * (2.0 ** (23 - bits) + 1)
@@ -131,9 +135,9 @@ def _is_float(array: Array) -> bool:
 
 def _count(got: Array, exact: Array, tolerance: float) -> Finding:
     if got.shape != exact.shape:
-        return Finding(np.inf, f"has the shape {got.shape}, and the source's has {exact.shape}")
+        return Finding(np.inf, f"has the shape {got.shape}, and the model's has {exact.shape}")
     wrong = _jumps(got, exact)
-    share = wrong and wrong / _telling(exact)
+    share = wrong and wrong / _informative(exact)
     return Finding(share, f"differs in {wrong} of {got.size} values" if share > tolerance else None)
 
 
@@ -141,14 +145,14 @@ def _sample(values: Array) -> Array:
     return values.flat[:: max(values.size // _CHUNK, 1) | 1]
 
 
-def _telling(exact: Array) -> float:
+def _informative(exact: Array) -> float:
     """Counts the values that are not the commonest one, so that a sparse mask cannot pass by being empty."""
     counts = np.unique(_sample(exact), return_counts=True)[1]
     return max(exact.size * (1 if _is_float(exact) else 1 - counts.max(initial=0) / max(counts.sum(), 1)), 1)
 
 
 def _small_size(exact: Array) -> float:
-    """Returns the size that a tenth of the values stay below, zeros aside."""
+    """Returns the 10th percentile of the nonzero magnitudes."""
     sizes = np.abs(_sample(exact).astype(float))
     sizes = np.sort(sizes[np.isfinite(sizes) & (sizes > 0)])
     return float(sizes[len(sizes) // 10]) if len(sizes) else 0.0
@@ -174,7 +178,7 @@ def _sums_of_squares(got: Array, exact: Array, noisy: Array, small: float) -> li
 @np.errstate(all="ignore")
 def _squares(chunk: Array, small: float) -> Array:
     """Turns the engine's, the noisy and the exact values into the squares of the error, the noise and the values."""
-    huge = max(1e4, 1e3 * small)  # as a mask's -1e9, which would drown all else
+    huge = max(1e4, 1e3 * small)  # such as a mask's -1e9, which would dominate the norm
     if -huge < chunk.min() and chunk.max() < huge:
         chunk[:2] -= chunk[2]
     else:
@@ -186,7 +190,7 @@ def _squares(chunk: Array, small: float) -> Array:
 
 
 def _has_jumped(candidate: Array, exact: Array) -> Array:
-    """Marks the values that follow another decision than the exact ones."""
+    """Marks the values that are so far off that a decision must have flipped."""
     if not _is_float(exact):
         return candidate != exact
     return ~np.isclose(candidate, exact, _JUMP, _JUMP * _small_size(exact), equal_nan=True) & np.isfinite(candidate)
@@ -199,8 +203,11 @@ def _jumps(candidate: Array | None, exact: Array) -> int:
     return sum(int(_has_jumped(*pair).sum()) for pair in zip(*chunks))
 
 
-def _tips_as_often(needed: float, count: Callable[[Array], float], disturbed: Disturbed) -> bool:
-    """Whether the disturbed runs together reach the engine's count. A lone near tie takes several to find."""
+def _flips_as_often(needed: float, count: Callable[[Array], float], disturbed: Disturbed) -> bool:
+    """Whether the runs with noise flip as many decisions as the engine.
+
+    A single near-tie takes several runs to find.
+    """
     seen = 0.0
     for gain in (GAIN, -GAIN, 4 * GAIN, -4 * GAIN, 8 * GAIN, -8 * GAIN):
         noisy = disturbed(gain) if seen < needed and (abs(gain) == GAIN or needed - seen <= _LONE) else None
@@ -209,9 +216,10 @@ def _tips_as_often(needed: float, count: Callable[[Array], float], disturbed: Di
 
 
 def _paired(candidate: Array, exact: Array) -> tuple[Array, int, int]:
-    """Puts the rows that a selection has picked in the places of the nearest exact ones.
+    """Reorders the engine's selected rows to match the nearest rows of the reference.
 
-    Also counts the rows without a partner, and all exact ones. Indices are paired one by one, within their row.
+    It also returns the counts of unmatched rows and of the reference's rows. Indices are matched one by one, within
+    their row.
     """
     ours, theirs = (
         values.reshape(-1, values.shape[-1] or 1) if values.ndim > 1 else values.reshape(-1, 1)
@@ -230,7 +238,7 @@ def _paired(candidate: Array, exact: Array) -> tuple[Array, int, int]:
     nearest = ours[[distances(ours, row).argmin() for row in theirs]]
     gaps = distances(nearest, theirs)
     is_lost = ~(gaps <= (_JUMP if _is_float(exact) else 0))
-    if ours.shape[1] > 1:  # the nearest may be another's partner. Lone values lie too close for that to tell
+    if ours.shape[1] > 1:  # the nearest row may be matched already. Scalars lie too close to tell
         is_lost |= gaps > [2 * distances(theirs, row).min() for row in nearest]
     lost = is_lost.sum() + abs(len(ours) - (~is_lost).sum())
     return np.where(is_lost[:, None], theirs, nearest).reshape(exact.shape), int(lost), len(theirs)

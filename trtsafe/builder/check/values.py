@@ -1,4 +1,4 @@
-"""Makes up values of an example's kind, so that no two rows, tokens or pixels of a check's inputs are equal."""
+"""Generates values like an example's, so that no two rows, tokens or pixels of a case are equal."""
 
 from __future__ import annotations
 
@@ -8,15 +8,15 @@ import numpy as np
 
 from ...foreign import Array, Arrays
 from ...runtime.signature import Shape, TensorSpec
-from ..shapes import resized
+from ..inputs.shapes import resized
 
-_FEW = 16  # distinct values. So few are labels or sentinels, between which nothing lies
+_FEW = 16  # an input with this few distinct values holds labels or sentinels, so none are interpolated
 _SAMPLE = 1 << 12
-_MASKED = -1e3  # and below, in a mask that is added to scores
+_MASKED = -1e3  # an additive attention mask has values this low
 
 
 class Role(NamedTuple):
-    """What an input is for, as far as that limits its values."""
+    """What an input is used for, as far as that limits its values."""
 
     is_mask: bool  # of zeros and ones
     is_counts: bool  # sizes or lengths, on which the other inputs' meaning depends
@@ -24,7 +24,7 @@ class Role(NamedTuple):
 
 
 def roles_of(specs: Sequence[TensorSpec], arrays: Arrays) -> list[Role]:
-    """Tells each input's role from its name, type and values."""
+    """Infers each input's role from its name, dtype and values."""
 
     def role(spec: TensorSpec, array: Array) -> Role:
         is_side_input = not _is_float(array) and len(specs) > 1
@@ -49,29 +49,29 @@ def padded(mask: Array) -> Array:
     return mask * (np.arange(mask.shape[-1]) < 0.75 * mask.shape[-1]).astype(mask.dtype)
 
 
-def varied(array: Array, role: Role, dice: np.random.Generator) -> Array:
+def varied(array: Array, role: Role, rng: np.random.Generator) -> Array:
     """Makes other values of the same shape and kind."""
     if role.rows and is_constant(array):
-        return _drawn(array, array.shape, role, dice)
+        return _drawn(array, array.shape, role, rng)
     if role.is_counts or (role.is_mask and array.any()):
         return array
     if is_constant(array) or not array.any():
-        return _drawn(array, array.shape, role, dice)
-    shuffled = dice.permutation(array.ravel()).reshape(array.shape)
+        return _drawn(array, array.shape, role, rng)
+    shuffled = rng.permutation(array.ravel()).reshape(array.shape)
     return shuffled if _is_whole(array) else np.asarray(shuffled * 0.875, array.dtype)
 
 
-def grown(array: Array, shape: Shape, role: Role, dice: np.random.Generator) -> Array:
-    """Crops an example to a shape. Where the shape is larger, each further item gets a value of its own."""
+def grown(array: Array, shape: Shape, role: Role, rng: np.random.Generator) -> Array:
+    """Resizes an example to a shape. Where the shape is larger, each further element gets a new random value."""
     axes = [axis for axis, size in enumerate(shape) if size > array.shape[axis]]
     if not axes or _is_additive_mask(array):
         return resized(array, shape)
     if role.is_counts and not role.rows:
-        return _counts(array, shape[0], dice)
+        return _counts(array, shape[0], rng)
     if role.is_mask and not role.rows:
-        values = _with_own_padding(resized(array, shape), dice)
+        values = _with_own_padding(resized(array, shape), rng)
     else:
-        values = _with_own_statistics(_drawn(array, shape, role, dice), axes, dice)
+        values = _with_own_statistics(_drawn(array, shape, role, rng), axes, rng)
     corner = tuple(slice(min(sizes)) for sizes in zip(array.shape, shape))
     values[corner] = array[corner]
     return values
@@ -97,44 +97,44 @@ def _is_additive_mask(array: Array) -> bool:
     return _is_float(array) and array.size > 1 and array.min() <= _MASKED and array.max() == 0
 
 
-def _drawn(array: Array, shape: Shape, role: Role, dice: np.random.Generator) -> Array:
+def _drawn(array: Array, shape: Shape, role: Role, rng: np.random.Generator) -> Array:
     """Draws from the example's values, or from a safe range if it has just one. Integers may be indices."""
     if _varies(array):
-        return dice.choice(array.ravel(), shape)
+        return rng.choice(array.ravel(), shape)
     value = array.flat[0] if array.size else 0
     values: Array
     if not _is_float(array):
         is_bytes = array.dtype == np.uint8 and not role.is_mask
-        values = dice.integers(0, role.rows or (256 if is_bytes else max(int(value), 1) + 1), shape)
-    elif array.size == 1 and value:  # a timestep or a scale, whose magnitude is meant
-        values = float(value) * dice.uniform(0.25, 1, shape)
+        values = rng.integers(0, role.rows or (256 if is_bytes else max(int(value), 1) + 1), shape)
+    elif array.size == 1 and value:  # a timestep or a scale, whose magnitude matters
+        values = float(value) * rng.uniform(0.25, 1, shape)
     else:
-        values = dice.random(shape, np.float32) * 2 - 0.5
+        values = rng.random(shape, np.float32) * 2 - 0.5
     return np.asarray(values).astype(array.dtype)
 
 
-def _with_own_statistics(values: Array, axes: Sequence[int], dice: np.random.Generator) -> Array:
-    """Pulls each slice along the axes towards a value of its own. Large random slices have equal means and maxima."""
+def _with_own_statistics(values: Array, axes: Sequence[int], rng: np.random.Generator) -> Array:
+    """Gives each slice along the axes a different mean. Otherwise large random slices have equal means and maxima."""
     if _has_few_values(values) or not np.isfinite(values).all():
         return values
     blended = values.astype(np.result_type(values.dtype, np.float32))
     for axis in axes:
         per_slice = [size if other == axis else 1 for other, size in enumerate(values.shape)]
-        share = dice.uniform(0, 0.5, per_slice)
+        share = rng.uniform(0, 0.5, per_slice)
         blended *= 1 - share
-        blended += share * dice.choice(values.ravel(), per_slice)
+        blended += share * rng.choice(values.ravel(), per_slice)
     return (np.round(blended) if _is_whole(values) else blended).astype(values.dtype)
 
 
-def _with_own_padding(mask: Array, dice: np.random.Generator) -> Array:
-    """Ends each row of a mask at a length of its own. One of zeros may be no mask at all, and stays."""
+def _with_own_padding(mask: Array, rng: np.random.Generator) -> Array:
+    """Pads each row of a mask to a different length. An input of all zeros may not be a mask, and is left alone."""
     length = mask.shape[-1]
-    ends = dice.integers((length + 1) // 2, length + 1, (*mask.shape[:-1], 1))
+    ends = rng.integers((length + 1) // 2, length + 1, (*mask.shape[:-1], 1))
     return np.where((np.arange(length) >= ends) & (mask[..., :1] == 1), np.zeros_like(mask), mask)
 
 
-def _counts(array: Array, count: int, dice: np.random.Generator) -> Array:
-    """Adds lengths up to the example's last, so that those which were sorted for `pack_padded_sequence` still are."""
+def _counts(array: Array, count: int, rng: np.random.Generator) -> Array:
+    """Adds lengths no greater than the example's last, so that they stay sorted for `pack_padded_sequence`."""
     last = int(array[-1]) if array.size else 1
-    more = dice.integers(min(last, 1), last + 1, count - len(array))
+    more = rng.integers(min(last, 1), last + 1, count - len(array))
     return np.concatenate([array, np.sort(more)[::-1].astype(array.dtype)])

@@ -13,7 +13,7 @@ _LARGEST_INLINE = 1024  # bytes
 
 
 def assemble(source: Source, editor: Editor, weights: list[TensorProto], folder: str) -> Source:
-    """Joins the editor's nodes with the weights that they use. It moves the new `weights` out of their list."""
+    """Makes a model of the editor's nodes and the weights that they use. It empties the list of new `weights`."""
     onnx, old = import_onnx(), source.model
     model = onnx.ModelProto(ir_version=max(old.ir_version, 4), opset_import=old.opset_import, functions=old.functions)
     names = {spec.name for spec in source.inputs}

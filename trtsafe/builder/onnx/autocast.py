@@ -1,6 +1,6 @@
-"""Finds the nodes that a lower precision must leave in fp32, so that it means no more than `torch.autocast` does.
+"""Finds the nodes that must stay in fp32, so that fp16 and bf16 lower no more than `torch.autocast` does.
 
-No check on examples could be relied on to find them. They fail only at a late position, or on a large value or a zero.
+A check on examples cannot be relied on to find them. They fail only at a late position, on a large value or on a zero.
 """
 
 from __future__ import annotations
@@ -13,8 +13,8 @@ from . import graphs
 from .graphs import attribute, import_onnx
 from .source import ONNX_TYPES, Source
 
-_SMALLEST_HALF = 2.0**-14  # below it, a GPU's kernel may take a value for zero, and its inverse overflows
-_MASKED = -1e4  # and below, in a mask that is added to scores
+_SMALLEST_HALF = 2.0**-14  # the smallest normal fp16 value. Kernels may flush smaller ones to zero
+_MASKED = -1e4  # an additive attention mask has values this low
 _ALWAYS_LAYERS = ("Conv", "ConvTranspose", *graphs.RECURRENT)
 _PERIODIC = ("Cos", "Sin", "Tan")
 _SUMS = ("Add", "AveragePool", "GlobalAveragePool", "ReduceMean", "ReduceSum")
@@ -22,7 +22,7 @@ _UNBOUNDED = (
     *("CumSum", "Exp", "LpNormalization", "ReduceL1", "ReduceL2"),
     *("ReduceLogSumExp", "ReduceProd", "ReduceSum", "ReduceSumSquare"),
 )
-# These give the same whether their operands are rounded or their results.
+# For these, rounding the operands gives the same as rounding the result.
 _MOVES = (
     *("Concat", "Expand", "Flatten", "Gather", "Identity", "Pad", "ReduceMax", "ReduceMin"),
     *("Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"),
@@ -40,7 +40,7 @@ def nodes_in_fp32(source: Source) -> set[str]:
 
 
 class Values:
-    """Sorts a graph's values by what they come from.
+    """Classifies a graph's values by what they depend on.
 
     Attributes:
         derived: Those that depend on the values of the inputs.
@@ -57,7 +57,7 @@ class Values:
         self.activations = self.after(name for node in self.nodes if self.is_a_layer(node) for name in node.output)
 
     def _has_weights(self, node: NodeProto) -> bool:
-        """A vector is no layer's weight: rotary frequencies meet their positions in a matmul."""
+        """Whether a node has a weight matrix. A vector does not count: rotary frequencies enter a matmul as one."""
         if self.derived.isdisjoint(graphs.reads(node)):
             return False
         if node.op_type in _ALWAYS_LAYERS or graphs.subgraphs(node) or not import_onnx().defs.has(node.op_type):
@@ -70,12 +70,12 @@ class Values:
         return node.name in self._layers
 
     def is_fp32(self, node: NodeProto) -> bool:
-        """Whether it makes or reads an fp32 value."""
+        """Whether a node produces or reads an fp32 value."""
         has_fp32 = ONNX_TYPES["float32"] in map(self.types.get, (*node.input[:1], *node.output))
         return has_fp32 and node.op_type not in ("Constant", "Shape", "Size")
 
     def scalars(self, node: NodeProto) -> list[float]:
-        """Lists the constants of one value that it reads, or fills a tensor with."""
+        """Lists the scalar constants that a node reads, or fills a tensor with."""
         filling = attribute(node, "value") if node.op_type == "ConstantOfShape" else None
         tensors = (tensor for tensor in (filling, *map(self._known.get, node.input)) if tensor is not None)
         return [float(self.source.array(tensor).item()) for tensor in tensors if prod(tensor.dims) == 1]
@@ -85,7 +85,7 @@ class Values:
         return graphs.derived(self.source.model.graph, names, stops)
 
     def before(self, names: Iterable[str]) -> set[str]:
-        """Returns these values, and all from which they are computed since the last layer."""
+        """Returns these values, and everything that they are computed from after the last layer with weights."""
         found = set(names)
         for node in reversed(self.nodes):
             if node.op_type not in ("Shape", "Size") and not (self.is_a_layer(node) or found.isdisjoint(node.output)):
@@ -117,13 +117,13 @@ def _attention_masks(values: Values) -> set[str]:
 
 
 def _carried_state(values: Values) -> set[str]:
-    """Finds the ways from a float input to an output that pass no layer, as a counter's or a running total's does."""
+    """Finds the paths from a float input to an output that pass no layer with weights, such as a counter's."""
     inputs = (spec.name for spec in values.source.inputs if "float" in spec.dtype)
     return values.after(inputs, values.is_a_layer) & values.before(spec.name for spec in values.source.outputs)
 
 
 def _unbounded(values: Values) -> set[str]:
-    """Finds sums, exponentials and epsilons, up to the node in which each meets another activation or a layer."""
+    """Finds sums, exponentials and epsilons, up to the node that combines each with another activation or a weight."""
     summed = {name for node in values.nodes if node.op_type in _SUMS for name in node.input}
     kept: set[str] = set()
     unbounded: set[str] = set()
@@ -145,7 +145,7 @@ def _is_a_square(node: NodeProto, values: Values) -> bool:
 
 
 def _applies_an_epsilon(node: NodeProto, values: Values) -> bool:
-    """Whether it adds, or clamps to, a value that fp16 cannot hold, as in `x / (total + 1e-6)`."""
+    """Whether a node adds, or clamps to, a value too small for fp16, as in `x / (total + 1e-6)`."""
     if node.op_type not in ("Add", "Max", "Clip"):
         return False
     return any(0 < value < _SMALLEST_HALF for value in (*values.scalars(node), attribute(node, "min", 0)))

@@ -1,6 +1,7 @@
-"""Runs an ONNX graph on the CPU one node at a time, so that each value has its declared type and can be looked at.
+"""Runs an ONNX graph on the CPU one node at a time, so that each value has its declared dtype and can be inspected.
 
-ONNX Runtime alone would compute fp16 in fp32, and hide an overflow. It only supplies kernels, where it is installed.
+ONNX Runtime alone would compute fp16 in fp32, and hide an overflow. Where it is installed, it only supplies the
+kernels.
 """
 
 from __future__ import annotations
@@ -16,7 +17,8 @@ from . import graphs
 from .graphs import import_onnx
 from .source import Source
 
-Visit = Callable[[NodeProto, Arrays, Arrays], Optional[Arrays]]  # sees a node, its inputs and outputs; may replace
+# Sees a node's inputs and outputs, and may replace the outputs.
+Visit = Callable[[NodeProto, Arrays, Arrays], Optional[Arrays]]
 _Kernel = Callable[[Arrays], Arrays]
 
 
@@ -58,7 +60,7 @@ class Evaluator:
         return values[name] if name in values else self.source.array(self._weights[name]) if name else None
 
     def compute(self, node: NodeProto, inputs: Arrays) -> Arrays:
-        """Runs one node. As on a GPU, it works in fp32 within, and rounds its results."""
+        """Runs one node. Like a GPU kernel, it computes in fp32 and rounds its results."""
         attributes = {attribute.name: attribute for attribute in node.attribute}
         if node.op_type == "Constant" and "value" in attributes:
             return [self.source.array(attributes["value"].t)]
@@ -66,7 +68,7 @@ class Evaluator:
             return [inputs[0].astype(graphs.numpy_type(attributes["to"].i))]
         if node.op_type == "CastLike":
             return [inputs[0].astype(inputs[1].dtype)]
-        if node.op_type == "Gather":  # without widening a whole table
+        if node.op_type == "Gather":  # this avoids casting a whole embedding table
             return [np.asarray(np.take(inputs[0], inputs[1], attributes["axis"].i if attributes else 0))]
         narrow = None if graphs.subgraphs(node) else next((value.dtype for value in inputs if is_narrow(value)), None)
         if narrow is not None:
@@ -77,7 +79,7 @@ class Evaluator:
         return [value.astype(narrow) if narrow is not None and graphs.is_fp32(value) else value for value in outputs]
 
     def _kernel(self, node: NodeProto, inputs: Arrays) -> _Kernel:
-        """Returns the function that computes a node. Like nodes share one."""
+        """Returns the function that computes a node. Identical nodes share one."""
         onnx = import_onnx()
         alone, names = onnx.NodeProto(), graphs.reads(node)
         alone.CopyFrom(node)
@@ -102,7 +104,7 @@ class Evaluator:
 
 
 class GraphReference:
-    """A graph as the source that an engine is checked against."""
+    """An ONNX graph as the reference model of a check."""
 
     def __init__(self, source: Source) -> None:
         self._evaluator = Evaluator(source)
@@ -123,7 +125,7 @@ class GraphReference:
 def _disturbed(value: Array, bits: int, gain: float) -> Array:
     if not (graphs.is_fp32(value) or is_narrow(value)):
         return value
-    own_bits = {"float16": 10, "bfloat16": 7}.get(value.dtype.name, 24)  # a narrow value has lost its own error
+    own_bits = {"float16": 10, "bfloat16": 7}.get(value.dtype.name, 24)  # a narrow value has been rounded already
     with np.errstate(all="ignore"):
         disturbed = np.asarray(disturb(value.astype(np.float32), min(bits, own_bits - 1), gain)).astype(value.dtype)
     return np.where(np.isfinite(disturbed), disturbed, value)
@@ -145,8 +147,8 @@ def _declaration(name: str, value: Array | list[Array]) -> ValueInfoProto:
 
 
 def session_for(model: ModelProto, is_heavy: bool = False) -> Callable[..., Arrays]:
-    """Returns what runs a small model: ONNX Runtime, or else onnx's reference."""
-    with suppress(Exception):  # it is not installed, or lacks this kernel. onnx's own is slower, and gives the same
+    """Returns a session for a small model: ONNX Runtime's, or else onnx's reference evaluator."""
+    with suppress(Exception):  # it is not installed, or lacks this kernel. onnx's evaluator is slower, but equivalent
         from ...optional import onnxruntime
 
         options = onnxruntime.SessionOptions()
@@ -173,7 +175,7 @@ def _is_plain_pool(node: NodeProto) -> bool:
 
 
 def _max_pool(node: NodeProto, x: Array) -> Array:
-    """onnx's own loops over every value in Python, for most of a network's time."""
+    """Computes MaxPool with NumPy. onnx's evaluator loops over every value in Python, which is very slow."""
     window = graphs.attribute(node, "kernel_shape")
     pads = graphs.attribute(node, "pads", [0, 0] * len(window))
     strides = graphs.attribute(node, "strides", [1] * len(window))

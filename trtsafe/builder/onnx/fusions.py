@@ -1,4 +1,4 @@
-"""Rearranges arithmetic, without changing its result, into forms that TensorRT runs faster or fuses rightly."""
+"""Rewrites arithmetic into equivalent forms that TensorRT runs faster, or fuses correctly."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def rearrange(source: Source, folder: str) -> None:
 
 
 def _merge_adapters(source: Source, folder: str) -> None:
-    """Makes one layer of `layer(x) + up(down(x)) * scale`. A LoRA then costs no time, and fits the model's own plan."""
+    """Merges `layer(x) + up(down(x)) * scale` into one layer. A LoRA then costs no time, and can be refitted."""
     flow = Flow(source)
     sums = (node for node in flow.graph.node if node.op_type == "Add")
     dropped = [flow.bypass(node) for node in sums if _merge(flow, node.input[0], node.input[1], folder)]
@@ -43,7 +43,7 @@ def _merge_adapters(source: Source, folder: str) -> None:
 
 
 def _merge(flow: Flow, base: str, addition: str, folder: str) -> bool:
-    """Adds an adapter's product to its layer's weight, if these two values are such a pair."""
+    """Adds an adapter's `up @ down` to its layer's weight, if these two values are a layer's and its adapter's."""
     base, addition = flow.before_casts(base), flow.before_casts(addition)
     scaling, bias = flow.sole(addition, "Mul"), flow.sole(base, "Add")
     scale = flow.scalar(scaling.input[1]) if scaling else 1.0
@@ -63,7 +63,7 @@ def _merge(flow: Flow, base: str, addition: str, folder: str) -> bool:
 
 
 def _are_a_layer_and_its_adapter(flow: Flow, layer: NodeProto, down: NodeProto, up: NodeProto) -> bool:
-    """Whether `up(down(x))` takes the layer's input, and has a weight of the layer's form as its product."""
+    """Whether `up(down(x))` takes the layer's input, and `up @ down` has the shape of the layer's weight."""
 
     def settings(node: NodeProto) -> dict[str, list[float]]:
         """Returns the attributes that are not the defaults. A transposed weight is allowed for."""
@@ -92,7 +92,7 @@ def _are_a_layer_and_its_adapter(flow: Flow, layer: NodeProto, down: NodeProto, 
 
 
 def _as_matrix_shape(flow: Flow, layer: NodeProto) -> tuple[int, int]:
-    """Returns the counts of a layer's inputs and outputs."""
+    """Returns the numbers of a layer's input and output features."""
     first, *rest = flow.known[layer.input[1]].dims
     return (int(np.prod(rest)), first) if graphs.has_outputs_first(layer) else (first, int(np.prod(rest)))
 
@@ -105,7 +105,7 @@ def _as_matrix(flow: Flow, layer: NodeProto) -> Array:
 def _scale_packed_queries(source: Source) -> None:
     """Turns `q @ k * scale` into `(q * scale) @ k`.
 
-    TensorRT 8.6.0 can misread queries that go from a packed projection into their product without any arithmetic.
+    TensorRT 8.6.0 can misread queries that go straight from a packed QKV projection into their matmul.
     """
     flow = Flow(source)
     editor, scalings = Editor(flow.graph), {}
@@ -125,7 +125,7 @@ def _scale_packed_queries(source: Source) -> None:
 
 
 def _is_picked(flow: Flow, name: str) -> bool:
-    """Whether a value is one entry of a stack, transposed or not."""
+    """Whether a value is one slice of a stacked tensor, transposed or not."""
     maker = flow.makers.get(name)
     if maker is not None and maker.op_type == "Transpose":
         return _is_picked(flow, maker.input[0])

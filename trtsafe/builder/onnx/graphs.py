@@ -1,4 +1,4 @@
-"""Questions about ONNX graphs, and a way to edit one."""
+"""Helpers that inspect and edit ONNX graphs."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ def scopes(graph: GraphProto) -> list[GraphProto]:
 
 
 def tensors(graph: GraphProto) -> Iterator[TensorProto]:
-    """Yields all that a graph holds, as initializers or as its nodes' attributes."""
+    """Yields every tensor of a graph, whether it is an initializer or a node's attribute."""
     for scope in scopes(graph):
         yield from scope.initializer
         yield from (item.t for node in scope.node for item in node.attribute if item.HasField("t"))
@@ -77,7 +77,7 @@ def reads(node: NodeProto) -> list[str]:
 
 
 def in_order(nodes: Sequence[NodeProto]) -> list[NodeProto]:
-    """Sorts the nodes so that each follows those that it reads. Some converters leave them otherwise."""
+    """Sorts the nodes topologically. Some converters leave them unsorted."""
     pending, ordered = list(nodes), []
     unmade = {name for node in nodes for name in node.output if name}
     while pending:
@@ -95,7 +95,7 @@ def in_order(nodes: Sequence[NodeProto]) -> list[NodeProto]:
 
 
 def derived(graph: GraphProto, inputs: Iterable[str], stops: Callable[[NodeProto], bool] = lambda _: False) -> set[str]:
-    """Returns the values that depend on those of the inputs, not just on their shapes, through no node that `stops`."""
+    """Returns the values that depend on the inputs' values, not just on their shapes, through no node that `stops`."""
     names = set(inputs)
     for node in graph.node:
         if node.op_type not in ("Shape", "Size") and not (stops(node) or names.isdisjoint(reads(node))):
@@ -166,12 +166,14 @@ def used_names(graph: GraphProto) -> set[str]:
 
 def drop_unused_weights(graph: GraphProto) -> None:
     used = used_names(graph)
-    for place in reversed([place for place, tensor in enumerate(graph.initializer) if tensor.name not in used]):
-        del graph.initializer[place]
+    for position in reversed(
+        [position for position, tensor in enumerate(graph.initializer) if tensor.name not in used]
+    ):
+        del graph.initializer[position]
 
 
 class Editor:
-    """Collects a graph's new list of nodes. Those that it adds are named after the node at hand."""
+    """Collects a graph's new list of nodes. Added nodes are named after the node that is being edited."""
 
     def __init__(self, graph: GraphProto) -> None:
         self.graph = graph

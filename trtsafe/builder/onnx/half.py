@@ -1,4 +1,4 @@
-"""Converts an ONNX graph to fp16 or bf16, or readies it for that. Inputs and outputs keep their types."""
+"""Converts an ONNX graph to fp16 or bf16, or prepares it for the FP16 flag. Inputs and outputs keep their dtypes."""
 
 from __future__ import annotations
 
@@ -18,14 +18,17 @@ _STAY_FP32 = ("Cast", "CastLike", "Shape", "Size", "Range", "CumSum", "RoiAlign"
 
 
 def narrowed(source: Source, precision: str, kept: Collection[str], folder: str) -> Source:
-    """Converts the graph, but for the nodes named in `kept`, and for arithmetic on shapes and weights alone."""
+    """Converts the graph, except for the nodes named in `kept`, and for arithmetic on shapes and weights alone."""
     narrowing = _Narrowing(source, precision, kept)
     editor = narrowing.edit(source.model.graph, source.derived(), {})
     return assemble(source, editor, narrowing.weights, folder)
 
 
 class _Narrowing:
-    """Gives each fp32 value a narrow twin where a node can take one. `weights` collects the twins of constants."""
+    """Gives each fp32 value an fp16 or bf16 copy where a node can take one.
+
+    `weights` collects the converted constants.
+    """
 
     def __init__(self, source: Source, precision: str, kept: Collection[str]) -> None:
         self.weights: list[TensorProto] = []
@@ -42,47 +45,49 @@ class _Narrowing:
     ) -> Editor:
         """Converts a graph, and those of its loops and branches. Each keeps the types of its inputs and outputs."""
         editor, known = Editor(graph), {**outer_constants, **graphs.constants(graph)}
-        twins: dict[str, str] = {}
+        duplicates: dict[str, str] = {}
 
-        def twin(name: str) -> str:
-            if name not in twins and name in known:
-                twins[name] = editor.new_name(self._precision)
-                self.weights.append(_narrow_tensor(twins[name], self._source.array(known[name]), self._type))
-            elif name not in twins:
-                twins[name] = editor.add("Cast", name, to=self._type)
-            return twins[name]
+        def duplicate(name: str) -> str:
+            if name not in duplicates and name in known:
+                duplicates[name] = editor.new_name(self._precision)
+                self.weights.append(_narrow_tensor(duplicates[name], self._source.array(known[name]), self._type))
+            elif name not in duplicates:
+                duplicates[name] = editor.add("Cast", name, to=self._type)
+            return duplicates[name]
 
         for original in graph.node:
             editor.beside = prefix + original.name
-            places = self._narrow_inputs(original, known) if not derived.isdisjoint(original.input) else []
-            inputs = [twin(name) if place in places else name for place, name in enumerate(original.input)]
+            positions = self._narrow_inputs(original, known) if not derived.isdisjoint(original.input) else []
+            inputs = [
+                duplicate(name) if position in positions else name for position, name in enumerate(original.input)
+            ]
             node = editor.keep(original)
             node.input[:] = inputs
             for number, inner in enumerate(() if original.name in self._kept else graphs.subgraphs(node)):
                 inside = graphs.derived(inner, (*derived, *(value.name for value in inner.input)))
                 self.edit(inner, inside, known, f"{editor.beside}.{number}/").finish()
-            for place, name in enumerate(original.output if places else ()):
+            for position, name in enumerate(original.output if positions else ()):
                 if self._types.get(name) == _FLOAT:
-                    node.output[place] = twins[name] = editor.new_name(self._precision)
-                    editor.add("Cast", twins[name], to=_FLOAT, output=name)  # dropped unless something reads it
+                    node.output[position] = duplicates[name] = editor.new_name(self._precision)
+                    editor.add("Cast", duplicates[name], to=_FLOAT, output=name)  # dropped unless something reads it
         return editor
 
     def _narrow_inputs(self, node: NodeProto, known: dict[str, TensorProto]) -> list[int]:
-        """Returns the places of the inputs that are to be narrow. There are none if the node stays as it is."""
-        places = [] if node.name in self._kept else _narrowable_inputs(node, self._types, self._source.opset)
-        floats = [node.input[place] for place in places]
+        """Returns the indices of the inputs to convert. There are none if the node stays as it is."""
+        positions = [] if node.name in self._kept else _narrowable_inputs(node, self._types, self._source.opset)
+        floats = [node.input[position] for position in positions]
         constants = (self._source.array(known[name]) for name in floats if name in known)
         # What reads a dequantized value runs in int8, unless a cast comes between.
         stays = not self._dequantized.isdisjoint(floats) or (
             self._precision == "fp16" and any(map(is_beyond_fp16, constants))
         )
-        return [] if stays else places
+        return [] if stays else positions
 
 
 def with_finite_masks(source: Source, kept: Collection[str]) -> Source:
     """Returns a copy whose hugely negative constants fit fp16, unless a node in `kept` reads them.
 
-    With precision flags TensorRT does that itself, but not for refitting. There a mask's `0 * lowest` would be NaN.
+    With precision flags TensorRT does that itself, except in a refittable plan, where a mask's `0 * -inf` is NaN.
     """
     source = source.copy()
     known = graphs.constants(source.model.graph)
@@ -102,7 +107,7 @@ def is_beyond_fp16(values: Array) -> bool:
 
 
 def _narrowable_inputs(node: NodeProto, types: dict[str, int], opset: int) -> list[int]:
-    """Returns the places of a node's fp32 inputs that its operator takes in fp16 too."""
+    """Returns the indices of a node's fp32 inputs that its operator also takes in fp16."""
     defs = import_onnx().defs
     unknown = not all(types.get(name) for name in (*node.input, *node.output) if name)
     if unknown or node.op_type in _STAY_FP32 or graphs.subgraphs(node) or node.domain:
@@ -113,9 +118,9 @@ def _narrowable_inputs(node: NodeProto, types: dict[str, int], opset: int) -> li
         formal = defs.get_schema(node.op_type, opset).inputs
     except defs.SchemaError:  # one from a later opset, which TensorRT takes all the same
         formal = defs.get_schema(node.op_type).inputs
-    floats = [place for place, name in enumerate(node.input) if types.get(name) == _FLOAT]
-    places = [place for place in floats if "tensor(float16)" in formal[min(place, len(formal) - 1)].types]
-    return [place for place in places if node.op_type != "Resize" or place == 0]
+    floats = [position for position, name in enumerate(node.input) if types.get(name) == _FLOAT]
+    positions = [position for position in floats if "tensor(float16)" in formal[min(position, len(formal) - 1)].types]
+    return [position for position in positions if node.op_type != "Resize" or position == 0]
 
 
 def _narrow_tensor(name: str, values: Array, kind: int) -> TensorProto:

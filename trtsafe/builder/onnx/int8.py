@@ -21,12 +21,12 @@ _BINS, _LEVELS = 2048, 128
 
 
 def quantized(source: Source, kept: Collection[str], batches: Sequence[Arrays], entropy: bool, folder: str) -> Source:
-    """Quantizes the operands of each convolution and matrix product: weights by channel, others as a whole."""
+    """Quantizes the operands of each convolution and matmul: weights per channel, and activations per tensor."""
     graph, types = source.model.graph, graphs.types(source.model)
     nodes = [node for node in graph.node if node.op_type in _QUANTIZED and types.get(node.input[0]) == _FLOAT]
     chosen = {node.name for node in nodes if node.name not in kept}
     if not chosen:
-        raise BuildError(f"{source.label} has no convolution or matrix product to run in int8.")
+        raise BuildError(f"{source.label} has no convolution or matmul to run in int8.")
     has_convolutions = any(node.op_type.startswith("Conv") for node in nodes if node.name in chosen)
     if has_convolutions and tensorrt.is_rtx() and tensorrt.version() < (1, 7):
         raise BuildError(
@@ -40,19 +40,19 @@ def quantized(source: Source, kept: Collection[str], batches: Sequence[Arrays], 
     limits, restored = _limits(source, measured, batches, entropy), {}
     for original in graph.node:
         editor.beside, inputs = original.name, list(original.input)
-        for place, name in enumerate(inputs[:2] if original.name in chosen else ()):
+        for position, name in enumerate(inputs[:2] if original.name in chosen else ()):
             if name in known:
-                by_channel = place > 0 and source.opset >= 13
+                by_channel = position > 0 and source.opset >= 13
                 restored[name] = _quantize_weight(editor, original, name, source.array(known[name]), by_channel)
             elif name not in restored:
                 restored[name] = _quantize(editor, name, limits[name])
-            inputs[place] = restored[name]
+            inputs[position] = restored[name]
         editor.keep(original).input[:] = inputs
     return assemble(source, editor, [], folder)
 
 
 def _quantize_weight(editor: Editor, node: NodeProto, name: str, values: Array, by_channel: bool) -> str:
-    """Quantizes a constant up to its largest size: overall, or in each of the node's output channels."""
+    """Quantizes a constant to its largest magnitude, per tensor or per output channel."""
     sizes = np.abs(values)
     if not by_channel or sizes.ndim < 2:
         return _quantize(editor, name, sizes.max())
@@ -62,7 +62,7 @@ def _quantize_weight(editor: Editor, node: NodeProto, name: str, values: Array, 
 
 
 def _quantize(editor: Editor, name: str, limit: Array | float, **axis: int) -> str:
-    """Adds the nodes that take a value to int8 and back, and returns the name of their result."""
+    """Adds a Q/DQ pair after a value, and returns the name of its result."""
     scale = np.maximum(limit, 1e-12) / 127
     scale_and_zero = editor.constant(scale, np.float32), editor.constant(np.zeros_like(scale), np.int8)
     rounded = editor.add("QuantizeLinear", name, *scale_and_zero, output=None, **axis)
@@ -70,7 +70,7 @@ def _quantize(editor: Editor, name: str, limit: Array | float, **axis: int) -> s
 
 
 def _limits(source: Source, names: set[str], batches: Sequence[Arrays], entropy: bool) -> dict[str, float]:
-    """Measures where to clip each named value: at its largest size, or with `entropy` where that loses least."""
+    """Measures where to clip each named value: at its largest magnitude, or with `entropy` where the least is lost."""
     evaluator, largest = Evaluator(source), dict.fromkeys(names, 0.0)
     counts = {name: np.zeros(_BINS) for name in names}
 

@@ -1,4 +1,4 @@
-"""Keeps integer inputs from giving plausible but wrong results: beyond a table, or beyond TensorRT 8's 32 bits."""
+"""Keeps integer inputs from giving plausible but wrong results: outside an embedding table, or beyond int32."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _INTEGERS = {ONNX_TYPES["int32"], _INT64}
 
 
 def _magnitudes(source: Source, types: dict[str, int]) -> dict[str, float]:
-    """Estimates how large each integer that comes from the integer inputs may get. Sizes count for nothing."""
+    """Estimates how large each integer that depends on the integer inputs may get. Shape values are ignored."""
     known = graphs.constants(source.model.graph)
     quotients: set[str] = set()
     inputs = (spec.name for spec in source.inputs if types.get(spec.name) in _INTEGERS)
@@ -51,7 +51,10 @@ def _magnitudes(source: Source, types: dict[str, int]) -> dict[str, float]:
 
 
 def refuse_overflow(source: Source) -> None:
-    """Raises for an int64 product that TensorRT 8's 32 bits may not hold. One that only picks an item fits."""
+    """Raises for an int64 multiplication that may overflow TensorRT 8's 32 bits.
+
+    One that only computes an index fits.
+    """
     graph, types = source.model.graph, graphs.types(source.model)
     magnitudes, computed_with = _magnitudes(source, types), {value.name for value in graph.output}
     for node in reversed(graph.node):
@@ -67,7 +70,7 @@ def refuse_overflow(source: Source) -> None:
 
 
 def guard_lookups(source: Source) -> None:
-    """Makes a row beyond a table NaN, where TensorRT would read zeros. Raising would have to wait for the GPU."""
+    """Makes an index outside an embedding table give NaN, where TensorRT reads zeros. Raising would need a sync."""
     if not any(spec.dtype in ("int32", "int64") for spec in source.inputs):
         return
     graph, types = source.model.graph, graphs.types(source.model)
@@ -79,7 +82,7 @@ def guard_lookups(source: Source) -> None:
     lookups = {node.name for node in graph.node if is_lookup(node) and types.get(node.input[0]) in FLOATS}
     if not lookups:
         return
-    source.table_rows = _table_rows(source, lookups)
+    source.embedding_rows = _embedding_rows(source, lookups)
     editor, ranks = Editor(graph), graphs.ranks(source.model)
     for node in graph.node:
         editor.beside = node.name
@@ -90,15 +93,19 @@ def guard_lookups(source: Source) -> None:
     editor.finish()
 
 
-def _table_rows(source: Source, lookups: set[str]) -> dict[str, int]:
-    """Finds the length of each table to which an input goes unchanged. Values on the host are held to it."""
+def _embedding_rows(source: Source, lookups: set[str]) -> dict[str, int]:
+    """Finds the row count of each embedding table that an input indexes directly.
+
+    Inputs on the host are checked by it.
+    """
     graph = source.model.graph
     rows: dict[str, int] = {}
     known, origins = graphs.constants(graph), {spec.name: spec.name for spec in source.inputs}
     zeros = {name for name, value in known.items() if not value.dims and source.array(value) == 0}
     signs = {node.output[0]: node.input[0] for node in graph.node if node.op_type == "Less" and node.input[1] in zeros}
     for node in graph.node:
-        is_marked_negative = node.op_type == "Where" and signs.get(node.input[0]) == node.input[2]  # by our export
+        # trtsafe's export marks negative indices this way.
+        is_marked_negative = node.op_type == "Where" and signs.get(node.input[0]) == node.input[2]
         carried = node.input[2] if is_marked_negative else node.input[0] if node.op_type in _CARRIERS else None
         if carried in origins:
             origins[node.output[0]] = origins[carried]

@@ -1,4 +1,4 @@
-"""Gives a lowered graph one more output, which shows an overflow that an argmax or a threshold would hide."""
+"""Adds an output to a graph that is lowered to fp16, which shows overflows that an argmax or a threshold would hide."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _NO_DECISIONS = ("IsInf", "IsNaN", "Shape", "Size")
 
 
 def add_output(source: Source) -> None:
-    """Sums the activations that enter a decision, in fp32. The sum is finite only if they all are."""
+    """Sums, in fp32, the activations that enter an argmax or a threshold. The sum is finite only if they all are."""
     graph, deciding = source.model.graph, _entering_decisions(Values(source))
     if not deciding:
         return
@@ -31,7 +31,7 @@ def add_output(source: Source) -> None:
 
 
 def _entering_decisions(values: Values) -> list[str]:
-    """Lists the float activations from which integers or booleans are made: as they are before any masking."""
+    """Lists the float activations from which integers or booleans are computed, as they are before any masking."""
     floats = {name for name in values.activations if values.types.get(name) in FLOATS}
     masking = (node for node in values.nodes if max(map(abs, values.scalars(node)), default=0) > LARGEST_HALF)
     masked = values.after((node.output[0] for node in masking), values.is_a_layer)

@@ -1,4 +1,4 @@
-"""Finds the layers that fp16 cannot hold, from the values that flow through them."""
+"""Finds the layers that overflow or lose accuracy in fp16, from the values that flow through them."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ from .half import LARGEST_HALF, is_beyond_fp16
 from .source import Source
 
 _MASKED = -1e4  # a value this low only has to stay low
-# For each attempt: the error that one node may add, and how near to overflow a cheap node and a product may come.
+# For each candidate: the error that one node may add, and how near to overflow a cheap node and a matmul may come.
 _ATTEMPTS = ((1e-2, 0.25, 1.0), (2e-3, 0.05, 0.25))
 
 
-def attempts(source: Source, batches: Iterable[Arrays]) -> list[set[str]]:
+def candidates(source: Source, batches: Iterable[Arrays]) -> list[set[str]]:
     """Finds ever larger sets of nodes to keep in fp32.
 
     Each node is tried in fp16 on the exact values of its inputs. That finds overflow, underflow and cancellation alike,
@@ -43,14 +43,14 @@ def attempts(source: Source, batches: Iterable[Arrays]) -> list[set[str]]:
 
     for arrays in batches:
         evaluator(arrays, try_in_fp16)
-    widened = [_with_their_kind(source, nodes) for nodes in found]
+    widened = [_with_same_class(source, nodes) for nodes in found]
     return [nodes for index, nodes in enumerate(widened) if nodes and nodes not in widened[:index]]
 
 
 def _error_in_fp16(evaluator: Evaluator, node: NodeProto, inputs: Arrays, outputs: Arrays, floats: Arrays) -> float:
     """Measures the relative error that fp16 adds at one node. `floats` are its fp32 inputs and outputs."""
     if node.op_type in ("Shape", "Size") or not all(map(graphs.is_fp32, outputs[:1])):
-        # A decision may tip at any precision, so only what does not fit at all counts.
+        # An argmax may flip at any precision, so only an overflow counts.
         overflows = node.op_type != "Shape" and any(map(is_beyond_fp16, floats)) and _peak(floats) > LARGEST_HALF
         return np.inf if overflows else 0.0
     narrow_count = 1 if node.op_type == "Resize" else len(inputs)  # its scales stay in fp32
@@ -58,8 +58,11 @@ def _error_in_fp16(evaluator: Evaluator, node: NodeProto, inputs: Arrays, output
     return _local_error(evaluator.compute(node, [*halves, *inputs[narrow_count:]])[0], outputs[0])
 
 
-def all_but_products(source: Source) -> set[str]:
-    """Returns all nodes but the products with weights: for an error of TensorRT's own, as in its fused attention."""
+def all_but_matmuls(source: Source) -> set[str]:
+    """Returns all nodes except the matmuls with weights.
+
+    That avoids TensorRT's own errors, as in its fused attention.
+    """
     graph = source.model.graph
     derived = source.derived()
     return {
@@ -74,7 +77,7 @@ def _half(values: Array) -> Array:
 
 
 def _peak(arrays: Arrays) -> float:
-    """Returns the largest size, but for a mask's."""
+    """Returns the largest magnitude, ignoring an attention mask's values."""
     peaks = (np.abs(array[np.isfinite(array) & (array > -1e8) & (array != _MASKED)]).max(initial=0) for array in arrays)
     return float(max(peaks, default=0))
 
@@ -88,10 +91,10 @@ def _local_error(half: Array, exact: Array) -> float:
     return float(off / size) if size else 0.0
 
 
-def _with_their_kind(source: Source, names: set[str]) -> set[str]:
-    """Adds the rest of each small layer, and others of its class.
+def _with_same_class(source: Source, names: set[str]) -> set[str]:
+    """Adds the rest of each small layer, and the other layers of its class.
 
-    Other data may trouble those, and they cost little.
+    Other data may make those overflow, and they cost little in fp32.
     """
     members: dict[str, list[NodeProto]] = {}
     for node in source.model.graph.node:
@@ -106,8 +109,8 @@ def _with_their_kind(source: Source, names: set[str]) -> set[str]:
     return names | {node.name for path, kind in small.items() if kind in kinds for node in members[path]}
 
 
-def in_users_words(source: Source, names: Collection[str]) -> tuple[str, ...]:
-    """Names nodes as entries for `keep_fp32`: by a submodule where all of it is meant."""
+def user_facing_names(source: Source, names: Collection[str]) -> tuple[str, ...]:
+    """Names nodes as `keep_fp32` entries, by their submodule where all of its nodes are included."""
     graph = source.model.graph
     derived = source.derived()
     nodes = [node for node in graph.node if node.output[0] in derived]

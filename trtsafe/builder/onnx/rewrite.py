@@ -1,4 +1,4 @@
-"""Small changes to a graph, for ordinary models that TensorRT would refuse or misread as they are."""
+"""Small rewrites of a graph, for ordinary models that TensorRT would otherwise refuse or misread."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ _COMPLEX128 = 15
 _DYNAMICALLY_QUANTIZED = {"ConvInteger", "DynamicQuantizeLinear", "DynamicQuantizeMatMul", "MatMulInteger"}
 
 
-def mend_export(source: Source) -> None:
-    """torch's tracer writes the wrong number for bf16 in some casts."""
+def fix_export(source: Source) -> None:
+    """Corrects the dtype that torch's tracing exporter writes for bf16 in some casts."""
     for item in (item for node in source.nodes() if node.op_type == "Cast" for item in node.attribute):
         if item.name == "to" and item.i == _COMPLEX128:
             item.i = ONNX_TYPES["bfloat16"]
@@ -52,7 +52,7 @@ def rewrite(source: Source) -> None:
 
 
 def for_old_parser(source: Source) -> bytes:
-    """Serializes the graph, in the words of the opsets that this TensorRT knows.
+    """Serializes the graph, with the attributes of the opsets that this TensorRT knows.
 
     TensorRT 8 looks for a reduction's axes only in the attribute that opset 18 dropped, and else reduces all. Before
     TensorRT 10, `GridSample`'s modes have the names that opset 20 changed.
@@ -109,7 +109,7 @@ def _gather_along_the_first_axis(source: Source) -> None:
 
 
 def _refuse_what_is_ignored(node: NodeProto, source: Source) -> None:
-    """Raises for an attribute that TensorRT would ignore without a word."""
+    """Raises for an attribute that TensorRT would silently ignore."""
     if node.op_type in graphs.RECURRENT and attribute(node, "layout"):
         fault, fix = "layout=1", "Put the sequence first, and transpose around the layer."
     elif node.op_type in _scatters_without_reduction() and attribute(node, "reduction", b"none") != b"none":
@@ -121,7 +121,7 @@ def _refuse_what_is_ignored(node: NodeProto, source: Source) -> None:
 
 
 def _scatters_without_reduction() -> tuple[str, ...]:
-    """Lists the scatters whose reduction TensorRT ignores. From 10 on, a plugin of NVIDIA's does it for one."""
+    """Lists the scatters whose reduction TensorRT ignores. From TensorRT 10 on, a plugin handles ScatterElements."""
     return ("ScatterND", "ScatterElements") if tensorrt.is_rtx() or tensorrt.is_before(10) else ("ScatterND",)
 
 
@@ -156,7 +156,7 @@ def _carry_bytes_as_int32(source: Source) -> None:
 
 
 def _widen_attributes(node: NodeProto, source: Source) -> None:
-    """Has a cast or a constant make int32 in place of uint8."""
+    """Makes a cast or a constant produce int32 instead of uint8."""
     for item in node.attribute:
         if item.name == "to":
             item.i = _INT32
@@ -182,7 +182,7 @@ def _part_of_a_shape(editor: Editor, node: NodeProto, source: Source) -> bool:
 
 
 def _best_few(editor: Editor, node: NodeProto, source: Source) -> bool:
-    """Turns a sort of which only the first few are used into a TopK of just those."""
+    """Turns a sort of which only the first k values are used into a TopK."""
     graph, axis = editor.graph, attribute(node, "axis", -1)
     known, ends = graphs.constants(graph), []
     if any(value.name in node.output for value in graph.output) or node.input[1:] == []:
@@ -213,14 +213,17 @@ def _best_few(editor: Editor, node: NodeProto, source: Source) -> bool:
 
 
 def _is_length_of(graph: GraphProto, count: str, value: str) -> bool:
-    """Whether `count` is picked from the shape of `value`, as the exporter spells a sort."""
+    """Whether `count` is read from the shape of `value`, which is how the exporter writes a sort."""
     makers = {node.output[0]: node for node in graph.node}
     shape = makers.get(makers[count].input[0]) if count in makers and makers[count].op_type == "Gather" else None
     return shape is not None and (shape.op_type, shape.input[0]) == ("Shape", value)
 
 
 def _spell_out_instance_norm(editor: Editor, node: NodeProto, source: Source) -> bool:
-    """Spells out InstanceNorm, and so torch's GroupNorm. Before 8.6.1, TensorRT needs a plugin and cuDNN for it."""
+    """Decomposes InstanceNorm, and with it torch's GroupNorm.
+
+    Before 8.6.1, TensorRT needs a plugin and cuDNN for it.
+    """
     if (
         tensorrt.native_instance_norm() is not None
         or not tensorrt.has_precision_flags()

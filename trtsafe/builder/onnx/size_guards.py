@@ -1,4 +1,4 @@
-"""Joins the sizes that an export has frozen into one output, and finds the shapes at which they change."""
+"""Shape guards: joins the sizes that a trace has frozen into one output, and finds the shapes at which they change."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _INT32, _INT64 = ONNX_TYPES["int32"], ONNX_TYPES["int64"]
 _FLOATS = {*FLOATS, ONNX_TYPES["float64"]}
 _MAKE_TENSORS = ("ConstantOfShape", "Expand", "Range", "Tile")
 _UNKNOWN_SIZE = 64  # for an axis that ONNX cannot trace back to an input's
-_MOST_SIZES, _MOST_FOUND = 4096, 8  # that are tried along an axis; shapes that are checked for it
+_MOST_SIZES, _MOST_FOUND = 4096, 8  # sizes that are tried along an axis; shapes that are added to the check
 
 
 def join(source: Source, output_count: int) -> None:
@@ -52,7 +52,7 @@ def _keeping(graph: GraphProto, nodes: Iterable[NodeProto]) -> Editor:
 
 
 def _rounded_sizes(source: Source, types: dict[str, int]) -> set[str]:
-    """Finds the floats that sizes become, and that are rounded again. Python computes those in float64."""
+    """Finds floats that are computed from sizes and then rounded. Python computes those in float64."""
     known = graphs.constants(source.model.graph)
     found: set[str] = set()
     sizes: set[str] = set()
@@ -68,7 +68,7 @@ def _rounded_sizes(source: Source, types: dict[str, int]) -> set[str]:
 
 
 def _as_integers(source: Source, names: set[str], types: dict[str, int]) -> list[str]:
-    """Puts in the place of each float the integers from which it is computed."""
+    """Replaces each float by the integers from which it is computed."""
     nodes, wanted, known = source.model.graph.node, set(names), graphs.constants(source.model.graph)
     for node in reversed(nodes):
         if any(name in wanted and types.get(name) in _FLOATS for name in node.output):
@@ -78,7 +78,7 @@ def _as_integers(source: Source, names: set[str], types: dict[str, int]) -> list
 
 
 def _rounds_a_scale(source: Source) -> bool:
-    """Whether TensorRT works a size out from a scale that fp32 does not hold exactly, where torch has float64."""
+    """Whether TensorRT derives a size from a scale that fp32 cannot hold exactly, where torch uses float64."""
     known = graphs.constants(source.model.graph)
     scales = (name for node in source.nodes() if node.op_type == "Resize" for name in node.input[2:3] if name in known)
     return any((source.array(known[name]) * 256 % 1).any() for name in scales)
@@ -116,20 +116,23 @@ class Sweep:
         self._model = helper.make_model(bare, opset_imports=source.model.opset_import, ir_version=8)
 
     def unusual_shapes(self, profiles: Sequence[Profile], checked: Sequence[Sequence[Shape]]) -> list[list[Shape]]:
-        """Finds shapes at which a guard changes that is the same at all `checked` ones. The example's come first."""
+        """Finds shapes at which a guard changes that was constant over the `checked` shapes.
+
+        The example's are the first.
+        """
         try:
             guards_at, found = partial(self._guards_at, session_for(self._model)), []
         except Exception:  # they need more than sizes
             return []
-        usual = guards_at(checked[0])
-        if usual is None:
+        baseline = guards_at(checked[0])
+        if baseline is None:
             return []
-        has_varied = np.zeros(usual.shape, bool)
-        for place, shapes in enumerate([*checked, *_along_each_axis(self._names, profiles, checked[0])]):
+        has_varied = np.zeros(baseline.shape, bool)
+        for position, shapes in enumerate([*checked, *_along_each_axis(self._names, profiles, checked[0])]):
             guards = guards_at(shapes)
-            if guards is not None and guards.shape == usual.shape and ((guards != usual) & ~has_varied).any():
-                has_varied |= guards != usual
-                found += [list(shapes)] if place >= len(checked) else []
+            if guards is not None and guards.shape == baseline.shape and ((guards != baseline) & ~has_varied).any():
+                has_varied |= guards != baseline
+                found += [list(shapes)] if position >= len(checked) else []
         return found[:_MOST_FOUND]
 
     def _guards_at(self, run: Callable[..., Arrays], shapes: Sequence[Shape]) -> Array | None:
@@ -148,10 +151,10 @@ class Sweep:
 def _along_each_axis(
     names: Sequence[str], profiles: Sequence[Profile], example: Sequence[Shape]
 ) -> Iterator[list[Shape]]:
-    """Moves one axis through its range, in all inputs that share that. The others stay as near the example as fits."""
+    """Sweeps one axis through its range, in all inputs that share it. The other axes stay close to the example."""
     for profile in profiles:
         bounds = (profile.get(name, (shape,) * 3) for name, shape in zip(names, example))
-        inputs = [list(enumerate(zip(lowest, highest))) for lowest, _, highest in bounds]
+        inputs = [list(enumerate(zip(smallest, largest))) for smallest, _, largest in bounds]
         for moving in dict.fromkeys(axis for axes in inputs for axis in axes):
             low, high = moving[1]
             for size in range(low, high + 1, (high - low) // _MOST_SIZES + 1) if low < high else ():

@@ -1,4 +1,4 @@
-"""Tells a graph's weights from the rest of it, so that it is recognised when it comes with others."""
+"""Separates a graph's weights from its structure, so that the same graph is recognised with other weights."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ def weights(source: Source) -> dict[str, TensorProto]:
 
 
 def skeleton(source: Source) -> bytes:
-    """Describes the graph, but for the values of its weights and the names within it, which an adapter changes."""
+    """Describes a graph without its weights' values and its node names, both of which an adapter changes."""
     model, known = source.model, graphs.constants(source.model.graph)
     ends = (*model.graph.input, *model.graph.output)
     numbers: dict[str, object] = {"": "", **{value.name: value.name for value in ends}}

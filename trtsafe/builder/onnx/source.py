@@ -52,12 +52,12 @@ class Source:
     """
 
     def __init__(self, data: bytes | ModelProto, label: str, path: str | None = None) -> None:
-        """Takes a serialized model, or one that is ours to keep."""
+        """Takes a serialized model, or a `ModelProto` that it may modify."""
         self.label, self.path = label, path
         self.classes: dict[str, str] = {}  # a module's submodules
-        self.has_optional_layers = False  # `keep_fp32` may name what only other parts or calls of its model have
-        self.has_size_guards = False  # its export holds at each shape at which `SIZES_OUTPUT`, if any, stays the same
-        self.table_rows: dict[str, int] = {}  # by the input that is looked up in it
+        self.has_optional_layers = False  # `keep_fp32` may name layers that only other parts of the model have
+        self.has_size_guards = False  # the export is valid at any shape at which `SIZES_OUTPUT`, if any, is unchanged
+        self.embedding_rows: dict[str, int] = {}  # the rows of the embedding table that each input indexes
         self.needs_fp32: set[str] = set()  # nodes that a rewrite added
         self.parsed_types: dict[str, int] = {}  # by value, as TensorRT tells them where ONNX cannot
         self.model = _parse(data, label) if isinstance(data, bytes) else data
@@ -65,9 +65,9 @@ class Source:
         for index, node in enumerate(graph.node):
             node.name = f"{node.name or node.op_type}_{index}" if node.name in taken else node.name
             taken.add(node.name)
-        places = {node.name: place for place, node in enumerate(graphs.in_order(graph.node))}
-        if any(places[node.name] != place for place, node in enumerate(graph.node)):
-            graph.node.sort(key=lambda node: places[node.name])
+        positions = {node.name: position for position, node in enumerate(graphs.in_order(graph.node))}
+        if any(positions[node.name] != position for position, node in enumerate(graph.node)):
+            graph.node.sort(key=lambda node: positions[node.name])
         for value in (*graph.input, *graph.output):
             if value.type.tensor_type.elem_type == _STRING:
                 raise BuildError(
@@ -78,11 +78,11 @@ class Source:
     def with_model(self, model: ModelProto, path: str | None) -> Source:
         other = Source(model, self.label, path)
         other.classes, other.needs_fp32 = self.classes, self.needs_fp32
-        other.has_optional_layers, other.table_rows = self.has_optional_layers, self.table_rows
+        other.has_optional_layers, other.embedding_rows = self.has_optional_layers, self.embedding_rows
         return other
 
     def copy(self) -> Source:
-        """Returns one with a model of its own. Both read the same external data."""
+        """Returns a copy with its own `ModelProto`. Both read the same external data."""
         return self.with_model(copy.deepcopy(self.model), self.path)
 
     @property
@@ -97,7 +97,7 @@ class Source:
 
     @property
     def outputs(self) -> list[TensorSpec]:
-        """The model's own."""
+        """The model's own outputs, without those for guards."""
         return [_spec(value) for value in self.model.graph.output if value.name not in GUARD_OUTPUTS]
 
     def array(self, tensor: TensorProto) -> Array:
@@ -114,7 +114,7 @@ class Source:
 
     def external_bytes(self, tensor: TensorProto) -> bytes:
         """Reads a tensor's external data. onnx's own reader refuses links, which Hugging Face's cache is made of."""
-        location, offset, length = _place_of(tensor)
+        location, offset, length = _location_of(tensor)
         with open(self._beside(location), "rb") as file:
             file.seek(offset)
             return file.read(length or -1)
@@ -125,7 +125,7 @@ class Source:
             tensor.CopyFrom(type(tensor)(name=tensor.name, data_type=tensor.data_type, dims=list(tensor.dims)))
             tensor.raw_data = values.tobytes()
             return
-        location, offset, _ = _place_of(tensor)
+        location, offset, _ = _location_of(tensor)
         with open(self._beside(location), "r+b") as file:
             file.seek(offset)
             file.write(values.tobytes())
@@ -167,7 +167,7 @@ class Source:
         ends: dict[str, int] = {}
         for tensor in graphs.tensors(self.model.graph):
             if tensor.data_location and tensor.external_data:
-                location, offset, length = _place_of(tensor)
+                location, offset, length = _location_of(tensor)
                 ends[location] = max(offset + (1 if length is None else length), ends.get(location, 0))
         if ends and not self.path:
             raise BuildError(f"{self.label} keeps its weights in {next(iter(ends))}. Pass its path, not its bytes.")
@@ -236,9 +236,9 @@ class Source:
         """Returns the values that depend on those of the inputs, not just on their shapes."""
         return graphs.derived(self.model.graph, (spec.name for spec in self.inputs))
 
-    def places_of(self, names: Collection[str]) -> list[int]:
-        """Tells where the named nodes stand in the graph."""
-        return [place for place, node in enumerate(self.model.graph.node) if node.name in names]
+    def positions_of(self, names: Collection[str]) -> list[int]:
+        """Returns the indices of the named nodes in the graph."""
+        return [position for position, node in enumerate(self.model.graph.node) if node.name in names]
 
     def select(self, patterns: Sequence[str]) -> set[str]:
         """Returns the nodes that the patterns name, by node name, operator, submodule or its class."""
@@ -252,14 +252,14 @@ class Source:
         chosen: set[int] = set()
         for pattern in patterns:
             found = {
-                place
-                for place, own in enumerate(names)
+                position
+                for position, own in enumerate(names)
                 if any(label == pattern or fnmatchcase(label, pattern) for label in own)
             }
             if not found and (names_a_node(pattern) or not self.has_optional_layers):
                 raise UnknownLayer.among(set().union(*names), pattern, self.label)
             chosen |= found
-        return {self.model.graph.node[place].name for place in chosen}
+        return {self.model.graph.node[position].name for position in chosen}
 
 
 def is_module(model: object) -> bool:
@@ -280,7 +280,7 @@ def _parse(data: bytes, label: str) -> ModelProto:
     return model
 
 
-def _place_of(tensor: TensorProto) -> tuple[str, int, int | None]:
+def _location_of(tensor: TensorProto) -> tuple[str, int, int | None]:
     """Returns the file name, offset and length of a tensor's external data. Without a length, it reaches to the end."""
     entry = {item.key: item.value for item in tensor.external_data}
     return entry["location"], int(entry.get("offset", 0)), int(entry["length"]) if "length" in entry else None

@@ -1,1 +1,1 @@
-"""Gives a transformer with fixed shapes the form that TensorRT runs fastest, with the same result."""
+"""Rewrites a transformer with fixed shapes into the equivalent form that TensorRT runs fastest."""

@@ -1,4 +1,4 @@
-"""Computes the sizes, indices and scales that an exporter leaves to every call. ONNX can then tell each shape."""
+"""Constant-folds the sizes, indices and scales that an exporter computes at each call, so that all shapes are known."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _MOST_VALUES = {ONNX_TYPES["float32"]: 1, **{ONNX_TYPES[name]: 1 << 16 for name 
 
 
 def fold_shapes(source: Source) -> None:
-    """Replaces each node by a constant whose few values follow from shapes and constants alone."""
+    """Replaces each node by a constant if its few values follow from shapes and constants alone."""
     evaluator, graph = Evaluator(source), source.model.graph
     most = {name: _MOST_VALUES[kind] for name, kind in graphs.types(source.model).items() if kind in _MOST_VALUES}
     while folded := _foldable(source, evaluator, most):  # each round may tell ONNX further shapes

@@ -1,4 +1,4 @@
-"""Treats a transformer's tokens as the rows of one matrix, through the layers that see each token alone."""
+"""Treats a transformer's tokens as the rows of one matrix, in the layers that process each token independently."""
 
 from __future__ import annotations
 
@@ -7,31 +7,38 @@ from math import prod
 from ...foreign import NodeProto
 from ..onnx import graphs
 from ..onnx.graphs import attribute
-from .draft import ELEMENTWISE, Draft
+from .graph_pass import ELEMENTWISE, GraphPass
 
 _MANY_ROWS = 2048  # with fewer, a layer takes about as long for all as for one
 
 
-def embed_patches(draft: Draft) -> None:
-    """Turns the convolution that cuts an image into tokens into a product. TensorRT's kernels for that one are slow."""
-    for node in draft.each_node():
+def embed_patches(graph_pass: GraphPass) -> None:
+    """Turns a patch-embedding convolution into a matmul. TensorRT's kernels for that convolution are slow."""
+    for node in graph_pass.each_node():
         is_turned = node.op_type == "Transpose" and attribute(node, "perm") == [0, 2, 1]
-        joined = draft.maker(node.input[0], "Reshape") if is_turned else None
-        layer = joined and draft.maker(joined.input[0], "Conv")
-        if not (layer and _cuts_patches(draft, layer, draft.shapes[node.output[0]])):
-            draft.keep(node)
+        joined = graph_pass.maker(node.input[0], "Reshape") if is_turned else None
+        layer = joined and graph_pass.maker(joined.input[0], "Conv")
+        if not (layer and _cuts_patches(graph_pass, layer, graph_pass.shapes[node.output[0]])):
+            graph_pass.keep(node)
             continue
         image, weight, *bias = filter(None, layer.input)
-        (batch, features, down, across), (_, colours, high, wide) = draft.shapes[layer.output[0]], draft.shapes[weight]
-        grid = draft.reshape(image, batch, colours, down, high, across, wide)
-        patches = draft.reshape(draft.add("Transpose", grid, perm=[0, 2, 4, 1, 3, 5]), batch, down * across, -1)
-        tokens = draft.add("MatMul", patches, draft.add("Transpose", draft.reshape(weight, features, -1), perm=[1, 0]))
-        draft.add("Add" if bias else "Identity", tokens, *bias, output=node.output[0])
+        (batch, features, down, across), (_, colours, high, wide) = (
+            graph_pass.shapes[layer.output[0]],
+            graph_pass.shapes[weight],
+        )
+        grid = graph_pass.reshape(image, batch, colours, down, high, across, wide)
+        patches = graph_pass.reshape(
+            graph_pass.add("Transpose", grid, perm=[0, 2, 4, 1, 3, 5]), batch, down * across, -1
+        )
+        tokens = graph_pass.add(
+            "MatMul", patches, graph_pass.add("Transpose", graph_pass.reshape(weight, features, -1), perm=[1, 0])
+        )
+        graph_pass.add("Add" if bias else "Identity", tokens, *bias, output=node.output[0])
 
 
-def _cuts_patches(draft: Draft, layer: NodeProto, tokens: tuple[int, ...]) -> bool:
+def _cuts_patches(graph_pass: GraphPass, layer: NodeProto, tokens: tuple[int, ...]) -> bool:
     """Whether a convolution's windows tile its image, and each of them becomes one of the `tokens`."""
-    image, weight, result = (draft.shapes[name] for name in (*layer.input[:2], layer.output[0]))
+    image, weight, result = (graph_pass.shapes[name] for name in (*layer.input[:2], layer.output[0]))
     return (
         len(image) == 4
         and prod(weight[2:]) > 1
@@ -43,74 +50,82 @@ def _cuts_patches(draft: Draft, layer: NodeProto, tokens: tuple[int, ...]) -> bo
     )
 
 
-def _operands(draft: Draft, node: NodeProto) -> list[int]:
-    """Returns the places of a node's inputs that have rows, if it computes each token of its result alone."""
-    if not draft.may_change(node) or len(node.output) != 1 or len(draft.shapes[node.output[0]]) != 3:
+def _operands(graph_pass: GraphPass, node: NodeProto) -> list[int]:
+    """Returns the indices of a node's inputs that have tokens, if it computes each token independently."""
+    if not graph_pass.may_change(node) or len(node.output) != 1 or len(graph_pass.shapes[node.output[0]]) != 3:
         return []
-    ranks = [len(draft.shapes.get(name, ())) for name in node.input]
+    ranks = [len(graph_pass.shapes.get(name, ())) for name in node.input]
     if node.op_type == "MatMul":
         return [0] if ranks[1] == 2 else []
     is_norm = node.op_type == "LayerNormalization" and attribute(node, "axis", -1) in (-1, 2)
-    return [place for place, rank in enumerate(ranks) if rank > 1] if is_norm or node.op_type in ELEMENTWISE else []
+    return (
+        [position for position, rank in enumerate(ranks) if rank > 1] if is_norm or node.op_type in ELEMENTWISE else []
+    )
 
 
-def drop_unread(draft: Draft) -> None:
-    """Computes only one token in the last layers, where only that is read, as a classifier's class token is."""
-    tokens = _sole_tokens(draft)
-    for node in draft.each_node():
+def drop_unread(graph_pass: GraphPass) -> None:
+    """Computes only one token in the last layers if only that one is read, such as a classifier's class token."""
+    tokens = _sole_tokens(graph_pass)
+    for node in graph_pass.each_node():
         inputs = list(node.input)
-        for place in _operands(draft, node) if node.output[0] in tokens else ():
-            if inputs[place] not in tokens and draft.shapes[inputs[place]][-2] > 1:
-                axis = len(draft.shapes[inputs[place]]) - 2
-                inputs[place] = draft.add("Gather", inputs[place], draft.constant([tokens[node.output[0]]]), axis=axis)
+        for position in _operands(graph_pass, node) if node.output[0] in tokens else ():
+            if inputs[position] not in tokens and graph_pass.shapes[inputs[position]][-2] > 1:
+                axis = len(graph_pass.shapes[inputs[position]]) - 2
+                inputs[position] = graph_pass.add(
+                    "Gather", inputs[position], graph_pass.constant([tokens[node.output[0]]]), axis=axis
+                )
         if node.op_type == "Gather" and inputs[0] in tokens:
-            inputs[1] = draft.constant(0)
-        draft.keep(node).input[:] = inputs
+            inputs[1] = graph_pass.constant(0)
+        graph_pass.keep(node).input[:] = inputs
 
 
-def _sole_tokens(draft: Draft) -> dict[str, int]:
+def _sole_tokens(graph_pass: GraphPass) -> dict[str, int]:
     """Finds the values of which only one token has to be computed, each with that token."""
-    needs: dict[str, set[int | None]] = {value.name: {None} for value in draft.graph.output}  # None stands for all
+    needs: dict[str, set[int | None]] = {value.name: {None} for value in graph_pass.graph.output}  # None stands for all
     tokens: dict[str, int] = {}
-    for node in reversed(draft.graph.node):
-        token, places = _picked_token(draft, node), [0]
+    for node in reversed(graph_pass.graph.node):
+        token, positions = _picked_token(graph_pass, node), [0]
         if token is None:
             token, *others = needs.get(node.output[0], {None})
-            places = [] if others or token is None else _operands(draft, node)
-            if places and token is not None:
+            positions = [] if others or token is None else _operands(graph_pass, node)
+            if positions and token is not None:
                 tokens[node.output[0]] = token
-        for place, name in enumerate(graphs.reads(node)):
-            needs.setdefault(name, set()).add(token if place in places and draft.shapes[name][-2] > 1 else None)
+        for position, name in enumerate(graphs.reads(node)):
+            needs.setdefault(name, set()).add(
+                token if position in positions and graph_pass.shapes[name][-2] > 1 else None
+            )
     return tokens
 
 
-def _picked_token(draft: Draft, node: NodeProto) -> int | None:
+def _picked_token(graph_pass: GraphPass, node: NodeProto) -> int | None:
     """Returns `i`, if the node is `x[:, i]` on a large batch of tokens."""
-    if node.op_type != "Gather" or not draft.may_change(node) or attribute(node, "axis") != 1:
+    if node.op_type != "Gather" or not graph_pass.may_change(node) or attribute(node, "axis") != 1:
         return None
-    shape, index = draft.shapes[node.input[0]], draft.flow.scalar(node.input[1])
-    pays = len(shape) == 3 and shape[0] * shape[1] >= _MANY_ROWS
-    return int(index) % shape[1] if pays and index is not None else None
+    shape, index = graph_pass.shapes[node.input[0]], graph_pass.flow.scalar(node.input[1])
+    is_faster_than_eager = len(shape) == 3 and shape[0] * shape[1] >= _MANY_ROWS
+    return int(index) % shape[1] if is_faster_than_eager and index is not None else None
 
 
-def flatten(draft: Draft) -> None:
-    """Joins the axes of the batch and its tokens. With both, TensorRT 8.6 takes two kernels for each layer norm."""
+def flatten(graph_pass: GraphPass) -> None:
+    """Flattens the batch and token axes into one. Otherwise TensorRT 8.6 takes two kernels for each layer norm."""
     flat: dict[str, str] = {}
-    for node in draft.each_node():
-        result, inputs, places = node.output[0], list(node.input), _operands(draft, node)
-        rows = draft.shapes[result][:2]
+    for node in graph_pass.each_node():
+        result, inputs, positions = node.output[0], list(node.input), _operands(graph_pass, node)
+        rows = graph_pass.shapes[result][:2]
         is_wanted = node.op_type not in ELEMENTWISE or not flat.keys().isdisjoint(inputs)
         if (
-            not (places and is_wanted)
+            not (positions and is_wanted)
             or rows[0] == 1
-            or any(draft.shapes[inputs[place]][:-1] != rows for place in places)
+            or any(graph_pass.shapes[inputs[position]][:-1] != rows for position in positions)
         ):
-            draft.keep(node)
+            graph_pass.keep(node)
             continue
-        for place in places:
-            name = inputs[place]
-            inputs[place] = flat[name] = flat.get(name) or draft.reshape(name, prod(rows), draft.shapes[name][2])
-        flat[result] = draft.keep_on(node, inputs)
-        for item in (item for item in draft.nodes[-1].attribute if item.name == "axis"):
+        for position in positions:
+            name = inputs[position]
+            inputs[position] = flat[name] = flat.get(name) or graph_pass.reshape(
+                name, prod(rows), graph_pass.shapes[name][2]
+            )
+        flat[result] = graph_pass.keep_on(node, inputs)
+        for item in (item for item in graph_pass.nodes[-1].attribute if item.name == "axis"):
             item.i = -1
-        draft.reshape(flat[result], *draft.shapes[result], output=result)  # dropped unless read
+        graph_pass.reshape(flat[result], *graph_pass.shapes[result], output=result)  # dropped unless read

@@ -1,4 +1,4 @@
-"""Tells which graphs are tuned, and takes the steps in order."""
+"""Decides which graphs are tuned, and runs the passes in order."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Collection
 from ...runtime import tensorrt
 from ..onnx.source import Source
 from . import attention, folding, masks, rows
-from .draft import Draft
+from .graph_pass import GraphPass
 
 
 def applies_to(source: Source) -> bool:
@@ -28,7 +28,7 @@ def tuned(source: Source, kept: Collection[str]) -> Source:
         steps.append(attention.unpack)
     steps += [rows.embed_patches, rows.drop_unread, rows.flatten]
     for step in steps:
-        draft = Draft(source, kept)
-        step(draft)
-        draft.finish()
+        graph_pass = GraphPass(source, kept)
+        step(graph_pass)
+        graph_pass.finish()
     return source

@@ -1,4 +1,4 @@
-"""A module whose calls run on engines where those have agreed with it, and in PyTorch otherwise."""
+"""A module that runs on engines where the guards pass, and falls back to PyTorch otherwise."""
 
 import sys
 from importlib import import_module

@@ -1,11 +1,11 @@
-"""Decides when a live call is compared with torch, to find what no guard sees, and when that withdraws an engine."""
+"""Schedules audits, which compare a live call with PyTorch to find what no guard sees."""
 
 from __future__ import annotations
 
 import time
 from weakref import WeakSet
 
-SHARE = 0.01  # the most that audits take: of the time, for all engines together, and of each engine's calls
+SHARE = 0.01  # the largest share that audits take: of the time, over all engines, and of each engine's calls
 LEAST_SECONDS = 1.0  # between two audits of an engine
 # A mismatch that rounding could have caused is followed by this many audits. Each further one adds as many.
 _FOLLOW_UPS, _MOST_PENDING = 8, 28
@@ -13,7 +13,7 @@ _audited: WeakSet[Audits] = WeakSet()
 
 
 class Audits:
-    """One engine's. Its methods expect the shared lock to be held."""
+    """The audit schedule of one engine. Its methods expect the shared lock to be held."""
 
     def __init__(self) -> None:
         self._calls_left, self._due_at, self._pending = round(1 / SHARE), 0.0, 0
@@ -34,7 +34,7 @@ class Audits:
         return True
 
     def note(self, seconds: float, has_mismatched: bool) -> bool:
-        """Takes an audit's cost and outcome. Returns whether the mismatches are too many for chance."""
+        """Records an audit's cost and outcome. Returns whether there are too many mismatches for chance."""
         pause = seconds * len(_audited) / SHARE
         self._due_at = max(max(self._due_at, time.monotonic()) + pause, time.monotonic() + LEAST_SECONDS)
         self._calls_left = max(self._calls_left, 0) + round(1 / SHARE)
@@ -42,7 +42,7 @@ class Audits:
         return self._pending > _MOST_PENDING
 
 
-def bring_all_forward() -> None:
-    """Audits each engine at its next call, as what has made one wrong may well concern others."""
+def audit_all_next() -> None:
+    """Audits every engine at its next call, since what made one engine wrong may affect others."""
     for audits in _audited:
         audits._pending = audits._pending or 1

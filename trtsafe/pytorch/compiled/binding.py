@@ -1,4 +1,4 @@
-"""Calls an engine with a module's arguments, and gives its results in the module's form."""
+"""Maps a module's arguments to an engine's inputs, and the engine's outputs to the module's result."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ class Interface(NamedTuple):
     arguments: Mapping[Any, trees.Tree]  # each one's tree, by name; slots are numbered as the engine's inputs
     result: trees.Tree  # a tree, with slots numbered as the engine's outputs
     positions: Sequence[Any]  # the names of the arguments that may come by position
-    defaults: Mapping[Any, Any]  # what an argument amounts to when it is left out
-    settings: Mapping[str, bool]  # what one amounts to when it is None, as transformers' configuration says
+    defaults: Mapping[Any, Any]  # the value of an argument that is left out
+    settings: Mapping[str, bool]  # the value of an argument that is None, from a transformers config
 
 
 Bound = Callable[[Args, Kwargs], Any]
@@ -36,11 +36,11 @@ def bind(interface: Interface, input_count: int, run: Callable[..., Any]) -> Bou
 
 
 def quick_reader(interface: Interface, count: int) -> Bound:
-    """Like `input_reader`. Where the arguments are just the engine's inputs, it does not look at them."""
+    """Like `input_reader`, but it skips the checks where the arguments are exactly the engine's inputs."""
     read = input_reader(interface, count)
-    places = {name: tree.place for name, tree in interface.arguments.items() if isinstance(tree, trees.Slot)}
-    flat = sorted(places, key=places.__getitem__) if len(places) == len(interface.arguments) else None
-    by_position, by_name = count if flat == list(interface.positions[:count]) else None, set(places)
+    slots = {name: tree.position for name, tree in interface.arguments.items() if isinstance(tree, trees.Slot)}
+    flat = sorted(slots, key=slots.__getitem__) if len(slots) == len(interface.arguments) else None
+    by_position, by_name = count if flat == list(interface.positions[:count]) else None, set(slots)
 
     def tensors_of(args: Args, kwargs: Kwargs) -> Sequence[Any]:
         if not args and flat and kwargs.keys() == by_name:
@@ -51,7 +51,7 @@ def quick_reader(interface: Interface, count: int) -> Bound:
 
 
 def input_reader(interface: Interface, count: int) -> Bound:
-    """Makes a function that finds the engine's inputs in a call, and raises `InputError` if the rest differs."""
+    """Returns a function that extracts the engine's inputs from a call. It raises `InputError` if the rest differs."""
     arguments, _, positions, defaults, settings = interface
     readers = {name: trees.reader(tree, str(name)) for name, tree in arguments.items()}
     required = len(arguments)
@@ -85,7 +85,7 @@ def input_reader(interface: Interface, count: int) -> Bound:
 
 
 def callers_own(value: object) -> object:
-    """Copies a result that is no tensor, so that the caller may change it."""
+    """Copies a non-tensor result, so that the caller may modify it."""
     try:
         return copy.copy(value)
     except TypeError:  # a lock, or an open file

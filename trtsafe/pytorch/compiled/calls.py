@@ -1,4 +1,4 @@
-"""Describes a call, so that one like it can be recognised, and tells when only torch can serve it."""
+"""Computes a call's cache key, and finds the conditions under which a call has to run eagerly."""
 
 from __future__ import annotations
 
@@ -35,16 +35,16 @@ _PLAIN = frozenset((type(None), bool, int, float, str))
 _TENSORS = frozenset(ORDINARY_TENSORS)
 _STRIDED = torch.strided
 _shape_of, _strides_of = attrgetter("shape"), torch.Tensor.stride
-_is_grad_enabled, _wants_gradient = torch.is_grad_enabled, attrgetter("requires_grad")
+_is_grad_enabled, _requires_grad = torch.is_grad_enabled, attrgetter("requires_grad")
 
 
 class Call:
     """One call's arguments.
 
     Attributes:
-        tensors: Those among the arguments, at any depth.
-        key: Equal for calls that differ only in their tensors' values. It is their layout, shapes and strides.
-        autocast: The type to which it is on, for the GPU and for the CPU. None if it is off for both.
+        tensors: The tensors among the arguments, at any depth.
+        key: Equal for calls that differ only in their tensors' values. It has the call signature, shapes and strides.
+        autocast: The autocast dtypes for the GPU and for the CPU. None if it is off for both.
         obstacle: Why no engine could take these arguments, if there is a reason.
     """
 
@@ -87,23 +87,23 @@ class Call:
                 self._describe((*items.values(), *attributes.values()), layout)
 
     def pattern(self) -> object:
-        """Is equal for calls that differ only in sizes above 1, and whose tensors have their axes in the same order."""
+        """Returns a key that is equal for calls that differ only in sizes above 1, and have the same memory formats."""
         return tuple(map(_pattern_of, self.tensors))
 
     def needs_torch(self) -> Reason | None:
-        """Tells why torch has to serve this call, although an engine may serve one with the same key."""
-        if _is_grad_enabled() and any(map(_wants_gradient, self.tensors)):
+        """Returns why this call has to run eagerly, even though an engine may run others with the same key."""
+        if _is_grad_enabled() and any(map(_requires_grad, self.tensors)):
             return Reason.REQUIRES_GRAD
         if torch.cuda.is_initialized() and torch_gpu.is_capturing():
             return Reason.CAPTURING
         return None
 
     def state_objects(self) -> list[object]:
-        """Lists the arguments that may be made to carry state, as a cache of keys and values is."""
+        """Lists the arguments that may carry state between calls, as a KV cache does."""
         return list(filter(is_state_object, (*self.args, *self.kwargs.values())))
 
     def signature_text(self) -> str:
-        """Describes its signature for a report. Text is left out, as it may be a customer's."""
+        """Describes the call signature for a report. Strings are left out, as they may be a customer's data."""
 
         def shown(value: object) -> str:
             if isinstance(value, torch.Tensor):
@@ -136,7 +136,7 @@ def is_on_gpu(module: Module, call: Call) -> bool:
 
 
 def ambient_obstacle() -> Reason | None:
-    """Tells why only torch can give the right result for whatever this thread calls now, if there is a reason."""
+    """Returns why every call on this thread has to run eagerly now, such as an active trace, if there is a reason."""
     if tracing_state() or are_functorch_transforms_active() or is_forward_ad_active():
         return Reason.TRACING
     if global_forward_hooks or global_forward_pre_hooks:
@@ -145,7 +145,7 @@ def ambient_obstacle() -> Reason | None:
 
 
 def mode_obstacle(own_modes: int) -> Reason | None:
-    """Tells whether one of torch's modes wants to see each operator. Our `own_modes` do not count."""
+    """Returns a reason if a torch function or dispatch mode is active. trtsafe's `own_modes` do not count."""
     has_function_mode = function_mode_count() and not all(map(_only_sets_a_device, torch_private.function_modes()))
     return Reason.TORCH_MODE if has_function_mode or dispatch_mode_count() > own_modes else None
 

@@ -1,4 +1,4 @@
-"""Holds an engine against a call that torch has just served: to approve its shapes and values, or as an audit."""
+"""Compares an engine with a call that has just run eagerly, to approve its shapes and values, or as an audit."""
 
 from __future__ import annotations
 
@@ -9,16 +9,16 @@ from typing import Mapping, Sequence
 import numpy as np
 
 from ... import trees
-from ...builder.batches import to_host
 from ...builder.check import values
+from ...builder.check.cases import is_constant
 from ...builder.check.comparison import compare
-from ...builder.check.inputs import is_constant
 from ...builder.check.rule import BITS, GAIN, Finding, Rule
+from ...builder.inputs.batches import to_host
 from ...errors import InputError
 from ...foreign import Array, Module, Tensor
 from ...optional import torch
 from ..export import draws
-from ..export.supervisor import Supervisor
+from ..export.operator_monitor import OperatorMonitor
 from ..reasons import Fallback, Reason
 from ..state import copies, output_attributes
 from ..state.objects import wrapper_of
@@ -27,17 +27,17 @@ from .entries import CacheEntry, CompiledEngine
 from .extents import Extent
 from .shared import lock
 
-_MADE_UP = 1.0  # the magnitude of the random floats on which a build checks in place of constant ones
-_USUAL_ERRORS = 2  # an audit needs no run with noise for up to this many times the worst error that was approved
-_FEWEST_OFF, _SHARE_OFF = 3, 0.1  # of an output's values. No more than these may be an argmax that has flipped
+_SYNTHETIC = 1.0  # the magnitude of the random floats that a build checks instead of constant ones
+_USUAL_ERRORS = 2  # times the worst approved error. An audit passes smaller errors without a run with noise
+_FEWEST_OFF, _SHARE_OFF = 3, 0.1  # of an output's values. This many may differ because an argmax has flipped
 
 
 class Comparison:
-    """Making one runs the engine. It raises `InputError` if the results have other types than torch's.
+    """One comparison. The constructor runs the engine, and raises `InputError` if its dtypes differ from PyTorch's.
 
     Attributes:
         entry: The cache entry that would serve such calls.
-        outputs: The engine's, with those for its guards.
+        outputs: The engine's outputs, including those for its guards.
         is_repairable: Whether the engine has failed on values that one with more layers in fp32 might hold.
     """
 
@@ -50,7 +50,7 @@ class Comparison:
         self.is_repairable = False
         for name, ours, theirs in zip(self._compiled.outputs, self._results, self._exact):
             if ours.dtype != theirs.dtype:
-                raise InputError(_sentence(name, f"is {ours.dtype}, and torch's is {theirs.dtype}"))
+                raise InputError(_sentence(name, f"is {ours.dtype}, and PyTorch's is {theirs.dtype}"))
 
     @classmethod
     def after(cls, module: Module, compiled: CompiledEngine, call: Call, result: object, state: object) -> Comparison:
@@ -59,7 +59,7 @@ class Comparison:
         return cls(module, CacheEntry(compiled, call, expected, state), call, expected)
 
     def approve(self, has_approved_shapes: bool, has_fallback: bool) -> Fallback | None:
-        """Widens the value guard to this call, or tells why not. Unless the values are to blame, a fault raises."""
+        """Widens the value guard to cover this call, or returns why not. A mismatch on approved values raises."""
         guard, rule = self._compiled.guard, self._compiled.rule
         inputs, exact = list(map(Extent.of, self._inputs if rule else ())), list(map(Extent.of, self._exact))
         outputs = list(map(Extent.of, self.outputs if guard.is_lowered else ()))
@@ -85,7 +85,7 @@ class Comparison:
         return None
 
     def audit(self) -> tuple[str | None, bool]:
-        """Returns the mismatch, if there is one, and whether it is certainly not one of rounding."""
+        """Returns the mismatch, if there is one, and whether it is too large for rounding to explain."""
         rule, errors = self._compiled.rule, self._compiled.worst_errors
         assert rule
 
@@ -96,40 +96,46 @@ class Comparison:
         if all(map(is_usual, self._compiled.outputs, self._results, self._exact)):
             return None, False
         findings = self._findings(rule)
-        faulty = [place for place, finding in enumerate(findings.values()) if finding.fault]
-        return _first_fault(findings), any(self._is_beyond_rounding(place, rule) for place in faulty)
+        faulty = [position for position, finding in enumerate(findings.values()) if finding.fault]
+        return _first_fault(findings), any(self._is_beyond_rounding(position, rule) for position in faulty)
 
     def _findings(self, rule: Rule) -> dict[str, Finding]:
         got = dict(zip(self._compiled.outputs, map(to_host, self._results)))
         return compare(got, list(map(to_host, self._exact)), self._with_noise, rule)
 
     @np.errstate(all="ignore")
-    def _is_beyond_rounding(self, place: int, rule: Rule) -> bool:
+    def _is_beyond_rounding(self, position: int, rule: Rule) -> bool:
         """Whether many of an output's values are further off than the model's own with far worse rounding."""
-        got, exact = (to_host(tensors[place]).astype(float) for tensors in (self._results, self._exact))
+        got, exact = (to_host(tensors[position]).astype(float) for tensors in (self._results, self._exact))
         try:
-            noisy = [self._with_noise((BITS[rule.precision], gain))[place] for gain in (GAIN**2, -(GAIN**2))]
+            noisy = [self._with_noise((BITS[rule.precision], gain))[position] for gain in (GAIN**2, -(GAIN**2))]
         except Exception:  # the model does not take such values
             return False
         if any(array.shape != exact.shape for array in (got, *noisy)):
             return False
-        size = np.sqrt(np.square(exact[np.isfinite(exact)]).mean()) if self._exact[place].is_floating_point() else 0
+        size = np.sqrt(np.square(exact[np.isfinite(exact)]).mean()) if self._exact[position].is_floating_point() else 0
         is_off = np.abs(got - exact) > np.maximum(*(np.abs(array - exact) for array in noisy)) + rule.tolerance * size
         return bool(is_off.sum() > max(_FEWEST_OFF, _SHARE_OFF * exact.size))
 
     def _shown(self, inputs: Sequence[Extent]) -> Sequence[Extent]:
-        """Returns the extents for which agreeing is evidence. Constant floats show no more than the build has."""
-        arrays = list(map(to_host, self._inputs if any(extent.largest > _MADE_UP for extent in inputs) else ()))
+        """Returns the input extents that this call is evidence for.
+
+        Constant floats show no more than the build's check did.
+        """
+        arrays = list(map(to_host, self._inputs if any(extent.largest > _SYNTHETIC for extent in inputs) else ()))
         if not (arrays and is_constant(self._compiled.inputs.signature.inputs, arrays)):
             return inputs
         are_constant = (array.dtype.kind == "f" and values.is_constant(array) for array in arrays)
         return [
-            extent._replace(largest=min(extent.largest, _MADE_UP)) if is_so else extent
+            extent._replace(largest=min(extent.largest, _SYNTHETIC)) if is_so else extent
             for extent, is_so in zip(inputs, are_constant)
         ]
 
     def _fault_on_nan(self, inputs: Sequence[Extent]) -> str | None:
-        """Fills each input that has a NaN with it. TensorRT may lose a NaN, so the model has to replace any itself."""
+        """Fills each input that has a NaN with NaN, and compares.
+
+        TensorRT may lose a NaN, so the model has to replace it.
+        """
         if not any(extent.has_nan for extent in inputs):
             return None
         with torch.inference_mode(False), torch.no_grad():
@@ -143,31 +149,34 @@ class Comparison:
         return _first_fault(filled._findings(self._compiled.rule)) if self._compiled.rule else None
 
     def _with_noise(self, noise: tuple[int, float]) -> list[Array]:
-        """Repeats the call, which has no effects, with the rounding errors of a lower precision."""
+        """Repeats the eager call, which has no side effects, with the rounding errors of a lower precision."""
         with torch.inference_mode(False), torch.no_grad():
             result = self._in_torch(Call(*copies.copy_of((self._call.args, self._call.kwargs))), noise)
         return [to_host(tensor) for _, tensor in trees.flatten(result)[1]]
 
     def _in_torch(self, call: Call, noise: tuple[int, float] | None) -> object:
-        module, facts = self._module, self._compiled.facts
-        attributes = output_attributes.values_of(module, facts.output_attributes)
+        module, metadata = self._module, self._compiled.metadata
+        attributes = output_attributes.values_of(module, metadata.output_attributes)
         try:
-            with draws.skipped() if facts.unused_draws else nullcontext(), Supervisor(call.tensors, noise):
+            with draws.skipped() if metadata.unused_draws else nullcontext(), OperatorMonitor(call.tensors, noise):
                 return self._compiled.outputs_of(module, wrapper_of(module).in_torch(call.args, call.kwargs))
         finally:
             output_attributes.assign(module, attributes)
 
 
 def load_kernels(tensors: Sequence[Tensor]) -> None:
-    """Runs the operators that a comparison adds to the model's. CUDA loads each at its first use, which takes long."""
+    """Runs the operators that a comparison needs. CUDA loads each kernel at its first use, which is slow."""
     for tensor in tensors:
         Extent.of(tensor)
     floats = [torch.ones(8, dtype=dtype, device=tensors[0].device) for dtype in (torch.float32, torch.float16)]
-    Supervisor(floats, (BITS["fp16"], GAIN))
+    OperatorMonitor(floats, (BITS["fp16"], GAIN))
 
 
 def _have_overflowed(outputs: Sequence[Extent], exact: Sequence[Extent], inputs: Sequence[Extent]) -> bool:
-    """Minus infinity is a mask's if torch has it too. In an output that torch lacks, it has to come from an input."""
+    """Whether an output shows an overflow.
+
+    Minus infinity is a mask's if PyTorch's result, or else an input, has it too.
+    """
     has_masks = chain(
         (each.has_minus_infinity for each in exact), repeat(any(each.has_minus_infinity for each in inputs))
     )

@@ -1,4 +1,4 @@
-"""What `compile` was asked for, as it applies to one module: the whole model, or a submodule."""
+"""The arguments of `compile`, as they apply to one module: the whole model, or a submodule."""
 
 from __future__ import annotations
 
@@ -12,16 +12,16 @@ FOR_THE_WHOLE = ("shapes", "samples", "calibration", "input_names", "output_name
 
 
 class Config(NamedTuple):
-    """It never changes.
+    """One module's immutable config.
 
     Attributes:
-        name: The submodule's. The whole model's is empty.
-        options: Those of `build`.
-        examples: What the engines take that were built from examples. Later builds follow these. None without examples.
+        name: The submodule's name, which is empty for the whole model.
+        options: The options of `build`.
+        examples: The inputs of the engines built from examples, which later builds follow. None without examples.
         refusal: Why the build for the examples has given no engine.
         is_split: Whether `parts=` has ruled out an engine for this module.
         takes_cpu_calls: Whether the examples were on the CPU, so that engines are wanted for such calls too.
-        lost_option: One that builds need, and that was not saved with the module.
+        lost_option: An option that builds need, and that was not saved with the module.
     """
 
     name: str
@@ -35,7 +35,7 @@ class Config(NamedTuple):
     lost_option: str | None = None
 
     def obstacle(self, call: Call, present: Sequence[CompiledEngine]) -> Fallback | None:
-        """Tells why no engine will be built for such a call beside the `present` ones, if there is a reason."""
+        """Returns why no engine will be built for such a call besides the `present` ones, if there is a reason."""
         if self.lost_option:
             return Fallback(Reason.OPTION_NOT_SAVED, f"{self.lost_option}=.")
         if self.examples is None:
@@ -47,7 +47,7 @@ class Config(NamedTuple):
 
     @property
     def chooses_shapes(self) -> bool:
-        """Whether they are learnt from the calls, as neither examples nor `shapes=` have named them."""
+        """Whether the ranges come from the calls, because neither examples nor `shapes=` were given."""
         return self.examples is None and self.options.get("shapes") is None
 
     def example_for(self, call: Call) -> Inputs | None:

@@ -1,4 +1,4 @@
-"""Stands in a module's `forward`, and sends each call to an engine that has agreed with it, or else to torch."""
+"""Replaces a module's `forward`, and sends each call to an engine if the guards pass, or else to PyTorch."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from ... import trees
 from ...errors import TrtsafeError
 from ...kinds import Args, Kwargs
 from ...optional import torch
+from ...runtime import emulation
 from ...torch_private import is_compiling
 from ..export import draws
 from ..reasons import PASSING, RULE_OUT_PARTS, Fallback, Reason
@@ -25,17 +26,17 @@ from .controller import Controller
 from .entries import CacheEntry
 from .shared import lock, remember
 from .states import State
-from .submodules import Approvals, Whole
-from .value_guard import Launch, objection
+from .submodules import Approvals, PartitionedCall
+from .value_guard import Launch, rejection_reason
 
 _ALL_IN_TORCH = object()
 _NEED_A_COMPARISON = (Reason.NEW_VALUES, Reason.OVERFLOW, Reason.AUDIT)
-REPEATS_FOR_A_PREDICTION = 16  # a wrong one costs a run of the engine
+REPEATS_FOR_A_PREDICTION = 16  # a wrong prediction costs one run of the engine
 _is_grad_enabled = torch.is_grad_enabled
 
 
 class _Thread(threading.local):
-    outer: Any = None  # the call that this thread is within: a `Whole`, or `_ALL_IN_TORCH`
+    outer: Any = None  # the call that this thread is within: a `PartitionedCall`, or `_ALL_IN_TORCH`
     is_quiet = False
 
 
@@ -44,7 +45,7 @@ _thread = _Thread()
 
 @contextmanager
 def within(outer: object) -> Iterator[None]:
-    """Meanwhile this thread's calls are parts of `outer`."""
+    """A context in which this thread's calls count as submodule calls within `outer`."""
     before, _thread.outer = _thread.outer, outer
     try:
         yield
@@ -54,7 +55,7 @@ def within(outer: object) -> Iterator[None]:
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    """Meanwhile this thread's calls log nothing. `compile` says in one message what its own calls have shown."""
+    """A context in which this thread's calls log nothing. `compile` logs one message for its own calls instead."""
     before, _thread.is_quiet = _thread.is_quiet, True
     try:
         yield
@@ -63,12 +64,12 @@ def quiet() -> Iterator[None]:
 
 
 class Dispatcher(ForwardWrapper):
-    """Serves the calls of the whole model, or of a submodule. A submodule's engine runs only if its parent has none.
+    """Dispatches the calls of the model, or of a submodule. A submodule's engine runs only if its parent has none.
 
     Attributes:
-        fallbacks: For each reason why torch has run, its first particulars and a count of calls.
+        fallbacks: For each reason for a fallback, its first detail and its count of calls.
         engine_calls: Of the calls that came from outside the model, those in which an engine ran.
-        torch_calls: The others.
+        torch_calls: The other calls from outside the model.
     """
 
     __slots__ = ("_approvals", "_last", "_repeats", "controller", "engine_calls", "fallbacks", "torch_calls")
@@ -79,7 +80,7 @@ class Dispatcher(ForwardWrapper):
         if config.refusal:  # `compile` has logged it
             self.fallbacks[config.refusal.reason] = config.refusal.detail, 0
         self.engine_calls = self.torch_calls = 0
-        self._approvals = Approvals()  # for as long as the module changes at every call
+        self._approvals = Approvals()  # used while the module changes at every call
         self._last: tuple[State, CacheEntry] | None = None
         self._repeats = 0  # of the last entry
 
@@ -99,7 +100,7 @@ class Dispatcher(ForwardWrapper):
         ]
 
     def forget_calls(self) -> None:
-        """Sets the counts back, after the calls that `compile` has made."""
+        """Resets the counts, after the calls that `compile` has made."""
         with lock:
             self.engine_calls = self.torch_calls = 0
             self.fallbacks = {reason: (detail, 0) for reason, detail in self.lasting_fallbacks()}
@@ -110,7 +111,7 @@ class Dispatcher(ForwardWrapper):
         if is_compiling():
             return self.torch_forward(*args, **kwargs)
         outer = _thread.outer
-        if outer is _ALL_IN_TORCH:  # each part comes by here at each step of `generate`, so it is spelled out
+        if outer is _ALL_IN_TORCH:  # every submodule passes here at each step of `generate`, so this is inlined
             module = self.module
             return self.replaced(*args, **kwargs) if self.replaced else type(module).forward(module, *args, **kwargs)
         shadows = outer and outer.shadows
@@ -118,7 +119,7 @@ class Dispatcher(ForwardWrapper):
         state, last, predicted, launch = self.controller.states.current, self._last, None, None
         is_repeating = last and self._repeats >= REPEATS_FOR_A_PREDICTION and last[0] is state
         if last and is_repeating and not (reason or outer or last[1].is_being_captured()):
-            try:  # the call that keeps coming is launched at once, and looked at while the GPU works
+            try:  # a call that keeps repeating is launched at once, and checked while the GPU works
                 predicted, launch = last[1], last[1].launch(args, kwargs)
             except Exception:  # it is another kind of call
                 predicted = None
@@ -133,7 +134,7 @@ class Dispatcher(ForwardWrapper):
             return self.in_torch(args, kwargs)
         if shadows:
             with shadows.paused():
-                return self._attend(Call(args, kwargs), outer)
+                return self._slow_path(Call(args, kwargs), outer)
         call = Call(args, kwargs)
         entry = state and state.entries.get(call.key)
         if state and not (entry or (outer and outer.recorded) or call.needs_torch()):
@@ -146,9 +147,9 @@ class Dispatcher(ForwardWrapper):
                 return self._result_of(entry, launch)
             if reason in _NEED_A_COMPARISON:
                 return self._observe(state, call, outer, entry if reason is Reason.AUDIT else None)
-        if state and not (outer and outer.recorded) and state.family.only_waits(call):
-            return self._decline(call, outer, Fallback(Reason.BUILDING))
-        return self._attend(call, outer)
+        if state and not (outer and outer.recorded) and state.group.can_skip_guards(call):
+            return self._fall_back(call, outer, Fallback(Reason.BUILDING))
+        return self._slow_path(call, outer)
 
     def _at_new_shapes(self, state: State, call: Call) -> tuple[CacheEntry | None, Launch | None]:
         """Launches an engine whose range covers the call, and keeps an entry for it if the shape guards hold."""
@@ -158,7 +159,7 @@ class Dispatcher(ForwardWrapper):
         except TrtsafeError:  # the comparison will tell
             return None, None
         with lock:
-            if entry and launch and entry.compiled in state.family.engines:
+            if entry and launch and entry.compiled in state.group.engines:
                 return remember(state.entries, call.key, entry), launch
         return None, None
 
@@ -170,13 +171,16 @@ class Dispatcher(ForwardWrapper):
                 self.fallbacks.setdefault(Reason.ENGINE_FAILED, (str(error), 0))
             return None
 
-    def _confirm(self, entry: CacheEntry, state: State, launch: Launch, outer: Whole | None) -> Reason | None:
-        """Checks the guards while the GPU works. Unless it returns a reason against that, the engine's call counts."""
-        snapshot, compiled = state.snapshot, entry.compiled
-        if not (snapshot and snapshot.is_watched and snapshot.holds()) or snapshot.needs_torch():
+    def _confirm(self, entry: CacheEntry, state: State, launch: Launch, outer: PartitionedCall | None) -> Reason | None:
+        """Checks the guards while the GPU works.
+
+        Returns the reason if one fails, and otherwise counts the engine's call.
+        """
+        guards, compiled = state.guards, entry.compiled
+        if not (guards and guards.is_watched and guards.hold()) or guards.needs_torch():
             return Reason.CHANGED
-        started = compiled.guard.start(launch, snapshot.samples)
-        with lock:  # before the wait, as all after it adds to the call's time
+        started = compiled.guard.start(launch, guards.samples)
+        with lock:  # before the sync, as everything after it adds to the call's latency
             is_audited = compiled.rule and compiled.audits.is_due()
             self._count(entry, outer, 1)
             if self._last and self._last[1] is entry:
@@ -185,52 +189,52 @@ class Dispatcher(ForwardWrapper):
                 self._last, self._repeats = (state, entry), 0
             if not compiled.calls % signatures.CALLS_PER_REVIEW:
                 self.controller.review(state, compiled)
-        reason = objection(started) or (Reason.AUDIT if is_audited else None)
+        reason = rejection_reason(started) or (Reason.AUDIT if is_audited else None)
         if not reason and entry.writes and not self.controller.states.repeat(entry, state):
             reason = Reason.CHANGED
         if reason:
             with lock:
                 self._count(entry, outer, -1)
-        elif compiled.facts.unused_draws:
-            draws.repeat(compiled.facts.unused_draws)
+        elif compiled.metadata.unused_draws:
+            draws.repeat(compiled.metadata.unused_draws)
         return reason
 
     def _result_of(self, entry: CacheEntry, launch: Launch) -> object:
-        if entry.compiled.facts.output_attributes:
+        if entry.compiled.metadata.output_attributes:
             return output_attributes.assign_from(self.module, launch.result)
         return launch.result
 
-    def _count(self, entry: CacheEntry, outer: Whole | None, calls: int) -> None:
+    def _count(self, entry: CacheEntry, outer: PartitionedCall | None, calls: int) -> None:
         entry.calls += calls
         entry.compiled.calls += calls
         (outer or self).engine_calls += calls
 
-    def _attend(self, call: Call, outer: Whole | None) -> object:
-        """Serves a call that the latest state has no cache entry for."""
+    def _slow_path(self, call: Call, outer: PartitionedCall | None) -> object:
+        """Handles a call for which the current state has no cache entry."""
         with lock:
             self._last, self._repeats = None, 0
         controller, reason = self.controller, call.needs_torch() or self._lasting_obstacle(call)
         if reason:
             controller.states.pause()
-            return self._decline(call, outer, Fallback(reason))
+            return self._fall_back(call, outer, Fallback(reason))
         if outer and outer.recorded is not None and self not in outer.recorded:
             return self.torch_forward(*call.args, **call.kwargs)
         try:
             state = controller.states.state_for(self.module, call, controller.builds.has_begun)
         except Exception as error:  # an attribute may be any object, and do anything when it is looked at
-            return self._decline(call, outer, Fallback(Reason.UNREADABLE_STATE, repr(error)))
+            return self._fall_back(call, outer, Fallback(Reason.UNREADABLE_STATE, repr(error)))
         controller.builds.cancel_outdated()
         if not state and controller.builds.tasks():  # its submodules need no engines if that build succeeds
-            return self._decline(call, outer, Fallback(Reason.BUILDING))
+            return self._fall_back(call, outer, Fallback(Reason.BUILDING))
         if not state:
             return self._in_parts(call, outer, Fallback(Reason.ALWAYS_CHANGING), self._approvals)
-        if state.snapshot and (reason := state.snapshot.needs_torch()):
-            return self._decline(call, outer, Fallback(reason))
+        if state.guards and (reason := state.guards.needs_torch()):
+            return self._fall_back(call, outer, Fallback(reason))
         if outer and outer.recorded:
             return outer.recorded[self](state, call)
-        return self._attend_in(state, call, outer)
+        return self._slow_path_in(state, call, outer)
 
-    def _attend_in(self, state: State, call: Call, outer: Whole | None) -> object:
+    def _slow_path_in(self, state: State, call: Call, outer: PartitionedCall | None) -> object:
         entry, refusal = state.entries.get(call.key), self.controller.refusal(state, call)
         if entry and (outer is None or outer.allows(entry)):
             launch = self._launch(entry, call)
@@ -238,21 +242,23 @@ class Dispatcher(ForwardWrapper):
             if reason in _NEED_A_COMPARISON:
                 return self._observe(state, call, outer, entry if reason is Reason.AUDIT else None)
             if reason or not launch:
-                return self._decline(call, outer, Fallback(reason or Reason.ENGINE_FAILED))
+                return self._fall_back(call, outer, Fallback(reason or Reason.ENGINE_FAILED))
             return self._result_of(entry, launch)
         if entry and outer:
-            return self._follow(entry, call, self._run_beside(call, outer, is_compared=True), outer)
+            return self._follow(entry, call, self._run_eagerly(call, outer, is_compared=True), outer)
         if refusal and refusal.reason in RULE_OUT_PARTS:
-            return self._decline(call, outer, refusal)
-        if refusal and not state.family.signature_of(call).may_keep_state:
-            return self._in_parts(call, outer, refusal, state.family.approvals)
+            return self._fall_back(call, outer, refusal)
+        if refusal and not state.group.signature_of(call).may_keep_state:
+            return self._in_parts(call, outer, refusal, state.group.approvals)
         return self._observe(state, call, outer)
 
-    def _observe(self, state: State, call: Call, outer: Whole | None, audited: CacheEntry | None = None) -> object:
-        """Serves a call in torch, and has it count towards a build, or compared with an engine."""
+    def _observe(
+        self, state: State, call: Call, outer: PartitionedCall | None, audited: CacheEntry | None = None
+    ) -> object:
+        """Runs a call eagerly, and counts it towards a build or compares it with an engine."""
         with lock:
             self._last, self._repeats = None, 0
-        run = partial(self._run_beside, call, outer)
+        run = partial(self._run_eagerly, call, outer)
         if audited:
             outcome = self.controller.audit(self.module, state, call, run, audited)
         else:
@@ -263,13 +269,14 @@ class Dispatcher(ForwardWrapper):
         return outcome.result
 
     def _lasting_obstacle(self, call: Call) -> Reason | None:
-        if not calls.is_on_gpu(self.module, call) and not self.controller.config.takes_cpu_calls:
+        takes_cpu_calls = self.controller.config.takes_cpu_calls or emulation.emulator
+        if not (takes_cpu_calls or calls.is_on_gpu(self.module, call)):
             return Reason.ON_CPU
         if _is_grad_enabled() and any(weight.requires_grad for weight in self.module.parameters()):
             return Reason.REQUIRES_GRAD
         return None
 
-    def _follow(self, entry: CacheEntry, call: Call, result: object, whole: Whole) -> object:
+    def _follow(self, entry: CacheEntry, call: Call, result: object, whole: PartitionedCall) -> object:
         try:
             _, named = trees.flatten(entry.compiled.outputs_of(self.module, result))
             whole.follow(entry, entry.compiled.inputs.tensors_in(call), [tensor for _, tensor in named])
@@ -277,19 +284,19 @@ class Dispatcher(ForwardWrapper):
             whole.is_complete = False
         return result
 
-    def _decline(self, call: Call, outer: Whole | None, fallback: Fallback) -> object:
+    def _fall_back(self, call: Call, outer: PartitionedCall | None, fallback: Fallback) -> object:
         self.note(fallback, outer)
-        return self._run_beside(call, outer, is_compared=False)
+        return self._run_eagerly(call, outer, is_compared=False)
 
-    def _run_beside(self, call: Call, outer: Whole | None, is_compared: bool) -> object:
-        """Runs it all in torch. Shadows go through it too, unless an engine is to give those of its result."""
+    def _run_eagerly(self, call: Call, outer: PartitionedCall | None, is_compared: bool) -> object:
+        """Runs the whole module eagerly. Shadow tensors pass through it too, unless an engine will compute them."""
         with outer.shadows if outer and outer.shadows and not is_compared else nullcontext():
             return self.in_torch(call.args, call.kwargs)
 
-    def _in_parts(self, call: Call, outer: Whole | None, fallback: Fallback, approvals: Approvals) -> object:
-        """Runs the module's own code, with engines for those of its parts that are approved at these shapes."""
+    def _in_parts(self, call: Call, outer: PartitionedCall | None, fallback: Fallback, approvals: Approvals) -> object:
+        """Runs the module's own `forward`, with engines for the submodules that are approved for such a call."""
 
-        def run(whole: Whole) -> object:
+        def run(whole: PartitionedCall) -> object:
             with whole.shadows or nullcontext(), within(whole):
                 return self.torch_forward(*call.args, **call.kwargs)
 
@@ -297,7 +304,7 @@ class Dispatcher(ForwardWrapper):
             self.note(fallback, outer)
             return run(outer)
         if fault := approvals.fault_at(call):
-            return self._decline(call, None, fault)
+            return self._fall_back(call, None, fault)
         result, whole = approvals.run(call.pattern(), run)
         self.note(fallback, None, counts=not whole.engine_calls)
         with lock:
@@ -307,15 +314,15 @@ class Dispatcher(ForwardWrapper):
         return result
 
     def in_torch(self, args: Args, kwargs: Kwargs) -> object:
-        """Calls the module's own `forward`, with no engine for any part either."""
+        """Calls the module's own `forward` eagerly, without engines for its submodules either."""
         outer, _thread.outer = _thread.outer, _ALL_IN_TORCH
         try:
             return self.torch_forward(*args, **kwargs)
         finally:
             _thread.outer = outer
 
-    def note(self, fallback: Fallback, outer: Whole | None, counts: bool = True) -> None:
-        """Records that torch runs, and logs each reason once."""
+    def note(self, fallback: Fallback, outer: PartitionedCall | None, counts: bool = True) -> None:
+        """Records a fallback to PyTorch, and logs each reason once."""
         with lock:
             is_first = fallback.reason not in self.fallbacks
             detail, count = self.fallbacks.get(fallback.reason, (fallback.detail, 0))
@@ -323,7 +330,7 @@ class Dispatcher(ForwardWrapper):
             self.torch_calls += counts and outer is None
         if (is_first or fallback.reason is Reason.WITHDRAWN) and not _thread.is_quiet:
             level = logging.INFO if fallback.reason in PASSING else logging.WARNING
-            logging.getLogger("trtsafe").log(level, "trtsafe: torch runs %s. %s", self.label, fallback)
+            logging.getLogger("trtsafe").log(level, "trtsafe: %s falls back to PyTorch. %s", self.label, fallback)
 
     @property
     def label(self) -> str:

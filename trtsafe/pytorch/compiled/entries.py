@@ -1,4 +1,4 @@
-"""An engine that stands in for a module's `forward`, and the cache entries of the calls on which it has agreed."""
+"""A compiled engine, and the cache entries for the calls on which it has agreed with PyTorch."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ import os
 from typing import Any, Mapping, NamedTuple, Sequence
 
 from ... import trees
-from ...builder.batches import to_host
-from ...builder.check.inputs import is_constant
+from ...builder.check.cases import is_constant
 from ...builder.check.rule import Finding, Rule
+from ...builder.inputs.batches import to_host
 from ...builder.transient import TransientFailure
 from ...errors import InputError
 from ...foreign import DType, Module, Tensor, TorchDevice
@@ -21,7 +21,7 @@ from ...runtime.results import unpack
 from ...runtime.signature import Signature
 from ..export.draws import Draw
 from ..state import output_attributes
-from ..state.snapshot import Change
+from ..state.guards import Change
 from .audits import Audits
 from .binding import Interface, callers_own, input_reader, quick_reader
 from .calls import Autocast, Call
@@ -30,7 +30,7 @@ from .views import Views
 
 
 class Inputs(NamedTuple):
-    """The calls that an engine takes: their arguments, their tensors' types and devices, and their shapes."""
+    """The calls that an engine accepts: their arguments, their tensors' dtypes and devices, and their shapes."""
 
     interface: Interface
     kinds: Sequence[tuple[DType, TorchDevice]]
@@ -65,12 +65,12 @@ def covers(signature: Signature, tensors: Sequence[Any]) -> bool:
     return True
 
 
-class Facts(NamedTuple):
-    """What a build has found out about its engine, in plain data.
+class EngineMetadata(NamedTuple):
+    """What a build has found out about its engine, as plain data.
 
     Attributes:
         outputs: The names of the result's tensors.
-        writes: The attributes that the module's call sets, from the shapes alone, as YOLO's does its anchors.
+        writes: The attributes that the module's call sets, from the shapes alone, such as YOLO's anchors.
         checked_shapes: The inputs' shapes at which it was checked on random values.
         is_lowered: Whether it has fp16 where the model has a wider range.
         sizes: The values of its shape guards, with which it is right at any shape. None if that could not be shown.
@@ -93,25 +93,25 @@ class CompiledEngine:
     """An engine, with the calls and the state of the module that it was built for.
 
     Attributes:
-        rule: What its results are held to. None if they are not to be compared.
-        fingerprint: Of the module's state, without the attributes that it `writes`.
-        replaces: The engine that it takes the place of, once it has agreed on a call.
-        token: Names it without keeping it alive.
-        calls: How many it has served.
+        rule: The error that its results may have. None with `check=False`.
+        fingerprint: A digest of the module's state, without the attributes that it `writes`.
+        replaces: The engine that it replaces once it has agreed on a call.
+        token: Identifies it without keeping it alive.
+        calls: How many calls it has run.
         worst_errors: By output, among the calls on which it was approved.
     """
 
-    def __init__(self, engine: Engine, inputs: Inputs, rule: Rule | None, facts: Facts) -> None:
-        self.engine, self.inputs, self.rule, self.facts = engine, inputs, rule, facts
-        self.outputs, self.writes, self.fingerprint = list(facts.outputs), tuple(facts.writes), b""
+    def __init__(self, engine: Engine, inputs: Inputs, rule: Rule | None, metadata: EngineMetadata) -> None:
+        self.engine, self.inputs, self.rule, self.metadata = engine, inputs, rule, metadata
+        self.outputs, self.writes, self.fingerprint = list(metadata.outputs), tuple(metadata.writes), b""
         self.replaces: CompiledEngine | None = None
         self.token, self.calls = os.urandom(8), 0
-        self.guard, self.audits = ValueGuard(facts.is_lowered), Audits()
+        self.guard, self.audits = ValueGuard(metadata.is_lowered), Audits()
         self.worst_errors: dict[str, float] = {}
 
     def outputs_of(self, module: Module, result: object) -> object:
         """Returns what it has to give for the eager call that has just returned `result`."""
-        return output_attributes.with_result(module, self.facts.output_attributes, result)
+        return output_attributes.with_result(module, self.metadata.output_attributes, result)
 
     def note_errors(self, findings: Mapping[str, Finding]) -> None:
         for name, finding in findings.items():
@@ -119,28 +119,28 @@ class CompiledEngine:
 
     def has_traced_sizes(self, outputs: Sequence[Tensor]) -> bool:
         """Whether the shape guards among a call's outputs hold."""
-        sizes = self.facts.sizes
+        sizes = self.metadata.sizes
         return sizes is not None and (not sizes or outputs[len(self.outputs)].tolist() == list(sizes))
 
     def is_shown_right_by(self, call: Call) -> bool:
         """Whether agreeing on a call is evidence for its shapes. On constant inputs, a frozen size may not show."""
         tensors, signature = self.inputs.tensors_in(call), self.inputs.signature
-        checked_shapes = list(map(tuple, self.facts.checked_shapes))
+        checked_shapes = list(map(tuple, self.metadata.checked_shapes))
         is_checked = not any(signature.profiles) or [tensor.shape for tensor in tensors] == checked_shapes
         return is_checked or not self.rule or not is_constant(signature.inputs, list(map(to_host, tensors)))
 
 
 class CacheEntry:
-    """Serves the calls of one key, with results of the very form that torch gave for such a call.
+    """Runs the calls with one key on an engine, and gives the results the structure and strides that PyTorch's had.
 
     Attributes:
         writes: The entries of the module's dicts that such a call sets.
         after: The state in which such a call leaves the module.
-        calls: How many it has served since its engine's last review.
+        calls: How many calls it has run since its engine's last review.
     """
 
     def __init__(self, compiled: CompiledEngine, call: Call, result: object, after: Any) -> None:
-        """Raises `InputError` or `Irreproducible` if the engine's outputs cannot make up torch's `result`."""
+        """Raises `InputError` or `Irreproducible` if PyTorch's `result` cannot be made from the engine's outputs."""
         tree, named = trees.flatten(result)
         if [name for name, _ in named] != compiled.outputs:
             raise InputError(f"It returns {[name for name, _ in named]}, and the engine {compiled.outputs}.")
@@ -153,7 +153,7 @@ class CacheEntry:
         self._gpu = self._device.index if self._device.type == "cuda" else -1
         inputs, interface = compiled.inputs.tensors_in(call), compiled.inputs.interface
         self.views = Views.of(tensors, inputs, self._weights(), self._device)
-        self.dtypes = [tensor.dtype for tensor in tensors] if compiled.facts.stands_for else None
+        self.dtypes = [tensor.dtype for tensor in tensors] if compiled.metadata.stands_for else None
         self._takes = [dtypes.for_torch(spec.dtype) for spec in compiled.inputs.signature.inputs]
         are_converted = len(set(devices)) > 1 or [tensor.dtype for tensor in inputs] != self._takes
         self._are_inputs_plain = not are_converted and all(tensor.is_contiguous() for tensor in inputs)
@@ -166,7 +166,7 @@ class CacheEntry:
         return self._gpu >= 0 and torch_gpu.is_capturing()
 
     def launch(self, args: Args, kwargs: Kwargs) -> Launch:
-        """Runs the engine. The result is not to be handed out before the guards have passed."""
+        """Launches the engine. The result must not be returned before the guards have passed."""
         given = self.tensors_in(args, kwargs)
         inputs, stream, outputs = self._run(given)
         results = outputs if self._are_results_plain else self.views.arrange(self.cast(outputs), given, self._weights)
@@ -179,7 +179,7 @@ class CacheEntry:
         return inputs, stream, unpack(self.compiled.engine(*inputs, _is_guarded=bool(guard.inputs.extents)))
 
     def cast(self, outputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        """Gives the outputs the types of the model's results."""
+        """Casts the outputs to the dtypes of the model's results."""
         return list(map(torch.Tensor.to, outputs, self.dtypes)) if self.dtypes else outputs
 
     def for_other_shapes(self, outputs: Sequence[Tensor]) -> CacheEntry | None:
@@ -187,7 +187,10 @@ class CacheEntry:
         return copy.copy(self) if not self.compiled.writes and self.compiled.has_traced_sizes(outputs) else None
 
     def launch_at_new_shapes(self, call: Call) -> Launch | None:
-        """Takes the call's shapes for its own, if the shape guards hold there. Reading those waits for the GPU."""
+        """Launches the engine, and adapts this entry to the call's shapes if the shape guards hold.
+
+        Reading them syncs.
+        """
         given, count = self.tensors_in(call.args, call.kwargs), len(self._axes_of_one)
         inputs, stream, outputs = self._run(given)
         if _axes_of_one(outputs[:count]) != self._axes_of_one or not self.compiled.has_traced_sizes(outputs):
@@ -200,16 +203,16 @@ class CacheEntry:
         return Launch(self._fill(views.arrange(results, given, self._weights)), self._gpu, stream, inputs, outputs)
 
     def _weights(self) -> Sequence[Tensor]:
-        snapshot = self.after.snapshot
-        if not snapshot:
+        guards = self.after.guards
+        if not guards:
             raise TransientFailure("The module has left the state in which it was compared.")
-        return snapshot.tensors
+        return guards.tensors
 
     def as_engine_inputs(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         return [tensor.to(self._device, dtype).contiguous() for tensor, dtype in zip(tensors, self._takes)]
 
     def outputs_for(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """Runs the engine, for the values alone. Its guards' outputs follow the model's."""
+        """Runs the engine and returns its raw outputs. Those for the guards follow the model's."""
         return unpack(self.compiled.engine(*self.as_engine_inputs(tensors)))
 
 
@@ -219,5 +222,5 @@ def _axes_of_one(tensors: Sequence[Tensor]) -> list[list[int]]:
 
 
 def own_tree(tree: trees.Tree, tensors: Sequence[Tensor]) -> trees.Tree:
-    """Returns a result's tree with values of its own, as the caller may change theirs."""
+    """Returns a result's tree with copies of its constants, as the caller may modify the originals."""
     return trees.flatten(trees.filler(tree, callers_own)(tensors))[0]

@@ -1,4 +1,4 @@
-"""Builds at once from examples: for the whole, and where that gets no engine, for its submodules, level by level."""
+"""Builds from examples: for the whole model, and where that fails, for its submodules, level by level."""
 
 from __future__ import annotations
 
@@ -8,64 +8,65 @@ from typing import Any, Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from ...builder import progress, shapes
-from ...builder.batches import to_host
 from ...builder.check import values
-from ...builder.ranges import spanned_by
+from ...builder.inputs import shapes
+from ...builder.inputs.batches import to_host
+from ...builder.inputs.ranges import spanned_by
+from ...builder.plan import progress
 from ...errors import BuildError
 from ...foreign import Module, Tensor
 from ...kinds import Batch
 from ...optional import torch
-from ..export.subject import Subject
+from ..export.target import ExportTarget
 from ..reasons import RULE_OUT_PARTS, Fallback, Reason
 from ..state import copies
+from ..state.guards import Guards
 from ..state.objects import wrapper_of
-from ..state.snapshot import Snapshot
 from . import dispatch
 from .building import queue
 from .building.builds import Build
-from .building.request import Borrowing, Request
+from .building.request import Request, SharedWeightsTarget
 from .calls import Call
 from .dispatch import Dispatcher
 from .shared import lock
 from .states import State
-from .submodules import Whole
+from .submodules import PartitionedCall
 from .survey import PartInputs, call_with, survey
 
-_PASSES = 2  # one compares each engine with its own module, and the next the result of a whole that runs in parts
+_PASSES = 2  # one compares each engine with its own module, and the next checks a model that runs in parts
 
 
 def build_from(
     examples: Batch, fast: Module, dispatchers: Mapping[str, Dispatcher], options: Mapping[str, Any]
 ) -> None:
     """Leaves each dispatcher with its engines, or with the reasons why it has none."""
-    subject = Borrowing(fast, examples)
-    samples = [subject.tensors_of(batch) for batch in options.get("samples") or ()]
-    batches = [subject.examples, *shapes.spread(samples)]
+    target = SharedWeightsTarget(fast, examples)
+    samples = [target.tensors_of(batch) for batch in options.get("samples") or ()]
+    batches = [target.examples, *shapes.spread(samples)]
     for dispatcher in dispatchers.values():
-        _configure(dispatcher, takes_cpu_calls=not any(tensor.is_cuda for tensor in subject.examples))
-    with _unnoticed(subject, dispatchers[""]):
+        _configure(dispatcher, takes_cpu_calls=not any(tensor.is_cuda for tensor in target.examples))
+    with _without_side_effects(target, dispatchers[""]):
         waiting: dict[Dispatcher, PartInputs | None] = dict.fromkeys(dispatchers.values())
-        level = _build_level(subject, batches, dispatchers.values(), waiting)
+        level = _build_level(target, batches, dispatchers.values(), waiting)
         if any(map(_has_parts, level)):
-            surveyed = survey(subject, [name for name in dispatchers if name], samples, options)
+            surveyed = survey(target, [name for name in dispatchers if name], samples, options)
             waiting = {dispatchers[name]: inputs for name, inputs in surveyed.items()}
         while any(map(_has_parts, level)):
-            level = _build_level(subject, batches, dispatchers.values(), waiting)
+            level = _build_level(target, batches, dispatchers.values(), waiting)
             waiting = {dispatcher: inputs for dispatcher, inputs in waiting.items() if dispatcher not in level}
-        for tensors in (*_with_varied_values(subject), *batches):
+        for tensors in (*_with_varied_values(target), *batches):
             for _ in range(_PASSES):
-                call_with(subject, fast, tensors)
+                call_with(target, fast, tensors)
 
 
 @contextmanager
-def _unnoticed(subject: Subject, whole: Dispatcher) -> Iterator[None]:
-    """Keeps our calls from the user's hooks, log and random state. If the whole is an engine, it drew nothing."""
-    restore = subject.random_state_restorer()
+def _without_side_effects(target: ExportTarget, whole: Dispatcher) -> Iterator[None]:
+    """Hides trtsafe's own calls from the user's hooks, log and random state."""
+    restore = target.random_state_restorer()
     with ExitStack() as stack:
-        for context in (torch.no_grad(), copies.private_hooks(subject.module), dispatch.quiet()):
+        for context in (torch.no_grad(), copies.private_hooks(target.module), dispatch.quiet()):
             stack.enter_context(context)
-        stack.enter_context(subject.without_autocast())
+        stack.enter_context(target.without_autocast())
         try:
             yield
         finally:
@@ -79,34 +80,34 @@ def _configure(dispatcher: Dispatcher, **changes: Any) -> None:
 
 
 def _has_parts(dispatcher: Dispatcher) -> bool:
-    """Whether its submodules are to be built: some call of it gets no engine, for a reason that they may mend."""
+    """Whether to build its submodules: some call of it gets no engine, for a reason that may not apply to them."""
     reasons = {fallback.reason for fallback in dispatcher.lasting_fallbacks()}
     return bool(reasons) and reasons.isdisjoint(RULE_OUT_PARTS)
 
 
-def _with_varied_values(subject: Subject) -> list[list[Tensor]]:
+def _with_varied_values(target: ExportTarget) -> list[list[Tensor]]:
     """Returns the examples with random floats in place of constant ones, if there are such."""
-    role, dice = values.Role(False, False, None), np.random.default_rng(0)
-    arrays = list(map(to_host, subject.examples))
+    role, rng = values.Role(False, False, None), np.random.default_rng(0)
+    arrays = list(map(to_host, target.examples))
     are_constant = [array.dtype.kind == "f" and values.is_constant(array) for array in arrays]
-    if any(are_constant) and all(are_constant[place] or array.size < 2 for place, array in enumerate(arrays)):
+    if any(are_constant) and all(are_constant[position] or array.size < 2 for position, array in enumerate(arrays)):
         varied = [
-            values.varied(array, role, dice) if is_constant else array
+            values.varied(array, role, rng) if is_constant else array
             for array, is_constant in zip(arrays, are_constant)
         ]
-        with suppress(BuildError), subject.running() as reference, subject.failing_on("random values"):
+        with suppress(BuildError), target.running() as reference, target.failing_on("random values"):
             reference(varied)
-            return [subject.tensors_from(varied)]
+            return [target.tensors_from(varied)]
     return []
 
 
 def _build_level(
-    subject: Subject,
+    target: ExportTarget,
     batches: Sequence[Sequence[Tensor]],
     dispatchers: Collection[Dispatcher],
     waiting: Mapping[Dispatcher, PartInputs | None],
 ) -> list[Dispatcher]:
-    """Runs the model in torch, and builds for the outermost `waiting` modules that it calls. Returns those."""
+    """Runs the model eagerly, and builds for the outermost `waiting` modules that it calls. Returns those."""
     builds: dict[Dispatcher, list[Build]] = {}
 
     def serve(dispatcher: Dispatcher, state: State, call: Call) -> object:
@@ -114,17 +115,17 @@ def _build_level(
             return _record(dispatcher, waiting[dispatcher], builds.setdefault(dispatcher, []), state, call)
         return dispatcher.in_torch(call.args, call.kwargs)
 
-    recording, config = Whole(frozenset(), is_a_check=False), wrapper_of(subject.module).controller.config
+    recording, config = PartitionedCall(frozenset(), is_a_check=False), wrapper_of(target.module).controller.config
     recording.recorded = {each: partial(serve, each) for each in dispatchers if each in waiting or not _has_parts(each)}
     try:
         with dispatch.within(recording):
             for tensors in batches:
-                call_with(subject, subject.module, tensors)
+                call_with(target, target.module, tensors)
         for dispatcher, own in builds.items():
             for build in own:
                 _complete(build, dispatcher, waiting[dispatcher])
                 dispatcher.controller.builds.submit(build, is_quiet=True)
-        with progress.bar(subject.label, config.options.get("progress") if config.background else False):
+        with progress.bar(target.label, config.options.get("progress") if config.background else False):
             queue.wait(lambda: [task for each in builds for task in each.controller.builds.tasks()], timeout=None)
     except BaseException:
         for dispatcher in builds:
@@ -142,10 +143,10 @@ def _build_level(
 
 
 def _record(dispatcher: Dispatcher, inputs: PartInputs | None, builds: list[Build], state: State, call: Call) -> object:
-    """Serves a call in torch. The first with each signature begins a build, and the others add their shapes."""
-    controller, module, signature = dispatcher.controller, dispatcher.module, state.family.signature_of(call)
-    snapshot, build = state.snapshot or Snapshot(module), None
-    obstacle = Fallback(Reason.SPLIT) if controller.config.is_split else call.obstacle or snapshot.obstacle
+    """Runs a call eagerly. The first with each call signature starts a build, and the others add their shapes."""
+    controller, module, signature = dispatcher.controller, dispatcher.module, state.group.signature_of(call)
+    guards, build = state.guards or Guards(module), None
+    obstacle = Fallback(Reason.SPLIT) if controller.config.is_split else call.obstacle or guards.obstacle
     if inputs and inputs.follows_a_selection:
         obstacle = Fallback(Reason.DATA_DEPENDENT_SHAPES)
     if inputs and inputs.calibration:
@@ -155,13 +156,13 @@ def _record(dispatcher: Dispatcher, inputs: PartInputs | None, builds: list[Buil
         if obstacle:
             signature.refuse(obstacle)
     if signature.may_build:
-        cached = controller.builds.cached_for(module, state, snapshot, call)
-        build = controller.builds.begin(module, state, snapshot, call)
+        cached = controller.builds.cached_for(module, state, guards, call)
+        build = controller.builds.begin(module, state, guards, call)
         if build:
             controller.builds.prepare(
-                build, module, call, list, cached if cached and state.family.index.is_exact else None
+                build, module, call, list, cached if cached and state.group.index.is_exact else None
             )
-    eager = controller.run_eagerly(module, state, snapshot, call, partial(dispatcher.in_torch, call.args, call.kwargs))
+    eager = controller.run_eagerly(module, state, guards, call, partial(dispatcher.in_torch, call.args, call.kwargs))
     if build:
         controller.builds.note_result(build, eager.result)
         builds.append(build)
@@ -171,7 +172,10 @@ def _record(dispatcher: Dispatcher, inputs: PartInputs | None, builds: list[Buil
 
 
 def _complete(build: Build, dispatcher: Dispatcher, inputs: PartInputs | None) -> None:
-    """Gives a build its ranges: the whole's are the user's, and a part's span the shapes that it gets within those."""
+    """Sets a build's ranges.
+
+    The model's are the user's, and a submodule's span the shapes that it gets within those.
+    """
     if isinstance(build.work, Request):
         seen = list(map(build.named, build.signature.shapes))
         ranks = [(name, len(shape)) for name, shape in seen[0].items()]
@@ -179,4 +183,4 @@ def _complete(build: Build, dispatcher: Dispatcher, inputs: PartInputs | None) -
             named for named in (inputs.shapes if inputs else ()) if [(key, len(named[key])) for key in named] == ranks
         ]
         ranges = spanned_by([*seen, *further]) if inputs else dispatcher.controller.config.options.get("shapes")
-        build.work = build.work._replace(candidates=[ranges], is_at_compile=True)
+        build.work = build.work._replace(shapes_to_try=[ranges], is_at_compile=True)

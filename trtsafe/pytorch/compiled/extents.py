@@ -1,4 +1,4 @@
-"""How far a tensor's values reach: measured by torch, and as bounds for the kernel that scans them at every call."""
+"""The range of a tensor's values: measured with torch, and encoded as bounds for the scan kernel."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _SAME_SIZE = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Extent(NamedTuple):
-    """The largest finite magnitude among some values, and what they hold that is not finite."""
+    """The largest finite magnitude in a tensor, and which non-finite values it has."""
 
     largest: float = 0
     has_nan: bool = False
@@ -37,7 +37,7 @@ class Extent(NamedTuple):
 
     @property
     def may_be_an_overflow(self) -> bool:
-        """Minus infinity is rather a mask's."""
+        """Whether it has NaN or infinity. Minus infinity does not count, as masks have it."""
         return self.has_nan or self.has_infinity
 
     def covers(self, other: Extent) -> bool:
@@ -50,7 +50,7 @@ class Extent(NamedTuple):
         return self._replace(largest=self.largest * factor)
 
     def bounds(self, dtype: DType) -> Bounds:
-        """Returns those that pass just what it covers."""
+        """Returns the scan kernel's bounds that accept exactly the values within this extent."""
         if dtype is torch.bool:
             return UNBOUNDED
         if not dtype.is_floating_point:

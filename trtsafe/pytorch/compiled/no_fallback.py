@@ -1,4 +1,4 @@
-"""`fallback=False`: a module without torch's weights, which raises wherever torch would have had to run."""
+"""`fallback=False`: a module without PyTorch's weights, which raises where it would otherwise fall back."""
 
 from __future__ import annotations
 
@@ -17,18 +17,18 @@ from ...runtime.results import unpack
 from ...torch_private import is_autocast_enabled
 from ..reasons import Reason
 from ..state import objects
+from ..state.guards import Guards, is_library_hook
 from ..state.samples import Samples
-from ..state.snapshot import Snapshot, is_library_hook
 from .binding import Interface, callers_own, quick_reader
 from .calls import Call, ambient_obstacle
 from .entries import CacheEntry, CompiledEngine
 from .extents import ANY_FINITE, Extent
 from .shared import lock
-from .value_guard import Launch, ValueGuard, objection
+from .value_guard import Launch, ValueGuard, rejection_reason
 from .views import Views, layout_of
 
 _LARGEST_KEPT_BUFFER = 1 << 16  # items. Code around a model often reads its small buffers
-_ADVICE = "It was compiled with fallback=False, so torch cannot run it."
+_ADVICE = "It was compiled with fallback=False, so it cannot fall back to PyTorch."
 _OVERFLOW = (
     "Its fp16 engine has given NaN or infinity. Unless the inputs hold those, it has overflowed: compile it with such "
     "inputs among samples=, or in another precision."
@@ -36,13 +36,13 @@ _OVERFLOW = (
 _NO_SAMPLES = Samples(())  # its weights are inside the engines
 
 
-class Form(NamedTuple):
-    """An engine, with how it is called.
+class BoundEngine(NamedTuple):
+    """An engine, with the mapping from the module's arguments and to its results.
 
     Attributes:
         views: How the results lay in memory for each layout of the examples.
         outputs: For an engine that was lowered to fp16, what each of its outputs held on the examples.
-        dtypes: Those of the results, if the engine's outputs have others.
+        dtypes: The results' dtypes, if the engine's outputs have others.
     """
 
     engine: Engine
@@ -52,9 +52,9 @@ class Form(NamedTuple):
     dtypes: Sequence[DType] | None = None
 
     @classmethod
-    def of(cls, compiled: CompiledEngine, entries: Iterable[CacheEntry]) -> Form:
+    def of(cls, compiled: CompiledEngine, entries: Iterable[CacheEntry]) -> BoundEngine:
         own = [entry for entry in entries if entry.compiled is compiled]
-        if compiled.facts.stands_for and not own:
+        if compiled.metadata.stands_for and not own:
             raise BuildError("Its engine has not agreed with the model on the examples. Leave precision= out.")
         views, result_types = [entry.views.without_weights() for entry in own], own[0].dtypes if own else None
         guard, engine = compiled.guard, compiled.engine
@@ -63,16 +63,16 @@ class Form(NamedTuple):
 
 
 class _Caller:
-    """Calls one form's engine."""
+    """Calls one bound engine."""
 
-    def __init__(self, form: Form) -> None:
-        self._engine, self._views = form.engine, form.views if any(not each.are_plain for each in form.views) else ()
-        self._read = quick_reader(form.interface, len(form.engine.inputs))
-        self._fill = trees.filler(form.interface.result, callers_own)
-        self._dtypes = form.dtypes
-        self.guard = ValueGuard(is_lowered=form.outputs is not None)
-        if form.outputs:
-            self.guard.approve_outputs(form.outputs, [dtypes.for_torch(spec.dtype) for spec in form.engine.outputs])
+    def __init__(self, bound: BoundEngine) -> None:
+        self._engine, self._views = bound.engine, bound.views if any(not each.are_plain for each in bound.views) else ()
+        self._read = quick_reader(bound.interface, len(bound.engine.inputs))
+        self._fill = trees.filler(bound.interface.result, callers_own)
+        self._dtypes = bound.dtypes
+        self.guard = ValueGuard(is_lowered=bound.outputs is not None)
+        if bound.outputs:
+            self.guard.approve_outputs(bound.outputs, [dtypes.for_torch(spec.dtype) for spec in bound.engine.outputs])
 
     def launch(self, args: Args, kwargs: Kwargs) -> Launch:
         inputs = self._read(args, kwargs)
@@ -88,15 +88,15 @@ class _Caller:
 
 
 class EnginesOnly(objects.ForwardWrapper):
-    """Stands in a module's `forward`, with engines for the one state that the module is in."""
+    """Replaces a module's `forward` with engines for its present state. There is no fallback."""
 
-    __slots__ = ("_callers", "_fingerprint", "_snapshot", "engine_calls", "forms")
+    __slots__ = ("_callers", "_fingerprint", "_guards", "bound_engines", "engine_calls")
     has_weights = False
 
-    def __init__(self, forms: Sequence[Form]) -> None:
-        self.forms, self.engine_calls = list(forms), 0
+    def __init__(self, bound_engines: Sequence[BoundEngine]) -> None:
+        self.bound_engines, self.engine_calls = list(bound_engines), 0
         self._callers: list[_Caller] = []
-        self._snapshot: Snapshot | None = None
+        self._guards: Guards | None = None
         self._fingerprint: bytes | None = None
 
     def attach(self, module: Module) -> None:
@@ -104,32 +104,32 @@ class EnginesOnly(objects.ForwardWrapper):
         for inner in module.modules():
             if any(isinstance(value, DroppedWeight) for part in inner.modules() for value in vars(part).values()):
                 inner._state_dict_hooks["trtsafe"] = inner._load_state_dict_pre_hooks["trtsafe"] = RefuseStateDict()
-        self.seal()
+        self.record_state()
 
-    def seal(self) -> None:
-        """Takes the module's present state for the one that the engines stand for, unless that is known."""
-        if self._snapshot is None:
-            snapshot = Snapshot(self.module)
-            fingerprint = snapshot.fingerprint() if self._fingerprint is None else self._fingerprint
+    def record_state(self) -> None:
+        """Records the module's present state as the one that the engines were built for, the first time."""
+        if self._guards is None:
+            guards = Guards(self.module)
+            fingerprint = guards.fingerprint() if self._fingerprint is None else self._fingerprint
             with lock:
-                self._callers = list(map(_Caller, self.forms))
-                self._fingerprint, self._snapshot = fingerprint, snapshot
+                self._callers = list(map(_Caller, self.bound_engines))
+                self._fingerprint, self._guards = fingerprint, guards
 
     def __call__(self, /, *args: object, **kwargs: object) -> object:
-        self.seal()
+        self.record_state()
         if obstacle := ambient_obstacle():
             raise self._refusal(obstacle.value)
         if is_autocast_enabled():
             raise self._refusal("It runs under autocast.")
         caller, launch = self._launch(args, kwargs)
-        if torch.is_grad_enabled() and self._wants_gradient(Call(args, kwargs)):
+        if torch.is_grad_enabled() and self._requires_grad(Call(args, kwargs)):
             raise self._refusal(Reason.REQUIRES_GRAD.value)
         if self.called_module(sys._getframe(1)) is not self.module:
             raise self._refusal("It is a shallow copy, whose changes could not be seen.")
         if not self._is_unchanged():
             raise self._refusal(self._change())
         is_captured = launch.gpu >= 0 and torch_gpu.is_capturing()  # no value exists yet
-        if not is_captured and objection(caller.guard.start(launch, _NO_SAMPLES)):
+        if not is_captured and rejection_reason(caller.guard.start(launch, _NO_SAMPLES)):
             raise self._refusal(_OVERFLOW)
         with lock:
             self.engine_calls += 1
@@ -144,33 +144,33 @@ class EnginesOnly(objects.ForwardWrapper):
                 return caller, caller.launch(args, kwargs)
         return self._callers[-1], self._callers[-1].launch(args, kwargs)
 
-    def _wants_gradient(self, call: Call) -> bool:
+    def _requires_grad(self, call: Call) -> bool:
         return any(tensor.requires_grad for tensor in call.tensors) or bool(
-            self._snapshot and self._snapshot.wants_gradient()
+            self._guards and self._guards.requires_grad()
         )
 
     def _is_unchanged(self) -> bool:
-        """Whether the module is in the state that the engines stand for, or in an equal one."""
-        if not self._fingerprint or not self._snapshot or self._snapshot.holds():
+        """Whether the module is in the state that the engines were built for, or in an equal one."""
+        if not self._fingerprint or not self._guards or self._guards.hold():
             return bool(self._fingerprint)
-        now = Snapshot(self.module)
-        now.checksums(self._snapshot)
+        now = Guards(self.module)
+        now.checksums(self._guards)
         if now.fingerprint() != self._fingerprint:
             return False
         with lock:
-            self._snapshot = now
+            self._guards = now
         return True
 
     def _change(self) -> str:
-        paths = [repr(change.path) for change in self._snapshot.changes()[:3]] if self._snapshot else []
+        paths = [repr(change.path) for change in self._guards.changes()[:3]] if self._guards else []
         return f"It has changed since it was compiled{', in ' if paths else ''}{', '.join(paths)}."
 
     def release(self) -> None:
-        for form in self.forms:
-            form.engine.unload()
+        for bound in self.bound_engines:
+            bound.engine.unload()
 
     def has_changed(self) -> bool:
-        self.seal()
+        self.record_state()
         return not self._is_unchanged()
 
     def mark_changed(self) -> None:
@@ -189,7 +189,7 @@ class RefuseStateDict:
 
 
 def drop_weights(part: Module, prefix: str, needed: Collection[int]) -> None:
-    """Drops a part's weights, but for those whose ids are `needed`."""
+    """Drops a submodule's weights, except those whose ids are `needed`."""
     for path, inner in list(part.named_modules(prefix=prefix)):
         if isinstance(inner, torch.jit.ScriptModule):
             continue
@@ -208,13 +208,16 @@ def drop_weights(part: Module, prefix: str, needed: Collection[int]) -> None:
         if first is not None and next(inner.parameters(recurse=False), None) is None:
             # Libraries ask a module's first parameter for its device and type.
             inner._parameters["trtsafe_marker"] = torch.nn.Parameter(first.new_empty(0), requires_grad=False)
-        # A module may renew its own list of its weights when it is saved, as an LSTM does. That is to be no change.
+        # Some modules, such as an LSTM, rebuild their list of weights when pickled. That must not count as a change.
         with suppress(Exception):
             inner.__reduce_ex__(2)
 
 
 class DroppedWeight:
-    """Stands for a weight that lives on in an engine. It tells its shape and type, and refuses to be computed with."""
+    """A placeholder for a weight that is inside an engine.
+
+    It has a shape and a dtype, and raises when computed with.
+    """
 
     def __init__(self, name: str, shape: Sequence[int], dtype: DType, device: TorchDevice) -> None:
         self.name, self.shape, self.dtype, self.device = name, torch.Size(shape), dtype, device

@@ -1,7 +1,7 @@
-"""Checks the result of a model that runs in parts, while it runs just once, in torch.
+"""Checks the result of a model that runs in parts, while running it only once, eagerly.
 
-Each float tensor that an engine would have changed gets a shadow: the value that it would have had. The model's own
-operators are repeated on the shadows. Its Python code, with any hooks and side effects, sees only the real values.
+Each float tensor that an engine would have changed gets a shadow tensor with the value that it would have had. The
+model's operators are repeated on the shadows. Its Python code, hooks and side effects see only the real values.
 """
 
 from __future__ import annotations
@@ -72,7 +72,7 @@ class Shadows(DispatchMode):
         floats = [tensor for tensor in made if tensor.is_floating_point()]
         is_random = draws_random(operator, args, kwargs)
         if is_random or not made or len(floats) < len(made):
-            self.check(operands)  # shadows follow the real decisions, so the floats that enter one are compared
+            self.check(operands)  # shadows follow the real argmax or threshold, so its inputs are compared here
         if floats and not is_random and all(tensor.is_floating_point() for tensor in written):
             try:
                 self.attach(made, tensors_in(operator(*shadow_args, **shadow_kwargs)))

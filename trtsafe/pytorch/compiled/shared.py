@@ -1,6 +1,6 @@
-"""The one lock under which all that compiled modules share between threads is written.
+"""The one lock for all state that compiled modules share between threads.
 
-It is never held while a model's own code runs, or a build. Readers take no lock.
+Writers hold it, and readers do not. It is never held while a model's code or a build runs.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def remember(table: dict[Key, Value], key: Key, value: Value, most: int = MOST_KEYS) -> Value:
-    """Adds to a table, from which the oldest entry goes if it is full. Returns `value`."""
+    """Adds an entry to a dict, and evicts the oldest if the dict is full. Returns `value`."""
     with lock:
         if len(table) >= most and key not in table:
             del table[next(iter(table))]

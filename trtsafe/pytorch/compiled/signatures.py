@@ -1,6 +1,6 @@
-"""A call signature's state, and the statistics that decide when it gets an engine, and for which shapes.
+"""A call signature's status, and the miss statistics that decide when it gets an engine, and for which shapes.
 
-A signature is what calls have in common that differ only in their tensors' shapes and values.
+Calls have the same signature if they differ only in their tensors' shapes and values.
 """
 
 from __future__ import annotations
@@ -9,15 +9,15 @@ import time
 from enum import Enum
 from typing import Sequence
 
-from ...builder.ranges import NamedShapes, generous, spanned_by, with_fixed
+from ...builder.inputs.ranges import NamedShapes, spanned_by, widened_range, with_fixed
 from ...runtime.signature import Profile
 from ..reasons import Fallback, Reason
 from .calls import Call, CallKey, CallShapes
 
-BUILD_SECONDS = 30.0  # what a build is taken to cost. A constant, so that a second run decides as the first did
+BUILD_SECONDS = 30.0  # the assumed cost of a build. It is constant, so that every run decides alike
 RETRY_SECONDS = 30.0  # after a transient failure, and twice as long after each further one
 CALLS_PER_REVIEW = 1000  # of an engine. A shape that had most of them gets a fixed profile
-SECONDS_BETWEEN_GUARDS = 0.2  # during a first build. torch is right in any state, and guards cost it a tenth
+SECONDS_BETWEEN_GUARDS = 0.2  # during a first build. Eager calls need no guards, which would slow them by a tenth
 _CALLS_FOR_ONE_SHAPE, _CALLS_FOR_A_RANGE = 3, 8
 _BUILDS_WITHOUT_DELAY = 4
 _MOST_FIXED_PROFILES = 3
@@ -26,7 +26,7 @@ _LONGEST_RETRY_SECONDS = 3600.0
 
 
 class Status(Enum):
-    """Where a signature stands.
+    """A call signature's status.
 
     WARMING_UP becomes BUILDING, and that READY or EAGER. After a transient failure it is WARMING_UP again. A further
     build, as for a wider range, takes it from READY to BUILDING and back, and its engines go on serving meanwhile.
@@ -39,7 +39,7 @@ class Status(Enum):
 
 
 class CallSignature:
-    """Its methods that write expect the shared lock to be held.
+    """One call signature of a module. Its methods that write expect the shared lock to be held.
 
     Attributes:
         fallback: Why it is EAGER, or why its last build has failed. Unless that was transient, no other is tried.
@@ -53,7 +53,7 @@ class CallSignature:
         self.fallback: Fallback | None = None
         self.may_keep_state = bool(call.state_objects())
         self.memory_failures = 0
-        self.shapes: dict[CallShapes, None] = {}  # of all calls that no engine has taken
+        self.shapes: dict[CallShapes, None] = {}  # of all calls that no engine has accepted
         self._has_an_engine = False
         self._missed: set[CallShapes] = set()  # since the last build
         self._wants_fixed: dict[CallKey, bool] = {}  # the keys that have had most calls. False once it has been built
@@ -75,7 +75,7 @@ class CallSignature:
         self._settle()
 
     def postpone(self, fallback: Fallback, lacked_memory: bool) -> None:
-        """Ends a build that has failed for a reason that may pass."""
+        """Ends a build that has failed for a transient reason, and schedules a retry."""
         self.fallback, self.memory_failures = fallback, self.memory_failures + lacked_memory
         self._retry_at = time.monotonic() + min(RETRY_SECONDS * 2**self._failures, _LONGEST_RETRY_SECONDS)
         self._failures += 1
@@ -88,13 +88,13 @@ class CallSignature:
         self._settle()
 
     def note_agreement(self) -> None:
-        """Notes that an engine serves it, which may have been built for another signature or been loaded."""
+        """Records that an engine runs it. That engine may have been loaded, or built for another signature."""
         self._has_an_engine = True
         if self.status is not Status.BUILDING:
             self._settle()
 
     def note_withdrawal(self) -> None:
-        """Notes that it may have lost its engine. Any other has to agree again."""
+        """Records that its engine may have been withdrawn. Any other engine has to be compared again."""
         self._has_an_engine = False
         if self.status is not Status.BUILDING:
             self._settle()
@@ -111,13 +111,16 @@ class CallSignature:
     def may_build(self) -> bool:
         return self.status is not Status.BUILDING and not self.refusal and time.monotonic() >= self._retry_at
 
-    def only_waits(self, shapes: CallShapes) -> bool:
-        """Whether such a call has nothing to show while the first engine is being built."""
+    def can_skip_guards(self, shapes: CallShapes) -> bool:
+        """Whether such a call may skip the guards, because the first engine is still being built."""
         is_waiting = self.status is Status.BUILDING and not self._has_an_engine
         return is_waiting and shapes in self.shapes and time.monotonic() < self._guards_at
 
     def note_miss(self, shapes: CallShapes, served: int | None) -> None:
-        """Counts a call that no engine takes. With the running total of those that engines `served`, only in a row."""
+        """Counts a call that no engine accepts.
+
+        Given the count of calls that engines `served`, only consecutive misses count.
+        """
         self._misses, self._served = self._misses + 1 if served == self._served else 1, served
         self._guards_at = time.monotonic() + SECONDS_BETWEEN_GUARDS
         if shapes in self.shapes or len(self.shapes) < _MOST_SHAPES:
@@ -127,8 +130,8 @@ class CallSignature:
     def note_time(self, seconds: float) -> None:
         self._seconds += seconds
 
-    def patience(self, engines: int, module_builds: int, is_in_background: bool) -> int:
-        """Returns how many misses earn a build.
+    def misses_needed(self, engines: int, module_builds: int, is_in_background: bool) -> int:
+        """Returns how many misses start a build.
 
         It grows with each engine that the signature has, faster where a call has to wait for the build, and doubles for
         each build of this module beyond the first few. So a program that never settles builds ever more rarely.
@@ -138,29 +141,29 @@ class CallSignature:
             calls * (2 if is_in_background else 4) ** engines * 2 ** max(module_builds + 1 - _BUILDS_WITHOUT_DELAY, 0)
         )
 
-    def is_due(self, patience: int) -> bool:
-        """Whether enough calls have missed, or they have cost a build's time."""
-        return self._misses >= patience or self._seconds >= BUILD_SECONDS
+    def is_due(self, misses_needed: int) -> bool:
+        """Whether enough calls have missed, or the misses have cost as much time as a build."""
+        return self._misses >= misses_needed or self._seconds >= BUILD_SECONDS
 
-    def progress(self, patience: int) -> Fallback:
-        """Tells why a call that misses has no engine yet."""
+    def progress(self, misses_needed: int) -> Fallback:
+        """Returns why a call that misses has no engine yet."""
         if self.status is Status.BUILDING:
             return Fallback(Reason.BUILDING)
-        return self.fallback or Fallback(Reason.WARMING_UP, f"{self._misses} of {patience} calls.")
+        return self.fallback or Fallback(Reason.WARMING_UP, f"{self._misses} of {misses_needed} calls.")
 
-    def candidates(self, latest: NamedShapes, seen: Sequence[NamedShapes]) -> list[list[Profile]]:
+    def shapes_to_try(self, latest: NamedShapes, seen: Sequence[NamedShapes]) -> list[list[Profile]]:
         """Returns the profiles for each build to try, from the widest range to the `latest` call's own shapes.
 
-        If the work has moved to that call, its shapes get a fixed profile beside the range.
+        If all recent misses had that call's shapes, those get a fixed profile besides the range.
         """
         seen = [latest, *seen]
-        widened = [generous(seen, room, reaches_down) for room in (2, 1) for reaches_down in (True, False)]
+        widened = [widened_range(seen, room, reaches_down) for room in (2, 1) for reaches_down in (True, False)]
         ranges = [*widened, spanned_by(seen), {}]
-        ranges = [profile for place, profile in enumerate(ranges) if profile not in ranges[:place]]
+        ranges = [profile for position, profile in enumerate(ranges) if profile not in ranges[:position]]
         return [with_fixed([profile], latest) if len(self._missed) == 1 else [profile] for profile in ranges]
 
     def ask_for_fixed_profile(self, key: CallKey, profiles: Sequence[Profile]) -> bool:
-        """Asks for one for a key, beside the `profiles` of its engine. False if it is not to get one."""
+        """Requests a fixed profile for a key, besides its engine's `profiles`. Returns False if it cannot get one."""
         if key in self._wants_fixed or not any(profiles) or len(profiles) > _MOST_FIXED_PROFILES or not self.may_build:
             return False
         self._wants_fixed[key] = True

@@ -1,11 +1,11 @@
-"""Chooses a model's parts, and holds their engines to the result of the whole."""
+"""Chooses the submodules that may get engines, and checks their combined effect on the model's result."""
 
 from __future__ import annotations
 
 from typing import Any, Callable, Iterator, Mapping
 
-from ...builder.batches import to_host
 from ...builder.check.rule import Rule
+from ...builder.inputs.batches import to_host
 from ...foreign import Module, Tensor
 from ...optional import torch
 from ..reasons import Fallback, Reason
@@ -19,7 +19,7 @@ _SMALLEST_SHARE = 0.02  # of the weights
 _FEWEST_LAYERS = 4
 
 
-def worthwhile(model: Module, lone_layers: bool) -> Iterator[str]:
+def eligible_submodules(model: Module, lone_layers: bool) -> Iterator[str]:
     """Yields the submodules that may get an engine: those of several layers, or with a fair share of the weights."""
 
     def size(part: Module) -> int:
@@ -37,11 +37,11 @@ def worthwhile(model: Module, lone_layers: bool) -> Iterator[str]:
             closed += (f"{name}." if name else "",)
 
 
-class Whole:
-    """One call of a module that runs in parts.
+class PartitionedCall:
+    """One call of a module that runs eagerly, with engines for its submodules.
 
     Attributes:
-        shadows: Set if this call is a check. All then runs in torch, with the engines beside it.
+        shadows: Set if this call is a check. Everything then runs eagerly, and the engines compute shadows.
         engine_calls: How many of its parts' calls engines have served.
         has_waiting_engines: Whether a part has one that is not approved for such a call yet.
         recorded: Set while `compile` runs its examples. It has what serves each dispatcher whose calls it records.
@@ -59,7 +59,7 @@ class Whole:
         return not self.shadows and (entry.compiled.token in self.approved or entry.compiled.rule is None)
 
     def follow(self, entry: CacheEntry, inputs: list[Tensor], results: list[Tensor]) -> None:
-        """Takes note of an engine that could have served a part, which torch has served with `results`."""
+        """Records an engine that could have run a submodule, for which PyTorch has computed `results`."""
         if not self.shadows:
             self.has_waiting_engines = True
             return
@@ -71,13 +71,16 @@ class Whole:
         self.shadows.check(results)
 
     def _difference(self, shadow: Tensor, real: Tensor) -> str | None:
-        """Tells how a shadow is off beyond the tolerance. Each engine has been held to its own part's noise already."""
+        """Returns how a shadow exceeds the tolerance.
+
+        Each engine has passed the stricter rule on its own submodule already.
+        """
         rule = self._rule and self._rule._replace(own_tolerance=self._rule.tolerance)
         return rule.judge(to_host(shadow), to_host(real)).fault if rule else None
 
 
 class Approvals:
-    """The parts' engines with which a module's result was right, for each `Call.pattern`."""
+    """The submodules' engines with which a module's result was right, for each `Call.pattern`."""
 
     def __init__(self) -> None:
         self._approved: dict[object, frozenset[bytes]] = {}
@@ -89,10 +92,10 @@ class Approvals:
         fault = self._faults.get(call.pattern())
         return Fallback(Reason.PARTS_IMPRECISE, f"At shapes like {call}, a result {fault}.") if fault else None
 
-    def run(self, pattern: object, call: Callable[[Whole], object]) -> tuple[object, Whole]:
-        """Makes the call, as a check if it is due."""
+    def run(self, pattern: object, call: Callable[[PartitionedCall], object]) -> tuple[object, PartitionedCall]:
+        """Runs the call, and checks its result if a check is due."""
         is_new = self._has_seen_an_engine and pattern not in self._approved
-        whole = Whole(self._approved.get(pattern, frozenset()), is_new or pattern in self._waiting)
+        whole = PartitionedCall(self._approved.get(pattern, frozenset()), is_new or pattern in self._waiting)
         try:
             result = call(whole)
             if whole.shadows:
@@ -107,7 +110,7 @@ class Approvals:
                 remember(self._waiting, pattern, None)
         return result, whole
 
-    def _conclude(self, pattern: object, whole: Whole, shadows: Shadows) -> None:
+    def _conclude(self, pattern: object, whole: PartitionedCall, shadows: Shadows) -> None:
         if shadows.fault:
             remember(self._faults, pattern, shadows.fault)
         elif whole.is_complete:

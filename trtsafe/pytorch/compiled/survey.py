@@ -1,4 +1,4 @@
-"""Runs a model on its examples, to learn what its ranges and its calibration data amount to for each submodule."""
+"""Runs a model on its examples, to derive each submodule's ranges and calibration data from the model's."""
 
 from __future__ import annotations
 
@@ -9,16 +9,16 @@ from itertools import product
 from typing import Any, Callable, Iterable, Mapping, Sequence
 
 from ... import trees
-from ...builder import shapes
-from ...builder.batches import to_host
-from ...builder.ranges import NamedShapes
+from ...builder.inputs import shapes
+from ...builder.inputs.batches import to_host
+from ...builder.inputs.ranges import NamedShapes
 from ...errors import BuildError, InputError
 from ...foreign import Array, Module, Operator, Tensor
 from ...kinds import Args, Kwargs
 from ...optional import torch
 from ...torch_private import DispatchMode
-from ..export.subject import Arguments, Subject, named_arguments
-from ..export.watch import Watch
+from ..export.target import Arguments, ExportTarget, named_arguments
+from ..export.value_tracker import ValueTracker
 from ..state import copies
 from ..state.objects import submodule
 from .calls import Call
@@ -26,7 +26,7 @@ from .calls import Call
 
 @dataclass
 class PartInputs:
-    """What one submodule gets.
+    """The inputs of one submodule.
 
     Attributes:
         shapes: At the corners of the whole model's ranges.
@@ -40,23 +40,23 @@ class PartInputs:
 
 
 def survey(
-    subject: Subject, parts: Iterable[str], samples: Sequence[Sequence[Tensor]], options: Mapping[str, Any]
+    target: ExportTarget, parts: Iterable[str], samples: Sequence[Sequence[Tensor]], options: Mapping[str, Any]
 ) -> dict[str, PartInputs]:
-    """Returns what each of the named submodules gets."""
+    """Returns the inputs of each named submodule."""
     found = {name: PartInputs() for name in parts}
-    names, real = options.get("input_names") or subject.input_names, [subject.examples, *samples]
-    profiles = shapes.profiles_for(options.get("shapes"), names, real, bool(samples), subject.label)
+    names, real = options.get("input_names") or target.input_names, [target.examples, *samples]
+    profiles = shapes.profiles_for(options.get("shapes"), names, real, bool(samples), target.label)
     corners = [
         [
             shapes.resized(tensor.cpu(), profile[name][end]) if name in profile else tensor
-            for name, tensor in zip(names, subject.examples)
+            for name, tensor in zip(names, target.examples)
         ]
         for profile, end in product(filter(None, profiles), range(3))
     ]
-    watch = Watch()
+    tracker = ValueTracker()
 
     def note_selection(name: str, tensors: dict[str, Tensor]) -> None:
-        found[name].follows_a_selection |= watch.follows_a_selection(list(tensors.values()))
+        found[name].follows_a_selection |= tracker.follows_a_selection(list(tensors.values()))
 
     def note_shapes(name: str, tensors: dict[str, Tensor]) -> None:
         found[name].shapes.append({key: tuple(tensor.shape) for key, tensor in tensors.items()})
@@ -64,18 +64,18 @@ def survey(
     def note_calibration(name: str, tensors: dict[str, Tensor]) -> None:
         found[name].calibration.append({key: to_host(tensor.clone()) for key, tensor in tensors.items()})
 
-    _record(subject, found, note_selection, [subject.examples], watch=watch)
-    _record(subject, found, note_shapes, corners)
-    _record(subject, found, note_calibration, [subject.tensors_of(batch) for batch in options.get("calibration") or ()])
+    _record(target, found, note_selection, [target.examples], tracker=tracker)
+    _record(target, found, note_shapes, corners)
+    _record(target, found, note_calibration, [target.tensors_of(batch) for batch in options.get("calibration") or ()])
     return found
 
 
 def _record(
-    subject: Subject,
+    target: ExportTarget,
     names: Iterable[str],
     note: Callable[[str, dict[str, Tensor]], None],
     batches: Sequence[Sequence[Tensor]],
-    watch: Watch | None = None,
+    tracker: ValueTracker | None = None,
 ) -> None:
     """Runs a copy of the model on the batches, and shows `note` the tensors that each named part gets."""
 
@@ -85,12 +85,12 @@ def _record(
         return forward(*args, **kwargs)
 
     def run(module: Module, /, *args: object, **kwargs: object) -> None:
-        with watch.over(Call(args, kwargs).tensors) if watch else nullcontext():
+        with tracker.over(Call(args, kwargs).tensors) if tracker else nullcontext():
             module(*args, **kwargs)
 
     if not batches:
         return
-    with subject.running() as reference:
+    with target.running() as reference:
         for name in names:
             part = submodule(reference.module, name)
             vars(part)["forward"] = wraps(part.forward)(partial(recorded, name, part, part.forward))
@@ -100,24 +100,24 @@ def _record(
                 reference(list(map(to_host, batch)))
             except Exception as error:
                 where = [tuple(tensor.shape) for tensor in batch]
-                raise BuildError(f"{subject.label} fails at the shapes {where}: {error}") from error
+                raise BuildError(f"{target.label} fails at the shapes {where}: {error}") from error
 
 
-def call_with(subject: Subject, module: Module, tensors: Sequence[Tensor]) -> None:
+def call_with(target: ExportTarget, module: Module, tensors: Sequence[Tensor]) -> None:
     """Calls the module on copies of the tensors, and turns its failure into a `BuildError`."""
-    args, kwargs = subject.arguments_with([tensor.detach().clone() for tensor in tensors])
+    args, kwargs = target.arguments_with([tensor.detach().clone() for tensor in tensors])
     try:
-        module(*args, **{name: kwargs[name] for name in subject.keywords})
+        module(*args, **{name: kwargs[name] for name in target.keywords})
     except Exception as error:
         what = (
             "its examples"
-            if tensors is subject.examples
+            if tensors is target.examples
             else f"the shapes {[tuple(tensor.shape) for tensor in tensors]}"
         )
-        raise BuildError(f"{subject.label} fails on {what}: {type(error).__name__}: {error}") from error
+        raise BuildError(f"{target.label} fails on {what}: {type(error).__name__}: {error}") from error
 
 
-def weights_used_outside(model: Module, names: Iterable[str], subject: Subject) -> set[int]:
+def weights_used_outside(model: Module, names: Iterable[str], target: ExportTarget) -> set[int]:
     """Returns the ids of the tensors that the code around the named parts computes with."""
     used: set[int] = set()
     within: list[Module] = []  # the parts that are running
@@ -135,5 +135,5 @@ def weights_used_outside(model: Module, names: Iterable[str], subject: Subject) 
             stack.callback(part.register_forward_pre_hook(lambda module, _: within.append(module)).remove)
             stack.callback(part.register_forward_hook(lambda *_: within.__delitem__(-1)).remove)
         with torch.no_grad(), Uses():
-            call_with(subject, model, subject.examples)
+            call_with(target, model, target.examples)
     return used

@@ -1,4 +1,4 @@
-"""The values for which an engine's results are trusted, and the look at them that ends each of its calls."""
+"""The value guard: the input values for which an engine is trusted, and the scan that checks them at each call."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _address_of, _count_of = torch.Tensor.data_ptr, torch.Tensor.numel
 
 
 class Launch(NamedTuple):
-    """A call that an engine has been given. Its tensors are contiguous, and `stream` is the one for their scan."""
+    """A launched engine call. Its tensors are contiguous, and `stream` is the stream for their scan."""
 
     result: object
     gpu: int
@@ -34,7 +34,7 @@ class Launch(NamedTuple):
 
 
 class Limits(NamedTuple):
-    """An extent for each of some tensors, with their types. Without any, it covers all that is finite."""
+    """An extent and a dtype for each of some tensors. Without extents, it covers all finite values."""
 
     extents: Sequence[Extent] = ()
     dtypes: Sequence[DType] = ()
@@ -50,7 +50,10 @@ class Limits(NamedTuple):
 
 
 class _Prepared(NamedTuple):
-    """The scan for one GPU, one set of samples and the limits of that time. It is None if there is nothing to scan."""
+    """The cached scan for one GPU, one set of weight samples and one set of limits.
+
+    It is None if nothing needs scanning.
+    """
 
     terms: tuple[object, ...]
     scan: Scan | None
@@ -58,11 +61,11 @@ class _Prepared(NamedTuple):
 
 
 class ValueGuard:
-    """One engine's. Its methods that write expect the shared lock to be held.
+    """One engine's value guard. Its methods that write expect the shared lock to be held.
 
     Attributes:
         is_lowered: Whether the engine has fp16 where the model has fp32. Only then does a call wait for its results.
-        inputs: None are held to a limit until a call has been compared.
+        inputs: The limits for its inputs. There are none until a call has been compared.
         outputs: What a lowered engine may return.
     """
 
@@ -84,25 +87,31 @@ class ValueGuard:
         self._rejected.append((key, [extent.times(1 / 2) for extent in extents]))
 
     def has_rejected(self, key: object, extents: Sequence[Extent]) -> bool:
-        """Whether it was wrong on inputs that reached no further, so that another comparison would be in vain."""
+        """Whether the engine was wrong on inputs no larger than these, so that another comparison would fail too."""
         return any(
             known in (None, key) and all(map(Extent.covers, extents, rejected))
             for known, rejected in self._rejected.copy()
         )
 
     def release(self) -> None:
-        """Lets go of the weights' samples."""
+        """Drops the reference to the weight samples."""
         self._prepared = _Prepared((), None, False)
 
     def stream_for_scan(self, gpu: int) -> int:
-        """Call it just before the engine is launched. `gpu` is -1 for tensors on the host."""
+        """Returns the stream for the scan.
+
+        Call it just before launching the engine. `gpu` is -1 for tensors on the host.
+        """
         if gpu < 0:
             return 0
         stream = torch_gpu.current_stream(gpu)
         return stream if self.is_lowered else scanner_for(gpu).mark(stream)
 
     def start(self, launch: Launch, samples: Samples) -> Scanner | Reason | None:
-        """Starts the scan of a call, and returns its scanner. Without one, it returns why not to trust the results."""
+        """Starts a call's scan, and returns its scanner.
+
+        Where no scan is needed, it returns the failed guard's reason or None.
+        """
         _, gpu, stream, inputs, outputs = launch
         of_inputs, of_outputs, prepared = self.inputs, self.outputs, self._prepared
         if prepared.terms != (gpu, samples, of_inputs, of_outputs):
@@ -121,7 +130,7 @@ class ValueGuard:
 
 
 def _with_headroom(extent: Extent, dtype: DType) -> Extent:
-    """Only a comparison takes the limit for int64 beyond int32, and TensorRT 8 refuses to run that."""
+    """Adds headroom, but keeps an int64 limit within int32 unless the compared values were beyond that."""
     most = _LARGEST_INT32 if dtype is torch.int64 and extent.largest <= _LARGEST_INT32 else math.inf
     return extent._replace(largest=min(extent.largest * HEADROOM, most))
 
@@ -135,6 +144,6 @@ def _prepare(gpu: int, samples: Samples, inputs: Limits, outputs: Limits) -> _Pr
     return _Prepared(terms, Scan(checks, table) if is_needed else None, samples.lie_beside(gpu))
 
 
-def objection(started: Scanner | Reason | None) -> Reason | None:
-    """Waits for what `ValueGuard.start` has begun, and tells why not to trust the results, if there is a reason."""
+def rejection_reason(started: Scanner | Reason | None) -> Reason | None:
+    """Waits for the scan that `ValueGuard.start` has begun, and returns the reason if a guard has failed."""
     return _REASONS[started.first_flag()] if isinstance(started, Scanner) else started

@@ -1,4 +1,4 @@
-"""Gives an engine's outputs the form of torch's results: their devices, their strides, and the memory they share."""
+"""Gives an engine's outputs the devices, strides and aliasing that PyTorch's results had."""
 
 from __future__ import annotations
 
@@ -15,14 +15,14 @@ Geometry = Tuple[Sequence[int], Sequence[int], int]  # a shape, strides and an o
 
 
 class Irreproducible(Exception):
-    """One call does not show how the results share memory, or no view could."""
+    """The results' aliasing cannot be inferred from one call, or cannot be reproduced with views."""
 
 
 class Operand(NamedTuple):
     """One of the call's inputs, or of the module's tensors."""
 
     is_a_weight: bool
-    place: int
+    position: int
     strides: tuple[int, ...]
 
 
@@ -50,11 +50,11 @@ class View(NamedTuple):
 
 
 class Views(NamedTuple):
-    """How torch's results for one call lay in memory.
+    """The memory layout and aliasing of PyTorch's results for one call.
 
     Attributes:
-        firsts: For each result, the place of the first that is the same tensor.
-        views: By place, those that are not contiguous, apart and on the engine's device, as its outputs are.
+        firsts: For each result, the index of the first result that is the same tensor.
+        views: By index, the results that are not separate contiguous tensors on the engine's device.
         layout: The shapes and strides of that call's inputs.
     """
 
@@ -66,21 +66,21 @@ class Views(NamedTuple):
     def of(
         cls, results: Sequence[Tensor], inputs: Sequence[Tensor], weights: Sequence[Tensor], device: TorchDevice
     ) -> Views:
-        """Raises `Irreproducible`."""
+        """Infers the views from an eager call. It raises `Irreproducible` if it cannot."""
         first: dict[int, int] = {}
-        firsts = [first.setdefault(id(tensor), place) for place, tensor in enumerate(results)]
+        firsts = [first.setdefault(id(tensor), position) for position, tensor in enumerate(results)]
         groups: dict[object, dict[int, Tensor]] = {}
-        for place in first.values():
-            groups.setdefault(_address(results[place]), {})[place] = results[place]
+        for position in first.values():
+            groups.setdefault(_address(results[position]), {})[position] = results[position]
         operands: dict[object, list[tuple[Operand, Tensor]]] = {}
         for is_a_weight, tensors in ((False, inputs), (True, weights)):
-            for place, tensor in enumerate(tensors):
+            for position, tensor in enumerate(tensors):
                 if (address := _address(tensor)) in groups:
-                    operands.setdefault(address, []).append((Operand(is_a_weight, place, tensor.stride()), tensor))
+                    operands.setdefault(address, []).append((Operand(is_a_weight, position, tensor.stride()), tensor))
         views: dict[int, View] = {}
         for number, (address, group) in enumerate(groups.items()):
             if address in operands:
-                views.update({place: _view_of(operands[address], tensor) for place, tensor in group.items()})
+                views.update({position: _view_of(operands[address], tensor) for position, tensor in group.items()})
             elif len(group) > 1 or not all(each.is_contiguous() and each.device == device for each in group.values()):
                 views.update(zip(group, _views_in_new_memory(number, list(group.values()))))
         return cls(firsts, views, layout_of(inputs))
@@ -91,39 +91,42 @@ class Views(NamedTuple):
 
     def without_weights(self) -> Views:
         """Leaves the results that are weights, or views of them, as copies."""
-        views = {place: view for place, view in self.views.items() if not _is_of_a_weight(view)}
+        views = {position: view for position, view in self.views.items() if not _is_of_a_weight(view)}
         return self._replace(views=views)
 
     def for_any_layout(self) -> Views:
         """Leaves out the views that hold only at that call's shapes."""
-        return self._replace(views={place: view for place, view in self.views.items() if not view.geometry})
+        return self._replace(views={position: view for position, view in self.views.items() if not view.geometry})
 
     def for_shapes_of(self, outputs: Sequence[Tensor]) -> Views | None:
-        """Carries them over to other shapes, or returns None. A slice's values have to confirm its place."""
-        views, sliced = dict(self.views), {place: view for place, view in self.views.items() if view.geometry}
+        """Adapts the views to other shapes, or returns None. A slice's values have to confirm its offset."""
+        views, sliced = dict(self.views), {position: view for position, view in self.views.items() if view.geometry}
         for base in {view.base for view in sliced.values()}:
-            places = [place for place, view in sliced.items() if view.base == base]
-            whole = next((place for place in places if _fills(sliced[place])), None)
+            positions = [position for position, view in sliced.items() if view.base == base]
+            whole = next((position for position in positions if _fills(sliced[position])), None)
             if whole is None or not isinstance(base, Storage) or outputs[whole].device != base.device:
                 return None
-            for place in places:
-                geometry = _same_slice(sliced[place], sliced[whole], outputs[place], outputs[whole])
+            for position in positions:
+                geometry = _same_slice(sliced[position], sliced[whole], outputs[position], outputs[whole])
                 if geometry is None:
                     return None
-                views[place] = View(base._replace(size=outputs[whole].numel()), geometry)
+                views[position] = View(base._replace(size=outputs[whole].numel()), geometry)
         return self._replace(views=views)
 
     def arrange(
         self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], weights: Callable[[], Sequence[Tensor]]
     ) -> list[Tensor]:
-        """Raises `InputError` if an operand no longer lies as it did."""
+        """Turns the engine's outputs into the results.
+
+        It raises `InputError` if an aliased operand has other strides now.
+        """
         results, storages = list(outputs), {}
-        for place, (base, geometry) in self.views.items():
+        for position, (base, geometry) in self.views.items():
             if isinstance(base, Permuted):
                 inverse = sorted(range(len(base.order)), key=base.order.__getitem__)
-                within = outputs[place].permute(base.order).contiguous().to(base.device).permute(inverse)
+                within = outputs[position].permute(base.order).contiguous().to(base.device).permute(inverse)
             elif isinstance(base, Operand):
-                within = (weights() if base.is_a_weight else inputs)[base.place]
+                within = (weights() if base.is_a_weight else inputs)[base.position]
                 if geometry and within.stride() != base.strides:
                     raise InputError("A result is a view of a tensor whose strides have changed.")
             else:
@@ -133,20 +136,20 @@ class Views(NamedTuple):
             if geometry:
                 within = within.as_strided(geometry[0], geometry[1], within.storage_offset() + geometry[2])
             if isinstance(base, Storage):
-                _copy(outputs[place], within)
-            results[place] = within
-        return [results[place] for place in self.firsts]
+                _copy(outputs[position], within)
+            results[position] = within
+        return [results[position] for position in self.firsts]
 
 
 def _fills(view: View) -> bool:
-    """Whether it is contiguous, and all of its storage."""
+    """Whether a view is contiguous, and covers all of its storage."""
     shape, strides, _ = view.geometry or ((), (), 0)
     dense = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
     return isinstance(view.base, Storage) and view.base.size == math.prod(shape) and list(strides) == dense
 
 
 def _same_slice(view: View, within: View, values: Tensor, whole: Tensor) -> Geometry | None:
-    """Finds the slice of `whole` that begins at the same indices as `view` did, if just that holds the `values`."""
+    """Finds the slice of `whole` that starts at the same indices as `view` did, if no other slice has the `values`."""
     assert view.geometry and within.geometry
     (_, strides, offset), old_strides = view.geometry, list(within.geometry[1])
     if not set(strides) <= set(old_strides):
@@ -178,7 +181,7 @@ def _is_of_a_weight(view: View) -> bool:
 
 
 def _address(tensor: Tensor) -> object:
-    """Tells storages apart. An empty tensor shares nothing."""
+    """Returns a key for a tensor's storage. An empty tensor aliases nothing."""
     storage = storage_of(tensor) if tensor.numel() else None
     return storage.cdata if storage else ("empty", id(tensor))
 
@@ -207,9 +210,9 @@ def _views_in_new_memory(number: int, results: Sequence[Tensor]) -> list[View]:
 
 
 def _copy(values: Tensor, view: Tensor) -> None:
-    """Writes each item of an expanded view only once."""
+    """Copies values into a view, writing each element of an expanded view only once."""
     if values.shape != view.shape:
-        raise InputError(f"A result has the shape {tuple(values.shape)}, and torch's had {tuple(view.shape)}.")
+        raise InputError(f"A result has the shape {tuple(values.shape)}, and PyTorch's had {tuple(view.shape)}.")
     if 0 in view.stride():
         once = tuple(slice(None if step else 1) for step in view.stride())
         values, view = values[once], view[once]

@@ -1,1 +1,1 @@
-"""Turns a module into an engine: `steps` vets it, traces it, and hands it to the builder."""
+"""Turns a module into an engine: `steps` validates it, traces it, and passes the graph to the builder."""

@@ -1,6 +1,6 @@
-"""Replaces the calls that torch's tracing exporter gets wrong for some values, as they are made.
+"""Replaces the calls that torch's tracing exporter gets wrong for some values, during the trace.
 
-That happens on this thread alone, so the exporter's own registry stays as the user left it.
+That affects only this thread, so the exporter's registry of symbolics stays as the user left it.
 """
 
 from __future__ import annotations
@@ -11,8 +11,8 @@ from typing import Any, Callable, Sequence
 
 from ...kinds import Args, Kwargs
 from ...optional import torch
+from .decompositions import SPELLINGS, Unfaithful, with_plain_indices
 from .promotion import with_promotion
-from .spellings import SPELLINGS, Unfaithful, with_plain_indices
 
 _COMPOSITES = ("torch.nn.functional", "torch.functional")
 _NO_OVERRIDES = {f"has_torch_function{kind}": lambda *_: False for kind in ("", "_unary", "_variadic")}
@@ -20,7 +20,7 @@ _INDEXING = ("__getitem__", "__setitem__", "index", "index.Tensor", "index_put",
 
 
 class Corrections(torch.overrides.TorchFunctionMode):
-    """Replaces calls by their spellings. Under it, torch's transformer layers also leave their fused path.
+    """Replaces calls by their decompositions. Under it, torch's transformer layers also leave their fused path.
 
     Attributes:
         called: The names of all functions that it has seen.
@@ -63,8 +63,8 @@ class Corrections(torch.overrides.TorchFunctionMode):
         finally:
             self._entered.pop()
 
-    def require_all_mended(self, warnings: Sequence[str]) -> None:
-        """Raises for the exporter's warnings of a wrong result that no correction has answered, as in TorchScript."""
+    def require_all_fixed(self, warnings: Sequence[str]) -> None:
+        """Raises if the exporter has warned of a wrong result that no decomposition has fixed, as in TorchScript."""
         grave = [text for text in warnings if "incorrect" in text and "trace" not in text.lower()]
         lookups = [text for text in grave if "advanced indexing" in text]
         for text in (*(text for text in grave if text not in lookups), *lookups[self._mended_lookups :]):

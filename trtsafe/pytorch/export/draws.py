@@ -1,6 +1,6 @@
-"""Random numbers that a module draws and never uses, as LayerDrop does in eval mode.
+"""Handles random numbers that a module draws and never uses, as LayerDrop does in eval mode.
 
-An engine needs none of them. Its call draws them all the same, so that the generators move as they would have.
+An engine does not need them. Its call still draws them, so that the generators advance as they would in eager mode.
 """
 
 from __future__ import annotations
@@ -21,15 +21,15 @@ from .operators import draws_random
 Draw = Tuple[str, str, Sequence[Any]]  # a library, its function, and that one's arguments
 _LIBRARIES = {"random": random, "numpy": np.random, "torch": torch}
 _FUNCTIONS = (("random", "random"), ("random", "uniform"), ("numpy", "rand"), ("numpy", "random"), ("numpy", "uniform"))
-_one_at_a_time = threading.RLock()  # so that each puts back the functions that it has found
+_one_at_a_time = threading.RLock()  # so that each thread restores the original functions
 
 
 class _Used(BaseException):
-    """A random number is needed after all. It passes a model's own `except Exception`, and never leaves this file."""
+    """A random number is used after all. It bypasses a model's `except Exception`, and never leaves this file."""
 
 
 class _Number:
-    """Stands for a random number. Any use of it raises."""
+    """A placeholder for a random number. Any use of it raises."""
 
     def _use(self, *_: object) -> NoReturn:
         raise _Used
@@ -44,7 +44,10 @@ def repeat(draws: Sequence[Draw]) -> None:
 
 @contextmanager
 def skipped() -> Iterator[list[Draw]]:
-    """Meanwhile this thread's draws move no generator. It yields a list of them, or raises for a larger one."""
+    """A context in which this thread's draws advance no generator.
+
+    It yields a list of them, and raises for a large one.
+    """
     found: list[Draw] = []
 
     class TorchsDraws(DispatchMode):
@@ -65,7 +68,7 @@ def skipped() -> Iterator[list[Draw]]:
 
 @contextmanager
 def skipped_outside_torch(found: list[Draw]) -> Iterator[None]:
-    """Meanwhile this thread's draws from Python's and NumPy's generators give a number that cannot be computed with."""
+    """A context in which this thread's draws from Python's and NumPy's generators return placeholders."""
     thread = threading.get_ident()
 
     def replaced(library: str, name: str, function: Callable[..., Any]) -> Callable[..., Any]:

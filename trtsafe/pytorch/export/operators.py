@@ -1,4 +1,4 @@
-"""Tells what torch's operators do, for the modes that run beneath a module."""
+"""Describes torch's operators, for the dispatch modes."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ def draws_random(operator: Operator, args: Args, kwargs: Kwargs | None) -> bool:
 
 
 class Derived:
-    """The tensors whose values depend on some first ones. They are known by storage, so no view or alias hides one."""
+    """The tensors whose values depend on some given ones. They are tracked by storage, so views and aliases count."""
 
     def __init__(self, tensors: Sequence[Tensor] = ()) -> None:
         self._storages = _storages(tensors)  # a weak reference keeps each one's address from being reused
@@ -59,7 +59,10 @@ class Derived:
         return bool(self._storages) and not self._storages.keys().isdisjoint(_storages(tensors))
 
     def follow(self, stem: str, operands: Sequence[Tensor], results: Sequence[Tensor]) -> bool:
-        """Adds an operator's results if they are derived, and tells whether. Some take only a shape or a type."""
+        """Adds an operator's results if they depend on tracked values, and returns whether.
+
+        Some use only a shape or a dtype.
+        """
         if stem.endswith("_like") or stem.startswith("new_"):
             return False
         is_derived = self.any(operands[:1] if stem.endswith("_as") or stem == "to" else operands)

@@ -1,4 +1,4 @@
-"""Spells out torch's type promotion for pointwise operators. The tracing exporter follows it only for some."""
+"""Applies torch's type promotion explicitly to pointwise operators. The tracing exporter does so only for some."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from ...kinds import Args, Kwargs
 from ...optional import torch
 
 _PROMOTED_BY_THE_EXPORTER = ("add", "sub", "mul", "div", "true_divide", "pow", "where", "masked_fill", "clone")
-# The exporter makes several steps of these, some with fp32 constants. torch rounds only once, at the end.
+# The exporter decomposes these, some with fp32 constants. torch rounds only once, at the end.
 _SEVERAL_STEPS = ("addcdiv", "addcmul", "log10", "round", "sinc", "special_sinc", "softplus")
 _UNTAGGED = ("clamp", "clamp_max", "clamp_min", "clip", *_SEVERAL_STEPS)  # in some versions of torch
 _NARROW = {torch.float16, torch.bfloat16}

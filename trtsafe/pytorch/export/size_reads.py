@@ -1,6 +1,6 @@
-"""Collects what a trace has frozen of the inputs' shapes: each size, or value computed from sizes, that reached Python.
+"""Collects the sizes that a trace freezes: each size, or value computed from sizes, that reaches Python.
 
-To the tracer a size is a tensor, so these can be further outputs. The graph holds wherever they keep their values.
+To the tracer a size is a tensor, so these can be further outputs. The graph is valid wherever they keep their values.
 """
 
 from __future__ import annotations
@@ -49,7 +49,7 @@ class SizeReads(torch.overrides.TorchFunctionMode):
 
     @contextmanager
     def _seeing_hashes(self) -> Iterator[None]:
-        """A size that is looked up in a dict or a set is never found in a trace, and no mode is told."""
+        """Records hashed sizes. In a trace, a size is never found in a dict or a set, and no mode sees the lookup."""
         thread, own_hash = threading.get_ident(), torch.Tensor.__hash__
 
         def noted_hash(tensor: Tensor) -> int:
@@ -70,12 +70,12 @@ class SizeReads(torch.overrides.TorchFunctionMode):
     def __torch_function__(
         self, function: Callable[..., object], types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
-        name, kwargs, heard = name_of(function), kwargs or {}, len(self._warnings)
+        name, kwargs, log = name_of(function), kwargs or {}, len(self._warnings)
         operands = tensors_in((args, kwargs))
         self.note(_read_by(name, args, kwargs, operands))
         result = function(*args, **kwargs)
         is_known = name in _READ_VALUES or name in _COUNT_SLICES
-        if not is_known and any(text.startswith(_CONVERTED) for text in self._warnings[heard:]):
+        if not is_known and any(text.startswith(_CONVERTED) for text in self._warnings[log:]):
             self.note([tensor for tensor in operands if not tensor.dim()])  # as an argument that is to be a float
         if name not in _GIVE_SIZES:
             self._derived.follow(name, operands, operands[:1] if name == "__setitem__" else tensors_in(result))
@@ -99,5 +99,5 @@ def _read_by(name: str, args: Args, kwargs: Kwargs, operands: list[Tensor]) -> l
     return []
 
 
-def _dim_of(args: Args, kwargs: Kwargs, place: int | None, default: object) -> Any:
-    return args[place] if place and len(args) > place else kwargs.get("dim", kwargs.get("axis", default))
+def _dim_of(args: Args, kwargs: Kwargs, position: int | None, default: object) -> Any:
+    return args[position] if position and len(args) > position else kwargs.get("dim", kwargs.get("axis", default))

@@ -1,4 +1,4 @@
-"""Builds an engine from a torch module: refuses what no engine could honour, exports, and hands over to the builder."""
+"""Builds an engine from a torch module: validates it, exports it, and passes the graph to the builder."""
 
 from __future__ import annotations
 
@@ -12,127 +12,128 @@ from typing import Callable, ContextManager, Iterator, Sequence
 import numpy as np
 
 from ... import trees
-from ...builder.batches import to_host
-from ...builder.blueprint import Blueprint
+from ...builder.check.cases import SHORTER_LENGTHS, Case
 from ...builder.check.comparison import Reference, Run, check
-from ...builder.check.inputs import SHORTER_LENGTHS, Case
+from ...builder.check.reference import ReferenceModel
 from ...builder.check.rule import TOLERANCES, Rule
-from ...builder.job import Job, Original
+from ...builder.check.runners import CannotRun
+from ...builder.config import BuildConfig
+from ...builder.context import BuildContext
+from ...builder.inputs.batches import to_host
+from ...builder.inputs.shapes import profiles_for, spread
 from ...builder.onnx import size_guards
-from ...builder.onnx.source import Source
-from ...builder.runners import CannotRun
-from ...builder.shapes import profiles_for, spread
-from ...builder.steps import build_engine
+from ...builder.steps import BuildResult, build_engine
 from ...errors import BuildError
 from ...foreign import Arrays, Module, Tensor
 from ...kinds import Batch, Shapes
 from ...runtime import cache
-from ...runtime.engine import Engine
 from ...runtime.signature import Profile
-from ..state.snapshot import Snapshot
+from ..state.guards import Guards
 from .effects import find_effects
 from .frozen import line_that_differs, refuse_frozen_values
-from .subject import Subject
+from .target import ExportTarget
 from .tracing import export
 
 
-def build_subject(
-    job: Job,
-    subject: Subject,
+def build_target(
+    config: BuildConfig,
+    target: ExportTarget,
     shapes: Shapes | None = None,
     samples: Sequence[Batch] | None = None,
     input_names: Sequence[str] | None = None,
     output_names: Sequence[str] | None = None,
     opset: int | None = None,
-) -> Engine:
-    """Takes `shapes` and `samples` as `build` does."""
+) -> BuildResult:
+    """Builds an engine for an export target. `shapes` and `samples` are as for `build`."""
     if input_names is not None:
-        subject.input_names = list(input_names)
-    batches = [subject.examples, *map(subject.tensors_of, samples or ())]
-    profiles = profiles_for(shapes, subject.input_names, batches, samples is not None, subject.label)
-    return build_module(job, subject, profiles, spread(batches[1:]), output_names, opset)[0]
+        target.input_names = list(input_names)
+    batches = [target.examples, *map(target.tensors_of, samples or ())]
+    profiles = profiles_for(shapes, target.input_names, batches, samples is not None, target.label)
+    return build_module(config, target, profiles, spread(batches[1:]), output_names, opset)
 
 
 def build_module(
-    job: Job,
-    subject: Subject,
+    config: BuildConfig,
+    target: ExportTarget,
     profiles: Sequence[Profile],
     samples: Sequence[Sequence[Tensor]] = (),
     output_names: Sequence[str] | None = None,
     opset: int | None = None,
-) -> tuple[Engine, Source]:
-    """Returns the engine, and the graph that it was built from."""
-    batches = [list(map(to_host, batch)) for batch in (subject.examples, *samples)]
-    found = output_names_of(subject, batches[0])
-    identity = _identity(subject) if job.check and job.cache else None
-    outputs = _checked_names(subject, found, output_names)
-    running = _vetted(subject, batches, identity) if job.check else subject.running
-    job.use_device_of(subject.examples)
+) -> BuildResult:
+    """Checks the module, exports it, and builds its engine."""
+    batches = [list(map(to_host, batch)) for batch in (target.examples, *samples)]
+    found = output_names_of(target, batches[0])
+    identity = _identity(target) if config.check and config.cache else None
+    outputs = _checked_names(target, found, output_names)
+    running = _validated(target, batches, identity) if config.check else target.running
+    config = config.on_device_of(target.examples)
     with tempfile.TemporaryDirectory(prefix="trtsafe-") as folder:
         source = export(
-            subject, profiles, outputs, folder, opset, with_size_guards=job.check and subject.wants_size_guards
+            target, profiles, outputs, folder, opset, with_size_guards=config.check and target.wants_size_guards
         )
         if len(source.outputs) != len(outputs):
-            raise BuildError(f"{subject.label} returns other tensors when it is traced than its {outputs}.")
-        sweep = size_guards.split_off(source) if subject.checks_sizes else None
-        subject.has_size_guards = source.has_size_guards and not subject.checks_sizes
-        blame = partial(_blame_export, subject, outputs)
-        original = Original(batches, running, identity or os.urandom(16), blame, subject.checks_sizes, sweep)
-        return build_engine(Blueprint(job, source, profiles, original, folder)), source
+            raise BuildError(f"{target.label} returns other tensors when it is traced than its {outputs}.")
+        sweep = size_guards.split_off(source) if target.checks_sizes else None
+        target.has_size_guards = source.has_size_guards and not target.checks_sizes
+        check_export = partial(_check_export, target, outputs)
+        reference_model = ReferenceModel(
+            batches, running, identity or os.urandom(16), check_export, target.checks_sizes, sweep
+        )
+        return build_engine(BuildContext(config, source, profiles, reference_model, folder))
 
 
-def _checked_names(subject: Subject, found: list[str], given: Sequence[str] | None) -> list[str]:
+def _checked_names(target: ExportTarget, found: list[str], given: Sequence[str] | None) -> list[str]:
     """Returns the outputs' names, and raises unless each input and output has one of its own."""
-    outputs, takes = list(given or found), subject.input_names
-    if len(outputs) != len(found) or len({*outputs, *takes}) != len(found) + len(subject.examples):
+    outputs, takes = list(given or found), target.input_names
+    if len(outputs) != len(found) or len({*outputs, *takes}) != len(found) + len(target.examples):
         raise BuildError(
-            f"{subject.label} has {len(subject.examples)} inputs and {len(found)} outputs, and each needs a "
+            f"{target.label} has {len(target.examples)} inputs and {len(found)} outputs, and each needs a "
             f"name of its own. The names are {takes} and {outputs}."
         )
     return outputs
 
 
-def _vetted(
-    subject: Subject, batches: Sequence[Arrays], identity: bytes | None
+def _validated(
+    target: ExportTarget, batches: Sequence[Arrays], identity: bytes | None
 ) -> Callable[[], ContextManager[Reference]]:
-    """Vets the module, and returns what opens it for the check.
+    """Validates the module, and returns the function that opens it for the check.
 
-    One that has passed before is vetted again only if its engine has to be checked.
+    A module that has passed before is validated again only if its engine has to be checked.
     """
     mark = identity and cache.key(None, [identity, *(array.tobytes() for array in batches[0])]) + ".verdict"
-    is_vetted = not (mark and cache.read(mark))
-    if is_vetted:
-        vet(subject, batches)
+    is_validated = not (mark and cache.read(mark))
+    if is_validated:
+        validate(target, batches)
         if mark:
-            cache.write(mark, b"vetted")
+            cache.write(mark, b"valid")
 
     @contextmanager
     def running() -> Iterator[Reference]:
-        nonlocal is_vetted
-        if not is_vetted:
-            vet(subject, batches)
-            is_vetted = True
-        with subject.running() as reference:
+        nonlocal is_validated
+        if not is_validated:
+            validate(target, batches)
+            is_validated = True
+        with target.running() as reference:
             yield reference
 
     return running
 
 
-def _identity(subject: Subject) -> bytes | None:
+def _identity(target: ExportTarget) -> bytes | None:
     """Returns a digest of the module's state and code. None if some attribute cannot be read."""
-    constants = trees.constants(subject.tree), subject.checks_sizes, type(subject)
-    with subject.copied() as module, suppress(Exception):
-        return cache.key(None, [Snapshot((module, constants)).fingerprint()], _source_files(module)).encode()
+    constants = trees.constants(target.tree), target.checks_sizes, type(target)
+    with target.copied() as module, suppress(Exception):
+        return cache.key(None, [Guards((module, constants)).fingerprint()], _source_files(module)).encode()
     return None
 
 
-def output_names_of(subject: Subject, arrays: Arrays) -> list[str]:
+def output_names_of(target: ExportTarget, arrays: Arrays) -> list[str]:
     """Runs the examples, and names the outputs."""
-    with subject.running() as reference, subject.failing_on("its examples"):
+    with target.running() as reference, target.failing_on("its examples"):
         reference(arrays)
-    if not subject.output_names:
-        raise BuildError(f"{subject.label} returns no tensor.")
-    return [f"output_{name}" if name in subject.input_names else name for name in subject.output_names]
+    if not target.output_names:
+        raise BuildError(f"{target.label} returns no tensor.")
+    return [f"output_{name}" if name in target.input_names else name for name in target.output_names]
 
 
 def _source_files(module: Module) -> list[str]:
@@ -144,17 +145,17 @@ def _source_files(module: Module) -> list[str]:
     return sorted(filter(os.path.isfile, files))
 
 
-def vet(subject: Subject, batches: Sequence[Arrays]) -> None:
+def validate(target: ExportTarget, batches: Sequence[Arrays]) -> None:
     """Raises unless the module is a fixed function of its inputs, which a trace can capture."""
-    refuse_frozen_values(subject)
-    (subject.effects or find_effects(subject, batches)).require_repeatable(subject.label)
+    refuse_frozen_values(target)
+    (target.effects or find_effects(target, batches)).require_repeatable(target.label)
 
 
-def _blame_export(
-    subject: Subject, names: Sequence[str], cases: Sequence[Case], graph: Run, reference: Reference, rule: Rule
+def _check_export(
+    target: ExportTarget, names: Sequence[str], cases: Sequence[Case], graph: Run, reference: Reference, rule: Rule
 ) -> None:
-    """Raises if the exported graph is wrong already, before TensorRT or a lower precision had a part."""
-    examples = list(map(to_host, subject.examples))
+    """Raises if the exported graph is already wrong, without TensorRT or a lower precision."""
+    examples = list(map(to_host, target.examples))
     if rule.own_tolerance is not None:
         rule = rule._replace(own_tolerance=max(rule.own_tolerance, TOLERANCES["fp32"]))
     try:
@@ -162,7 +163,7 @@ def _blame_export(
     except CannotRun:
         return
     for fault in check(graph, reference, cases, names, rule).faults[:1]:
-        line = line_that_differs(subject, examples, fault.case.arrays())
+        line = line_that_differs(target, examples, fault.case.arrays())
         if fault.case.shapes:
             cause = "Export has frozen a size" + (f", at\n  {line}" if line else ": look for int(), len() or a cache.")
             cause += "\nCompute with x.size(i) as it is, without int(), len() or `if`; or narrow shapes=."
@@ -173,4 +174,4 @@ def _blame_export(
             cause = "The exported graph is wrong already: one of the module's operators does not export faithfully."
         else:
             cause = "Export has frozen a value that comes from the examples" + (f", at\n  {line}" if line else ".")
-        raise BuildError(f"An engine for {subject.label} would be wrong {fault.case.where}: {fault.words}\n{cause}")
+        raise BuildError(f"An engine for {target.label} would be wrong {fault.case.where}: {fault.message}\n{cause}")

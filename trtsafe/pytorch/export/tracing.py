@@ -1,4 +1,4 @@
-"""A torch module as ONNX."""
+"""Exports a torch module to ONNX."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import os
 from contextlib import ExitStack, nullcontext
 from typing import Callable, ContextManager, Sequence
 
-from ...builder import shapes
+from ...builder.inputs import shapes
 from ...builder.onnx import rewrite, size_guards
 from ...builder.onnx.graphs import import_onnx
 from ...builder.onnx.source import ONNX_TYPES, WRAPPED, Source
@@ -21,10 +21,10 @@ from ...runtime import dtypes, tensorrt
 from ...runtime.signature import Profile
 from ...torch_private import onnx_loggers
 from .corrections import Corrections
-from .places import users_line
+from .decompositions import Unfaithful
+from .locations import users_line
 from .size_reads import SizeReads
-from .spellings import Unfaithful
-from .subject import Subject
+from .target import ExportTarget
 
 _PACKED = (
     "a packed sequence has to go from pack_padded_sequence through a recurrent layer to pad_packed_sequence. "
@@ -37,14 +37,14 @@ class Flat(torch.nn.Module):
 
     def __init__(
         self,
-        subject: Subject,
+        target: ExportTarget,
         module: Module,
         mode: Callable[[Sequence[Tensor]], ContextManager[object]],
         reads: SizeReads | None = None,
     ) -> None:
         super().__init__()
         setattr(self, WRAPPED, module)
-        self.subject, self.mode, self.reads, self.training = subject, mode, reads, False
+        self.target, self.mode, self.reads, self.training = target, mode, reads, False
         self.outputs: list[Tensor] = []  # of the latest call
         self._has_run = False
 
@@ -65,66 +65,66 @@ class Flat(torch.nn.Module):
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         with self.reads.over(tensors) if self.reads else nullcontext(), self.mode(tensors):
-            outputs = self.subject.call(getattr(self, WRAPPED), tensors)
+            outputs = self.target.call(getattr(self, WRAPPED), tensors)
         self.outputs[:] = [tensor for _, tensor in outputs] if torch.jit.is_tracing() else []
         self._has_run = torch.onnx.is_in_onnx_export() and torch.jit.is_tracing()
-        # Told this, the exporter shares only weights that are one. Finding equal ones can take it seconds.
+        # In training mode, the exporter deduplicates only identical weights. Finding equal ones can take it seconds.
         self.training = self._has_run
         # To the tracer a returned size is a tensor too. And ONNX needs each output to be a value of its own.
-        own = [tensor.clone() for name, tensor in outputs if name in self.subject.output_names]
+        own = [tensor.clone() for name, tensor in outputs if name in self.target.output_names]
         if self.reads:
-            self.reads.note([tensor for name, tensor in outputs if name not in self.subject.output_names])
+            self.reads.note([tensor for name, tensor in outputs if name not in self.target.output_names])
         return (*own, *(self.reads.tensors if self.reads else ()))
 
 
 def export(
-    subject: Subject,
+    target: ExportTarget,
     profiles: Sequence[Profile],
     outputs: Sequence[str],
     folder: str,
     opset: int | None,
     with_size_guards: bool,
 ) -> Source:
-    """Exports a copy of the module into `folder`: by tracing, or else with torch's newer exporter."""
+    """Exports a copy of the module into `folder`: by tracing, or else with torch's dynamo exporter."""
     import_onnx()
     axes = {
         name: shapes.varying_axes(profiles, name, tuple(example.shape))
-        for name, example in zip(subject.input_names, subject.examples)
+        for name, example in zip(target.input_names, target.examples)
     }
     path, failure, where = os.path.join(folder, "model.onnx"), None, ""
     corrections, with_size_guards = Corrections(), with_size_guards and any(axes.values())
-    names = {"input_names": subject.input_names, "output_names": list(outputs)}
+    names = {"input_names": target.input_names, "output_names": list(outputs)}
     try:
-        with subject.copied() as module:
-            usual = 17 if tensorrt.is_rtx() or tensorrt.version() >= (8, 6) else 16
-            with no_warnings() as heard:
-                reads = SizeReads(heard) if with_size_guards else None
-                _trace(Flat(subject, module, lambda _: corrections, reads), path, axes, opset or usual, names)
-            corrections.require_all_mended(heard)
+        with target.copied() as module:
+            default_opset = 17 if tensorrt.is_rtx() or tensorrt.version() >= (8, 6) else 16
+            with no_warnings() as log:
+                reads = SizeReads(log) if with_size_guards else None
+                _trace(Flat(target, module, lambda _: corrections, reads), path, axes, opset or default_opset, names)
+            corrections.require_all_fixed(log)
     except Unfaithful as error:
-        raise BuildError(f"{subject.label} cannot be exported to ONNX: {error}") from None
+        raise BuildError(f"{target.label} cannot be exported to ONNX: {error}") from None
     except Exception as error:
         raise_if_transient(error)
         where = _where_it_failed(error)
         failure = error.with_traceback(None)  # which would keep the copy alive
-    if failure and with_size_guards:  # one of those may have no ONNX form
-        return export(subject, profiles, outputs, folder, opset, with_size_guards=False)
+    if failure and with_size_guards:  # a shape guard may have no ONNX form
+        return export(target, profiles, outputs, folder, opset, with_size_guards=False)
     if failure and "_pack_padded_sequence" in corrections.called:
-        raise BuildError(f"{subject.label} cannot be exported to ONNX: {_PACKED}") from failure
+        raise BuildError(f"{target.label} cannot be exported to ONNX: {_PACKED}") from failure
     if failure:
         try:
-            with subject.copied() as module:
-                _export_with_dynamo(Flat(subject, module, lambda _: Corrections()), path, axes, opset, names)
+            with target.copied() as module:
+                _export_with_dynamo(Flat(target, module, lambda _: Corrections()), path, axes, opset, names)
         except Exception as second:
             raise_if_transient(second)
             reasons = _reasons(failure, where, second)
-            raise BuildError(f"{subject.label} cannot be exported to ONNX: {reasons}") from failure
+            raise BuildError(f"{target.label} cannot be exported to ONNX: {reasons}") from failure
     module = None  # before the weights are read in again
-    source = Source.read(path, subject.label)
-    source.classes = {name: type(part).__name__ for name, part in subject.module.named_modules() if name}
-    source.has_optional_layers = subject.has_optional_layers
-    _restore_unused_inputs(source, subject, axes)
-    rewrite.mend_export(source)
+    source = Source.read(path, target.label)
+    source.classes = {name: type(part).__name__ for name, part in target.module.named_modules() if name}
+    source.has_optional_layers = target.has_optional_layers
+    _restore_unused_inputs(source, target, axes)
+    rewrite.fix_export(source)
     if with_size_guards and reads:
         size_guards.join(source, len(source.outputs) - len(reads.tensors))
     return source
@@ -146,19 +146,19 @@ def _reasons(first: Exception, where: str, second: Exception) -> str:
     """Says briefly why each of torch's two exporters has failed."""
     reason = str(first).partition("[Caused by")[0].strip()[:1000]
     cause = str(second.__cause__ or second).strip() or "?"  # its own text is a coloured list of next steps
-    return f"{reason}{where}\ntorch's newer exporter failed too: {cause.splitlines()[0][:300]}"
+    return f"{reason}{where}\ntorch's dynamo exporter failed too: {cause.splitlines()[0][:300]}"
 
 
-def _restore_unused_inputs(source: Source, subject: Subject, axes: dict[str, list[int]]) -> None:
+def _restore_unused_inputs(source: Source, target: ExportTarget, axes: dict[str, list[int]]) -> None:
     """Puts back the inputs that the exporter has dropped, which would shift the positions of the others."""
     graph, helper = source.model.graph, import_onnx().helper
     kept = {value.name: type(value).FromString(value.SerializeToString()) for value in graph.input}
     del graph.input[:]
-    for name, example in zip(subject.input_names, subject.examples):
+    for name, example in zip(target.input_names, target.examples):
         shape = [f"{name}_{axis}" if axis in axes[name] else size for axis, size in enumerate(example.shape)]
         kind = ONNX_TYPES.get(dtypes.name_of(example.dtype))
         if name not in kept and not kind:
-            raise BuildError(f"Input {name!r} of {subject.label} is {example.dtype}, which TensorRT does not have.")
+            raise BuildError(f"Input {name!r} of {target.label} is {example.dtype}, which TensorRT does not have.")
         graph.input.append(kept.get(name) or helper.make_tensor_value_info(name, kind, shape))
 
 
@@ -172,11 +172,11 @@ def copies_of(tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
 
 
 def _trace(flat: Flat, path: str, axes: dict[str, list[int]], opset: int, names: dict[str, list[str]]) -> None:
-    """Exports by tracing. That is several times as fast as the newer exporter, and torch 1.13 has no other."""
+    """Exports by tracing. That is several times as fast as the dynamo exporter, and torch 1.13 has no other."""
     options = {"dynamo": False} if "dynamo" in inspect.signature(torch.onnx.export).parameters else {}
     # Names are the input's own: TensorRT takes axes with the same name to be equal.
     dynamic = {name: {axis: f"{name}_{axis}" for axis in varying} for name, varying in axes.items() if varying}
-    examples = copies_of(flat.subject.examples)
+    examples = copies_of(flat.target.examples)
     with ExitStack() as stack:
         stack.enter_context(torch.no_grad())
         for home, name in onnx_loggers():
@@ -197,7 +197,7 @@ def _export_with_dynamo(
         shapes.resized(
             example, tuple(max(size, 2) if axis in varying else size for axis, size in enumerate(example.shape))
         )
-        for example, varying in zip(flat.subject.examples, axes.values())
+        for example, varying in zip(flat.target.examples, axes.values())
     ]
     dynamic = (tuple(dict.fromkeys(varying, torch.export.Dim.DYNAMIC) for varying in axes.values()),)
     options = {"opset_version": opset or 18, "dynamic_shapes": dynamic, "external_data": True, "verbose": False}

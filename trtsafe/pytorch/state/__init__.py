@@ -1,1 +1,1 @@
-"""What a module holds: its objects, a snapshot of them, and copies."""
+"""A module's state: the objects that it holds, guards on them, and copies."""

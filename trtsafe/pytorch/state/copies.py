@@ -14,46 +14,46 @@ from ...foreign import Module, Tensor
 from ...optional import torch
 from ...torch_private import BACKWARD_HOOKS, COMPILED_CALL
 from . import objects
-from .snapshot import is_library_hook
+from .guards import is_library_hook
 from .weights import ORDINARY_TENSORS
 
 _LARGEST_COPIED_BUFFER = 1 << 20  # items
 
 
 @torch.no_grad()  # or the copies of TorchScript's weights would have a history
-def copy_of(value: Any, borrows: bool = False, memo: dict[int, Any] | None = None) -> Any:
+def copy_of(value: Any, shares_weights: bool = False, memo: dict[int, Any] | None = None) -> Any:
     """Makes a deep copy. Only what cannot be copied at all, such as a lock or an open file, is shared.
 
-    Hooks and closures keep what they hold from outside, so a hook still reports to its owner. Where they hold a part of
+    Hooks and closures keep their outside references, so a hook still reports to its owner. Where they hold a part of
     the original, they get the copy's.
-    With `borrows`, it shares the memory of the weights. `memo` is as for `copy.deepcopy`.
+    With `shares_weights`, it shares the memory of the weights. `memo` is as for `copy.deepcopy`.
     """
-    twins = {} if memo is None else memo
-    own = {id(held): held for _, held, _ in objects.reachable(value, twins, enter_outside=False)}
-    modules = [held for key, held in own.items() if _is_python_module(held) and key not in twins]
-    twins.update({id(module): object.__new__(type(module)) for module in modules})
+    duplicates = {} if memo is None else memo
+    own = {id(held): held for _, held, _ in objects.reachable(value, duplicates, enter_outside=False)}
+    modules = [held for key, held in own.items() if _is_python_module(held) and key not in duplicates]
+    duplicates.update({id(module): object.__new__(type(module)) for module in modules})
     functions = [held for held in own.values() if isinstance(held, FunctionType)]
     hooks = [hook for table in _hook_tables(modules) for hook in table.values() if not is_library_hook(hook)]
 
-    def twin_of(held: object) -> object:
-        return copy.deepcopy(held, twins) if id(held) in own else held
+    def duplicate_of(held: object) -> object:
+        return copy.deepcopy(held, duplicates) if id(held) in own else held
 
     try:
         for key, held in own.items():
-            if key not in twins and isinstance(held, torch.Tensor):
-                twins[key] = _tensor_copy(held, borrows, twins)
-            elif key not in twins and not can_be_copied(held):
-                twins[key] = held
+            if key not in duplicates and isinstance(held, torch.Tensor):
+                duplicates[key] = _tensor_copy(held, shares_weights, duplicates)
+            elif key not in duplicates and not can_be_copied(held):
+                duplicates[key] = held
         for wrapper in filter(None, map(objects.wrapper_of, modules)):
             if wrapper.has_weights:
-                twins[id(wrapper)] = _rebound(wrapper.torch_forward, twin_of)
+                duplicates[id(wrapper)] = _rebound(wrapper.torch_forward, duplicate_of)
         for reference in (held for held in own.values() if type(held) is weakref.ref and id(held()) in own):
-            twins[id(reference)] = weakref.ref(twin_of(reference()))
+            duplicates[id(reference)] = weakref.ref(duplicate_of(reference()))
         for function in (*functions, *hooks):
-            twins[id(function)] = _rebound(function, twin_of)
+            duplicates[id(function)] = _rebound(function, duplicate_of)
         for module in modules:
-            vars(twins[id(module)]).update(copy.deepcopy(_own_attributes(module), twins))
-        return copy.deepcopy(value, twins)
+            vars(duplicates[id(module)]).update(copy.deepcopy(_own_attributes(module), duplicates))
+        return copy.deepcopy(value, duplicates)
     except Exception as error:
         is_memory = isinstance(error, MemoryError) or "out of memory" in str(error)
         reason = "there is no memory for another. Move it to the CPU." if is_memory else repr(error)
@@ -61,18 +61,18 @@ def copy_of(value: Any, borrows: bool = False, memo: dict[int, Any] | None = Non
 
 
 def frozen(module: Module) -> Module:
-    """Makes a copy that borrows the weights. Its `forward` is the one that our wrapper stands in for."""
+    """Makes a copy that shares the weights, and has the module's own `forward`."""
     wrapper = objects.wrapper_of(module)
     if vars(module).get("forward") is wrapper:
-        return copy_of(module, borrows=True)
-    twin, forward = copy_of((module, wrapper), borrows=True)
-    vars(twin)["forward"] = forward
-    return twin
+        return copy_of(module, shares_weights=True)
+    duplicate, forward = copy_of((module, wrapper), shares_weights=True)
+    vars(duplicate)["forward"] = forward
+    return duplicate
 
 
 @contextmanager
 def private_hooks(module: Module) -> Iterator[None]:
-    """Meanwhile its hooks report to copies of their owners, so that calls of ours leave no trace with the user."""
+    """A context in which the module's hooks report to copies of their owners, so that the user sees no calls."""
     memo = {id(held): held for _, held, _ in objects.reachable(module, enter_outside=False)}
     tables = [(table, dict(table)) for table in _hook_tables(module.modules())]
     try:
@@ -96,7 +96,7 @@ def _hook_tables(modules: Iterable[Module]) -> list[dict[int, Callable[..., obje
 
 
 def _own_attributes(module: Module) -> dict[str, object]:
-    """Returns a module's attributes, without what `torch.compile` or ours added, which would run the original."""
+    """Returns a module's attributes, without `torch.compile`'s and trtsafe's wrappers, which run the original."""
     attributes, wrapper = dict(vars(module)), objects.wrapper_of(module)
     attributes.pop(COMPILED_CALL, None)
     if wrapper and wrapper.has_weights:
@@ -106,16 +106,16 @@ def _own_attributes(module: Module) -> dict[str, object]:
     return attributes
 
 
-def _tensor_copy(tensor: Tensor, borrows: bool, twins: dict[int, Any]) -> Tensor:
-    """Copies a tensor. With `borrows`, a weight or a large buffer shares its memory."""
+def _tensor_copy(tensor: Tensor, shares_weights: bool, duplicates: dict[int, Any]) -> Tensor:
+    """Copies a tensor. With `shares_weights`, a weight or a large buffer shares its memory."""
     if type(tensor) not in ORDINARY_TENSORS:
         return copy.deepcopy(tensor)
     values, is_weight = torch.Tensor.detach(tensor), isinstance(tensor, torch.nn.Parameter)
-    if not (borrows and (is_weight or tensor.numel() > _LARGEST_COPIED_BUFFER)):
-        values = copy.deepcopy(values, twins) if is_weight else values.clone()  # weights may share their memory
-    twin = torch.nn.Parameter(values, tensor.requires_grad) if is_weight else values
-    vars(twin).update(vars(tensor))
-    return twin
+    if not (shares_weights and (is_weight or tensor.numel() > _LARGEST_COPIED_BUFFER)):
+        values = copy.deepcopy(values, duplicates) if is_weight else values.clone()  # weights may share their memory
+    duplicate = torch.nn.Parameter(values, tensor.requires_grad) if is_weight else values
+    vars(duplicate).update(vars(tensor))
+    return duplicate
 
 
 def can_be_copied(value: object) -> bool:
@@ -127,11 +127,11 @@ def can_be_copied(value: object) -> bool:
         return False
 
 
-def _rebound(value: object, twin_of: Callable[[object], object], above: tuple[int, ...] = ()) -> Any:
-    """Returns the same callable, with `twin_of` each object that it holds."""
+def _rebound(value: object, duplicate_of: Callable[[object], object], above: tuple[int, ...] = ()) -> Any:
+    """Returns the same callable, with `duplicate_of` each object that it holds."""
 
     def inner(held: object) -> Any:
-        return held if id(held) in above else _rebound(held, twin_of, (*above, id(value)))
+        return held if id(held) in above else _rebound(held, duplicate_of, (*above, id(value)))
 
     if isinstance(value, MethodType):
         return MethodType(value.__func__, inner(value.__self__))
@@ -139,7 +139,7 @@ def _rebound(value: object, twin_of: Callable[[object], object], above: tuple[in
         keywords = {name: inner(held) for name, held in value.keywords.items()}
         return partial(inner(value.func), *map(inner, value.args), **keywords)
     if not isinstance(value, FunctionType):
-        return twin_of(value)
+        return duplicate_of(value)
     cells = list(value.__closure__ or ())
     for index, cell in enumerate(cells):
         with suppress(ValueError):  # an empty cell

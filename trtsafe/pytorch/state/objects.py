@@ -1,4 +1,4 @@
-"""Lists the objects that a module reaches. The snapshot watches them, and a copy duplicates them."""
+"""Lists the objects that a module refers to. The guards watch those, and a copy duplicates them."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ Wrapper = TypeVar("Wrapper", bound="ForwardWrapper")
 
 
 class ForwardWrapper:
-    """Stands in a module's `forward` attribute. Only what it `replaced` belongs to the model."""
+    """Replaces a module's `forward` attribute. Only the function that it `replaced` belongs to the model."""
 
     __slots__ = ("module", "replaced")  # and no dict, which `functools.wraps` would copy into the model
     has_weights = True
@@ -43,7 +43,7 @@ class ForwardWrapper:
         self.module = self.replaced = None
 
     def apply_to_weights(self, *args: object, **kwargs: object) -> Module:
-        """Stands in the module's `_apply`, which is behind `to` and `cpu`, so that engines leave the GPU with it."""
+        """Replaces the module's `_apply`, which `to` and `cpu` call, so that engines leave the GPU with the weights."""
         was_on_gpu = self._is_on_gpu()
         result = type(self.module)._apply(self.module, *args, **kwargs)
         if was_on_gpu and not self._is_on_gpu():
@@ -66,7 +66,9 @@ class ForwardWrapper:
         return self.replaced or type(module).forward.__get__(module, type(module))
 
     def called_module(self, frame: FrameType) -> Module:
-        """Returns the module that `frame` is calling: ours, or else a shallow copy of it, which shares this wrapper."""
+        """Returns the module that `frame` is calling: this wrapper's, or a shallow copy of that, which shares the
+        wrapper.
+        """
         caller = frame.f_locals.get("self")
         is_copy = (
             caller is not self.module and type(caller) is type(self.module) and vars(caller).get("forward") is self
@@ -74,7 +76,7 @@ class ForwardWrapper:
         return caller if is_copy else self.module
 
     def __getattr__(self, name: str) -> object:
-        """Answers `inspect.signature` and its kind as the module's own `forward` would."""
+        """Forwards the attributes that `inspect.signature` and similar functions read to the module's own `forward`."""
         if name == "__wrapped__":
             return self.torch_forward
         if name in ("__name__", "__qualname__", "__annotations__", "__code__", "__defaults__", "__self__"):
@@ -119,7 +121,7 @@ def members(value: object) -> list[tuple[Any, Any]]:
     if isinstance(value, FunctionType):
         return [("", held) for held in (*(value.__closure__ or ()), value.__defaults__, value.__kwdefaults__)]
     if isinstance(value, MethodType):
-        is_ours = isinstance(value.__self__, ForwardWrapper)  # our code is no part of a state that is saved
+        is_ours = isinstance(value.__self__, ForwardWrapper)  # trtsafe's own code is no part of a saved state
         return [("", value.__self__)] if is_ours else [("", value.__func__), ("", value.__self__)]
     if isinstance(value, CellType):
         with suppress(ValueError):  # it is empty

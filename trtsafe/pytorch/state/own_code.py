@@ -1,4 +1,4 @@
-"""Tells the program's own code from what is installed, and describes it alike in any process of one Python."""
+"""Tells the user's own code from installed code, and describes it identically in any process of one Python."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def own_classes(kinds: Iterable[type]) -> list[type]:
 
 
 def class_members(table: dict[str, Any]) -> dict[str, Any]:
-    """Leaves out of a class's attributes what Python keeps there, some of it only once it is asked for."""
+    """Returns a class's attributes without Python's own, some of which appear only once they are accessed."""
     return {
         name: member
         for name, member in table.items()
@@ -68,7 +68,7 @@ def mark_of(member: Any, above: tuple[int, ...] = ()) -> object:
 
 
 def code_mark(code: CodeType) -> object:
-    """Returns what a function's code does."""
+    """Returns a function's bytecode, names and constants."""
 
     def mark(value: object) -> object:
         if isinstance(value, frozenset):  # whose order differs between processes

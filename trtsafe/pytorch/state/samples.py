@@ -1,6 +1,6 @@
-"""Sees the writes to a module's tensors that torch does not count, by reading a few words of each at every call.
+"""Detects the writes that a tensor's version counter misses, by sampling a few words of each weight at every call.
 
-Such are those of `_foreach` operators, collectives, replays of CUDA graphs, and other owners of the same memory.
+Such writes come from `_foreach` operators, collectives, CUDA graph replays, and other owners of the same memory.
 """
 
 from __future__ import annotations
@@ -17,13 +17,13 @@ from ...runtime.scan import SampleTable, Scan, scanner_for
 
 WEIGHTS = 0  # the flag that a scan sets for a change
 _WORD, _WORDS_PER_TENSOR = 4, 32
-# Steps of the golden ratio fall into no pattern of rows or columns, and come to lie evenly.
-_PLACES = np.arange(_WORDS_PER_TENSOR) * 0.6180339887498949 % 1
+# Multiples of the golden ratio spread evenly, and line up with no pattern of rows or columns.
+_FRACTIONS = np.arange(_WORDS_PER_TENSOR) * 0.6180339887498949 % 1
 _NONE = SampleTable()
 
 
 class Samples:
-    """The words as they were. They may be read only while each tensor is still at its address."""
+    """The sampled words. They may be read only while each tensor is still at its address."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         by_device: dict[int, list[Tensor]] = {}
@@ -43,11 +43,11 @@ class Samples:
         return self._tables[index][1] if index in self._tables else _NONE
 
     def lie_beside(self, gpu: int) -> bool:
-        """Whether any are on the host, or on another GPU."""
+        """Whether any samples are on the host, or on another GPU than this one."""
         return bool(self._on_host or self._tables.keys() - {gpu})
 
     def hold(self, but_on_gpu: int | None = None) -> bool:
-        """Whether they are as they were. That waits for what is queued on their GPUs' current streams."""
+        """Whether the words are unchanged. This synchronizes with the current stream of each GPU."""
         if self._on_host and not self._on_host.hold():
             return False
         return not any(self._scan(index) for index in self._tables if index != but_on_gpu)
@@ -59,19 +59,19 @@ class Samples:
 
 
 class _HostSamples:
-    """Reads them all in one gather, from an array that reaches from the first to the last."""
+    """Samples of CPU tensors. It reads them in one gather, from an array that spans the first to the last."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         addresses = _addresses(tensors)
         first = int(addresses.min())
         self._tensors = list(map(torch.Tensor.detach, tensors))  # so that no other thread frees them meanwhile
-        self._places = (addresses - first) // _WORD
+        self._positions = (addresses - first) // _WORD
         start = ctypes.cast(first, ctypes.POINTER(ctypes.c_int32))
-        self._memory = np.ctypeslib.as_array(start, (int(self._places.max()) + 1,))
+        self._memory = np.ctypeslib.as_array(start, (int(self._positions.max()) + 1,))
         self._words = self._read()
 
     def _read(self) -> bytes:
-        return self._memory.take(self._places).tobytes()
+        return self._memory.take(self._positions).tobytes()
 
     def hold(self) -> bool:
         return self._read() == self._words
@@ -84,6 +84,6 @@ def _addresses(tensors: Sequence[Tensor]) -> Array:
         last_item = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride()))
         first, last = (tensor.data_ptr() + np.array([0, (last_item + 1) * tensor.element_size() - 1])) // _WORD
         count = last + 1 - first
-        return first + (np.arange(count) if count <= _WORDS_PER_TENSOR else (_PLACES * count).astype(np.int64))
+        return first + (np.arange(count) if count <= _WORDS_PER_TENSOR else (_FRACTIONS * count).astype(np.int64))
 
     return np.concatenate(list(map(words_of, tensors))) * _WORD

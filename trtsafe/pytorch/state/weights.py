@@ -1,4 +1,4 @@
-"""Makes every write to a module's tensors raise their version, and tells their values apart by checksums."""
+"""Makes every write to a module's tensors raise their version counter, and computes their checksums."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Watched(torch.Tensor):
     __torch_function__ = disabled_torch_function
 
     def __new__(cls, data: Tensor, requires_grad: bool = True) -> Tensor:
-        """Libraries make a new parameter as `type(old)(data)`."""
+        """Returns an ordinary parameter, as libraries make a new one with `type(old)(data)`."""
         return torch.nn.Parameter(data, requires_grad)
 
     @property
@@ -86,7 +86,10 @@ def watch(tensor: Tensor) -> None:
 
 
 def count_writes(tensor: Tensor) -> bool:
-    """Makes sure that a tensor has a version. Returns False for a kind whose writes cannot be seen."""
+    """Makes sure that a tensor has a version counter.
+
+    Returns False for a kind of tensor whose writes cannot be seen.
+    """
     if type(tensor) not in ORDINARY_TENSORS or tensor.layout != torch.strided or tensor.is_meta or tensor.is_quantized:
         return False
     if tensor.is_inference():  # those have no version, so an ordinary tensor takes over the memory
@@ -131,7 +134,7 @@ def addresses(tensors: Sequence[Tensor]) -> list[int]:
 
 
 def checksums(tensors: Sequence[Tensor]) -> list[int]:
-    """Sums each tensor where it lies. A sum depends only on the bits, so it holds across devices and processes."""
+    """Computes each tensor's checksum on its device. It depends only on the bits, so it is the same everywhere."""
     sums: dict[TorchDevice, list[Tensor]] = {}
     factors, chunk_counts = {}, []
     for tensor in tensors:

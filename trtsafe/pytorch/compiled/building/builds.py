@@ -1,73 +1,72 @@
-"""One module's builds: from the call that begins one, to the installing of its engine."""
+"""Manages one module's builds, from the call that starts one to the installation of its engine."""
 
 from __future__ import annotations
 
 import hashlib
 import logging
 import weakref
-from itertools import islice
 from typing import Any, Callable, Mapping, Sequence, cast
 
 from .... import trees
 from ....builder.check.rule import TOLERANCES, Rule
-from ....builder.ranges import NamedShapes
+from ....builder.inputs.ranges import NamedShapes
 from ....builder.transient import OutOfMemory, TransientFailure, as_transient
 from ....errors import TrtsafeError
 from ....foreign import DType, Module
 from ....runtime.engine import Engine, device_index
 from ....runtime.signature import Shape
-from ...export.subject import Arguments, positional_names, signature_of
+from ...export.target import Arguments, positional_names, signature_of
 from ...reasons import Fallback, Reason
 from ...state import copies
-from ...state.snapshot import Snapshot
+from ...state.guards import Guards
 from ..binding import Interface
-from ..calls import Call, CallShapes
+from ..calls import Call, CallShapes, is_on_gpu
 from ..config import Config
 from ..entries import CompiledEngine, Inputs, covers, own_tree
 from ..shared import lock
-from ..states import Family, State, States
+from ..states import State, StateGroup, States
 from . import queue
 from .index import Index, Record
 from .queue import Outcome, Phase, Task
-from .request import Built, Forward, Refused, Request
+from .request import Built, ForwardTarget, Refused, Request
 
 # transformers takes these from the model's configuration, even where `forward` does not name them.
 _CONFIGURED = ("return_dict", "use_cache", "output_attentions", "output_hidden_states")
 
 
 class Build:
-    """What the program keeps of one build, until its outcome is installed. Making one copies nothing large.
+    """The parent process's record of one build, until its outcome is installed. It copies nothing large.
 
     Attributes:
-        work: What is to be done, once that is known.
-        compiled: The engine that it has led to.
+        work: The request to build, or the cached engine to load.
+        compiled: The resulting engine.
     """
 
-    def __init__(self, module: Module, state: State, snapshot: Snapshot, call: Call, device: object) -> None:
-        subject = Forward(module, Arguments(call.args, call.kwargs))
-        self.state, self.snapshot, self.key, self.autocast = state, snapshot, call.key, call.autocast
-        self.signature = state.family.signature_of(call)
-        self.label, self.interface = subject.label, _interface(subject)
-        self.kinds = [(tensor.dtype, tensor.device) for tensor in subject.examples]
+    def __init__(self, module: Module, state: State, guards: Guards, call: Call, device: object) -> None:
+        target = ForwardTarget(module, Arguments(call.args, call.kwargs))
+        self.state, self.guards, self.key, self.autocast = state, guards, call.key, call.autocast
+        self.signature = state.group.signature_of(call)
+        self.label, self.interface = target.label, _interface(target)
+        self.kinds = [(tensor.dtype, tensor.device) for tensor in target.examples]
         self.device = _device_for(call, device)
-        self.types = {name: type(value) for name, value in subject.arguments.items()}
+        self.types = {name: type(value) for name, value in target.arguments.items()}
         self.replaces: CompiledEngine | None = None
         self.work: Request | Record | None = None
         self.compiled: CompiledEngine | None = None
-        self._names, self._places = subject.input_names, _places_in(call, subject)
+        self._names, self._positions = target.input_names, _positions_in(call, target)
 
     def named(self, shapes: CallShapes) -> NamedShapes:
         """Names the shapes of a call with this signature, in the order of the engine's inputs."""
-        return {name: tuple(shapes[place]) for name, place in zip(self._names, self._places)}
+        return {name: tuple(shapes[position]) for name, position in zip(self._names, self._positions)}
 
 
 class Builds:
-    """Begins, submits and installs them.
+    """Starts, submits and installs one module's builds.
 
     Attributes:
         count: How many have given an engine.
         has_begun: Whether any has begun.
-        stateful_types: Those of arguments that carry state from call to call. torch serves all calls with one.
+        stateful_types: The types of arguments that carry state, such as a KV cache. Calls with one run eagerly.
     """
 
     def __init__(self, config: Config, states: States) -> None:
@@ -82,33 +81,36 @@ class Builds:
     def tasks(self) -> list[Task]:
         return self._tasks[:]
 
-    def cached_for(self, module: Module, state: State, snapshot: Snapshot, call: Call) -> Record | None:
-        """Finds an engine of an earlier run that takes the call."""
-        family = state.family
+    def cached_for(self, module: Module, state: State, guards: Guards, call: Call) -> Record | None:
+        """Finds an engine in the on-disk cache whose range covers the call."""
+        group = state.group
         try:
-            if family.index is None:
-                index = Index(module, snapshot, self.config, _device_for(call, self.config.options.get("device")))
+            if group.index is None:
+                index = Index(module, guards, self.config, _device_for(call, self.config.options.get("device")))
                 with lock:
-                    family.index = family.index or index
-            records = [] if self._withdrawn else family.index.matching(snapshot, call)
-            tensors = Forward(module, Arguments(call.args, call.kwargs)).examples if records else ()
+                    group.index = group.index or index
+            records = [] if self._withdrawn else group.index.matching(guards, call)
+            tensors = ForwardTarget(module, Arguments(call.args, call.kwargs)).examples if records else ()
             return next((record for record in records if covers(record.decoded(), tensors)), None)
         except Exception:  # its build will say why
             return None
 
-    def rule_out(self, family: Family, engine: Engine) -> None:
-        """Keeps a withdrawn engine from coming back. The program's code may have changed, and with it the index."""
+    def rule_out(self, group: StateGroup, engine: Engine) -> None:
+        """Keeps a withdrawn engine from being installed again.
+
+        It also resets the index, as the code may have changed.
+        """
         digest = _digest_of(engine)
         with lock:
-            self._withdrawn, family.index = self._withdrawn | {digest}, None
+            self._withdrawn, group.index = self._withdrawn | {digest}, None
 
     def begin(
-        self, module: Module, state: State, snapshot: Snapshot, call: Call, replaces: CompiledEngine | None = None
+        self, module: Module, state: State, guards: Guards, call: Call, replaces: CompiledEngine | None = None
     ) -> Build | None:
-        """Takes the call's signature to BUILDING, unless another thread has. Call it before the module runs."""
-        signature = state.family.signature_of(call)
+        """Sets the call signature to BUILDING, unless another thread has. Call it before the module runs."""
+        signature = state.group.signature_of(call)
         try:
-            build = Build(module, state, snapshot, call, self.config.options.get("device"))
+            build = Build(module, state, guards, call, self.config.options.get("device"))
         except TrtsafeError as error:
             with lock:
                 signature.refuse(Fallback(Reason.UNSUPPORTED_ARGUMENT, str(error)))
@@ -122,10 +124,10 @@ class Builds:
         return build
 
     def prepare(
-        self, build: Build, module: Module, call: Call, candidates: Callable[[], list[Any]], cached: Record | None
+        self, build: Build, module: Module, call: Call, shapes_to_try: Callable[[], list[Any]], cached: Record | None
     ) -> None:
-        """Decides what is to be done, and copies what that needs. That too has to come before the module runs."""
-        index, config = build.state.family.index, self.config
+        """Makes the build's request, with copies of the module and the arguments. Call it before the module runs."""
+        index, config = build.state.group.index, self.config
         if cached:
             with lock:
                 index.records = [record for record in index.records if record is not cached]
@@ -134,11 +136,11 @@ class Builds:
             return
         try:
             frozen, arguments = copies.frozen(module), copies.copy_of(Arguments(call.args, call.kwargs))
-            shapes = [list(cached.decoded().profiles) or None] if cached else candidates()
+            shapes = [list(cached.decoded().profiles) or None] if cached else shapes_to_try()
             is_asked_for = config.examples is not None
             build.work = Request(
                 frozen, arguments, (), config.name, config.options, shapes, None, not config.fallback, is_asked_for
-            )._replace(autocast=_autocast_for(module, call), unguarded=build.snapshot.unguarded)
+            )._replace(autocast=_autocast_for(module, call), unguarded=build.guards.unguarded)
         except TrtsafeError as error:
             self._conclude(build, as_transient(error) or Refused(Fallback(Reason.BUILD_FAILED, str(error))))
         except BaseException:
@@ -146,7 +148,7 @@ class Builds:
             raise
 
     def note_result(self, build: Build, result: object) -> None:
-        """Completes a build with the result of its call."""
+        """Adds the result of the eager call to its build."""
         try:
             tree, named = trees.flatten(result)
         except TrtsafeError as error:
@@ -180,15 +182,15 @@ class Builds:
         """Runs the builds that no subprocess takes, on this thread. Returns whether there were any."""
         returned = [(task, build) for task, build in self._pending.copy().items() if task.phase is Phase.RETURNED]
         for _, build in returned:
-            self._states.release(keeping=(build.state.family,))
-        return any([task.run_here() for task, _ in returned])  # noqa: C419 (each is to run)
+            self._states.release(keeping=(build.state.group,))
+        return any([task.run_in_process() for task, _ in returned])  # noqa: C419 (each is to run)
 
     def cancel(self, build: Build) -> None:
         self._conclude(build, None)
 
     def cancel_outdated(self) -> None:
-        """Stops the builds whose borrowed weights have been written to."""
-        _cancel([task for task, build in self._pending.copy().items() if not build.snapshot.weights_hold()])
+        """Cancels the builds whose weights have been written to since they started."""
+        _cancel([task for task, build in self._pending.copy().items() if not build.guards.weights_hold()])
 
     def cancel_all(self) -> None:
         _cancel(self._tasks)
@@ -198,7 +200,7 @@ class Builds:
         try:
             if isinstance(outcome, Built) and self._withdrawn and _digest_of(outcome.engine) in self._withdrawn:
                 self._conclude(build, Refused(Fallback(Reason.WITHDRAWN_AGAIN)))
-            elif isinstance(outcome, Built) and _is_unchanged(build.snapshot):
+            elif isinstance(outcome, Built) and _is_unchanged(build.guards):
                 self._add_engine(build, outcome, task)
             else:
                 self._conclude(build, None if isinstance(outcome, Built) else outcome)
@@ -208,18 +210,18 @@ class Builds:
                 self._tasks.remove(task)
 
     def _add_engine(self, build: Build, built: Built, task: Task) -> None:
-        family, options, signature = build.state.family, self.config.options, built.engine.signature
-        precision = max(signature.precision or "fp16", built.facts.stands_for or "fp32", key=TOLERANCES.__getitem__)
+        group, options, signature = build.state.group, self.config.options, built.engine.signature
+        precision = max(signature.precision or "fp16", built.metadata.stands_for or "fp32", key=TOLERANCES.__getitem__)
         rule = Rule(precision, options.get("tolerance")) if options.get("check", True) else None
         inputs = Inputs(build.interface, build.kinds, signature, build.autocast)
-        compiled = CompiledEngine(built.engine, inputs, rule, built.facts)
+        compiled = CompiledEngine(built.engine, inputs, rule, built.metadata)
         compiled.replaces = build.replaces
-        if family.index:
-            family.index.add(build.snapshot, build.key[0], built)
-        if not build.state.snapshot:  # the module has left that state
+        if group.index:
+            group.index.add(build.guards, build.key[0], built)
+        if not build.state.guards:  # the module has left that state
             built.engine.unload()
         queue.expect_to_serve(compiled.token, task)
-        self._states.add(family, build.snapshot, compiled)
+        self._states.add(group, build.guards, compiled)
         with lock:
             self.count += 1
             build.compiled = compiled
@@ -245,9 +247,9 @@ def _digest_of(engine: Engine) -> bytes:
     return hashlib.sha256(engine.plan).digest()
 
 
-def _is_unchanged(snapshot: Snapshot) -> bool:
+def _is_unchanged(guards: Guards) -> bool:
     try:
-        return snapshot.verify()
+        return guards.verify()
     except RuntimeError:  # it lacks memory, or another thread is moving the weights
         return False
 
@@ -258,10 +260,9 @@ def _cancel(tasks: Sequence[Task]) -> None:
 
 
 def _autocast_for(module: Module, call: Call) -> DType | None:
-    """Returns the type to which autocast is on where the module computes."""
+    """Returns the autocast dtype for the device on which the module computes."""
     on_gpu, on_cpu = call.autocast or (None, None)
-    weights = islice(module.parameters(), 1)
-    return on_gpu if any(tensor.is_cuda for tensor in (*call.tensors, *weights)) else on_cpu
+    return on_gpu if is_on_gpu(module, call) else on_cpu
 
 
 def _device_for(call: Call, named: object) -> int:
@@ -269,23 +270,23 @@ def _device_for(call: Call, named: object) -> int:
     return device_index(next(on_gpu, 0) if named is None else named)
 
 
-def _places_in(call: Call, subject: Forward) -> list[int]:
-    """Finds each of the engine's inputs among the call's tensors. One that is given twice is found in turn."""
-    places: list[int] = []
-    for example in subject.examples:
-        found = [place for place, tensor in enumerate(call.tensors) if tensor is example]
-        places.append(next((place for place in found if place not in places), found[0] if found else 0))
-    return places
+def _positions_in(call: Call, target: ForwardTarget) -> list[int]:
+    """Returns the index of each engine input among the call's tensors. A tensor that is passed twice gets both."""
+    positions: list[int] = []
+    for example in target.examples:
+        found = [position for position, tensor in enumerate(call.tensors) if tensor is example]
+        positions.append(next((position for position in found if position not in positions), found[0] if found else 0))
+    return positions
 
 
-def _interface(subject: Forward) -> Interface:
-    """Describes how the subject's arguments map to its engine. The result is added when it is known."""
-    module = subject.module
-    parameters, positions = signature_of(module).parameters.values(), positional_names(module, subject.positional)
+def _interface(target: ForwardTarget) -> Interface:
+    """Describes how the target's arguments map to its engine's inputs. The result is added once it is known."""
+    module = target.module
+    parameters, positions = signature_of(module).parameters.values(), positional_names(module, target.positional)
     defaults: Mapping[str, object] = {each.name: each.default for each in parameters if each.default is not each.empty}
-    config, names = getattr(module, "config", None), {*defaults, *subject.arguments, *_CONFIGURED}
+    config, names = getattr(module, "config", None), {*defaults, *target.arguments, *_CONFIGURED}
     settings = {name: getattr(config, name) for name in names if isinstance(getattr(config, name, None), bool)}
-    own = trees.flatten(trees.filler(subject.tree, copies.copy_of)(subject.examples))[0]  # the caller may change theirs
+    own = trees.flatten(trees.filler(target.tree, copies.copy_of)(target.examples))[0]  # the caller may change theirs
     arguments = {
         name: trees.Constant(settings.get(name)) if isinstance(tree, trees.Constant) and tree.value is None else tree
         for name, tree in cast(trees.Branch, own).items.items()

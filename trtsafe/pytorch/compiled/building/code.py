@@ -1,4 +1,4 @@
-"""Finds the code that a module runs: which of it is the program's own, and a digest that changes when it does."""
+"""Finds the Python code that a module runs, which of it is the user's own, and a digest that changes with it."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ class Code:
                 self._visit(inner)
 
     def _refers_to(self, value: Any) -> Iterator[object]:
-        """Marks a value, and yields what else belongs to it."""
+        """Adds a value to the digest, and yields the values that it refers to."""
         if isinstance(value, type):
             yield from self._within_class(value)
         elif isinstance(value, FunctionType):
@@ -94,7 +94,7 @@ class Code:
         yield from (*held, *found)
 
     def _is_own(self, name: str | None) -> bool:
-        """Notes a module by its name. An installed one is marked by its file's size and time."""
+        """Whether a Python module is the user's own. An installed one enters the digest by its file's size and time."""
         module = sys.modules.get(name or "")
         file = getattr(module, "__file__", None) or next(iter(getattr(module, "__path__", ())), None)
         if name == "__main__" or (module and file and is_own_file(file)):

@@ -1,4 +1,4 @@
-"""How much of the GPU's memory a build in a subprocess may take beside the program, and how it is held to that."""
+"""Limits the GPU memory that a build in a subprocess may take beside the program."""
 
 from __future__ import annotations
 
@@ -22,11 +22,11 @@ class Share(NamedTuple):
 
     device: int
     budget: int  # what it may take
-    floor: int  # it ends at once if less than this is free, whoever has taken the rest
+    floor: int  # it exits at once if less than this is free, whoever took the rest
 
 
 def share_for(module: Module, device: int, failures: int) -> Share | None:
-    """Offers half of the free memory, or None if that is too little. Each earlier lack of memory doubles the need."""
+    """Returns half of the free memory, or None if that is too little. Each earlier failure doubles the need."""
     weights = sum(each.numel() * each.element_size() for each in chain(module.parameters(), module.buffers()))
     need = (_FIXED_NEED + _COPIES_OF_WEIGHTS * weights) << failures
     if free_bytes(device) // 2 < need:
@@ -42,7 +42,7 @@ def free_bytes(device: int) -> int:
 
 @contextmanager
 def kept_within(share: Share | None) -> Iterator[None]:
-    """In the subprocess, holds torch to the budget, and gives way as soon as the program comes to need more."""
+    """In the subprocess, limits torch to the budget, and exits as soon as the program needs the memory."""
     if share is None:
         yield
         return
@@ -51,7 +51,7 @@ def kept_within(share: Share | None) -> Iterator[None]:
     def watch() -> None:
         while not done.wait(_POLL_SECONDS):
             if free_bytes(share.device) < share.floor:
-                subprocesses.exit_now(subprocesses.GAVE_WAY)
+                subprocesses.exit_now(subprocesses.YIELDED_MEMORY)
 
     total = torch.cuda.get_device_properties(share.device).total_memory
     torch.cuda.set_per_process_memory_fraction(share.budget / total, share.device)

@@ -28,15 +28,15 @@ from .index import Record
 from .request import Built, Refused, Request
 
 Outcome = Union[Built, Refused, TransientFailure, None]  # None if it was cancelled, or its plan has left the cache
-LINGER_SECONDS = 3.0  # for which an idle subprocess stays, as the builds of a model's parts follow that of the whole
+LINGER_SECONDS = 3.0  # an idle subprocess stays this long, as a failed build is followed by the submodules'
 _POLL_SECONDS = 0.05
 _log = logging.getLogger("trtsafe")
 
 
 class Phase(Enum):
     QUEUED = auto()  # or running
-    RETURNED = auto()  # no subprocess can take it, so the next call of its module is to run it
-    RUNNING_HERE = auto()
+    RETURNED = auto()  # no subprocess can take it, so the module's next call runs it
+    RUNNING_IN_PROCESS = auto()
 
 
 class Task:
@@ -49,12 +49,13 @@ class Task:
         self.label, self.device, self.is_quiet = label, device, is_quiet
         self.phase, self.memory_failures = Phase.QUEUED, 0
         self._install = weakref.WeakMethod(install)
-        self._copied = torch.cuda.Event() if driver.has_gpu() else None  # the request's tensors, on the caller's stream
+        # Recorded after the request's tensors were copied.
+        self._copied = torch.cuda.Event() if driver.has_gpu() else None
         if self._copied:
             self._copied.record(torch.cuda.current_stream(device))
 
     def finish(self, outcome: Outcome) -> None:
-        """Has the outcome installed. Only the first counts."""
+        """Installs the outcome. Later outcomes are ignored."""
         with lock:
             install, self.work = self.work and self._install(), None
         if install:
@@ -66,27 +67,32 @@ class Task:
                 _queue.child.kill()
         self.finish(None)
 
-    def run_here(self) -> bool:
-        """Runs a returned task on this thread. Returns False at once if another is at one, which may need our locks."""
+    def run_in_process(self) -> bool:
+        """Runs a returned task on this thread.
+
+        Returns False at once if another thread is building, to avoid a deadlock.
+        """
         with lock:
             work = self.work
-            if work is None or self.phase is not Phase.RETURNED or _queue.is_building_here:
+            if work is None or self.phase is not Phase.RETURNED or _queue.is_building_in_process:
                 return False
-            self.phase, _queue.is_building_here = Phase.RUNNING_HERE, True
+            self.phase, _queue.is_building_in_process = Phase.RUNNING_IN_PROCESS, True
         outcome: Outcome = None
         try:
             if isinstance(work, Request):
                 torch.cuda.empty_cache()
-            outcome = _outcome_of(work, _build_here)
+            outcome = _outcome_of(work, _build_in_process)
         finally:
             with lock:
-                _queue.is_building_here = False
+                _queue.is_building_in_process = False
             self.finish(outcome)
         return True
 
     @contextmanager
     def on_its_own_stream(self) -> Iterator[None]:
-        """Keeps the thread's work on the GPU from holding the program's up, or spoiling its capture of a graph."""
+        """Moves this thread's GPU work to a side stream, so that it neither delays the program nor breaks its graph
+        capture.
+        """
         with ExitStack() as stack:
             if self._copied:
                 for context in (driver.device(self.device), driver.beside_capture(), torch.cuda.device(self.device)):
@@ -106,7 +112,7 @@ class _Queue:
         self.running: Task | None = None
         self.child: Subprocess | None = None
         self.thread: threading.Thread | None = None
-        self.is_building_here = self.is_closed = False
+        self.is_building_in_process = self.is_closed = False
         self.unannounced: dict[bytes, str] = {}  # new engines' labels, by token, of which the first to serve is logged
         self.has_work = threading.Event()
 
@@ -114,7 +120,7 @@ class _Queue:
         while task := self._next():
             try:
                 with task.on_its_own_stream():
-                    outcome = task.work and _warmed_up(_outcome_of(task.work, self._build_apart), task)
+                    outcome = task.work and _warmed_up(_outcome_of(task.work, self._build_in_subprocess), task)
                     task.finish(outcome)
                     del outcome
             except Unavailable as error:
@@ -146,8 +152,11 @@ class _Queue:
         if child:
             child.close()
 
-    def _build_apart(self, sent: Request) -> Built | Refused:
-        """After a crash it tries once more, with TensorRT's builder in a further process. Other graphs may then do."""
+    def _build_in_subprocess(self, sent: Request) -> Built | Refused:
+        """Builds in the subprocess.
+
+        After a crash it retries with the builder isolated further, so other variants get a turn.
+        """
         with suppress(Crashed):
             return self._send(sent, isolates_builder=False)
         try:
@@ -161,7 +170,7 @@ class _Queue:
         share = memory.share_for(sent.module, task.device, task.memory_failures) if has_gpu else None
         if has_gpu and not share:
             self._end_child()
-            raise Unavailable("The GPU has no room for a second copy of it.")
+            raise Unavailable("The GPU lacks the memory for a second copy of the model.")
         if self.child and not self.child.is_alive:
             self._end_child()
         child = self.child or Subprocess(driver.device(task.device) if has_gpu else None)
@@ -172,7 +181,7 @@ class _Queue:
         path = os.path.join(child.folder, "request.pt")
         try:
             transfer.write(sent, path)
-            return child.call(transfer.run_there, path, share, isolates_builder)
+            return child.call(transfer.run_in_subprocess, path, share, isolates_builder)
         except BaseException:
             self._end_child()
             raise
@@ -190,7 +199,7 @@ _queue = _Queue()
 
 
 def submit(task: Task) -> None:
-    """Queues a task. One line tells of the first build after a pause."""
+    """Queues a task. The first build after an idle period logs one line."""
     with lock:
         if _queue.is_closed:
             return task.finish(None)
@@ -204,42 +213,42 @@ def submit(task: Task) -> None:
     if is_first and is_a_build:
         _log.log(
             logging.INFO if task.is_quiet else logging.WARNING,
-            "trtsafe: an engine for %s is being built in the background, and torch serves its calls meanwhile. "
+            "trtsafe: an engine for %s is being built in the background, and it runs eagerly meanwhile. "
             "To wait for it, call trtsafe.wait(model).",
             task.label,
         )
 
 
 def expect_to_serve(token: bytes, task: Task) -> None:
-    """Notes a new engine, of which one line is to say that it serves."""
+    """Records a new engine, so that one line is logged when it starts to run."""
     if not task.is_quiet:
         with lock:
             _queue.unannounced[token] = task.label
 
 
 def announce_serving(token: bytes) -> None:
-    """Logs that a new engine serves, once no further build is under way."""
+    """Logs that a new engine is in use, once no further build is under way."""
     with lock:
         label = None if _queue.tasks or (_queue.running and _queue.running.work) else _queue.unannounced.get(token)
         if label:
             _queue.unannounced.clear()
     if label:
-        _log.warning("trtsafe: an engine now serves %s.", label)
+        _log.warning("trtsafe: %s now runs on an engine.", label)
 
 
 def wait(tasks: Callable[[], Sequence[Task]], timeout: float | None) -> bool:
-    """Waits until there are no `tasks`, and tells whether. Without a timeout, it runs the returned ones itself."""
+    """Waits until there are no `tasks`, and returns False on a timeout. Without one, it runs returned tasks itself."""
     deadline = math.inf if timeout is None else time.monotonic() + timeout
     while pending := tasks():
         if time.monotonic() >= deadline:
             return False
-        if timeout is not None or not any(task.run_here() for task in pending):
+        if timeout is not None or not any(task.run_in_process() for task in pending):
             time.sleep(_POLL_SECONDS)
     return True
 
 
-def _build_here(sent: Request) -> Built | Refused:
-    """Builds in this process. A caller who waits for a call sees the progress, and outlives a crash of TensorRT's."""
+def _build_in_process(sent: Request) -> Built | Refused:
+    """Builds in this process. Within a call, it shows progress and isolates TensorRT's builder, which may crash."""
     if sent.is_at_compile:
         return request.run(sent)
     return request.run(sent, isolates_builder=True, progress=sent.options.get("progress") in (None, True))
@@ -255,7 +264,7 @@ def _outcome_of(work: Request | Record, build: Callable[[Request], Built | Refus
 
 
 def _warmed_up(outcome: Outcome, task: Task) -> Outcome:
-    """Puts a new engine on the GPU and runs it once, so that no call of the program's has to wait for that."""
+    """Loads a new engine and runs it once, so that none of the program's calls has to wait for that."""
     if isinstance(outcome, Built) and driver.has_gpu():
         try:
             specs = outcome.engine.open().signature.inputs
@@ -263,7 +272,7 @@ def _warmed_up(outcome: Outcome, task: Task) -> Outcome:
             return as_transient(error) or (None if isinstance(task.work, Record) else TransientFailure(str(error)))
         zeros = [
             torch.zeros(shape, dtype=dtypes.for_torch(spec.dtype), device=task.device)
-            for spec, shape in zip(specs, outcome.facts.checked_shapes)
+            for spec, shape in zip(specs, outcome.metadata.checked_shapes)
         ]
         with suppress(TrtsafeError):  # the comparison with a real call will tell
             load_kernels([*zeros, *unpack(outcome.engine(*zeros))])
@@ -289,7 +298,7 @@ def _stop() -> None:
 
 
 def _after_fork() -> None:
-    """The parent goes on with its builds. Here they have never begun."""
+    """Drops the queued tasks in a forked child. The parent keeps its builds."""
     global _queue
     inherited, _queue = _queue, _Queue()
     for task in filter(None, (inherited.running, *inherited.tasks)):

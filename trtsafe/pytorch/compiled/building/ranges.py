@@ -1,4 +1,4 @@
-"""Tells whether a range that was learnt from calls is worth its build, and whether its engine holds all over it."""
+"""Validates a range that was derived from calls: its memory before the build, and its shape guards after it."""
 
 from __future__ import annotations
 
@@ -7,11 +7,11 @@ from typing import Sequence
 
 import numpy as np
 
-from ....builder import shapes
-from ....builder.batches import to_host
+from ....builder.check.cases import is_too_large, numbered, propose
 from ....builder.check.comparison import check
-from ....builder.check.inputs import is_too_large, numbered, propose
 from ....builder.check.rule import Rule
+from ....builder.inputs import shapes
+from ....builder.inputs.batches import to_host
 from ....builder.transient import raise_if_transient
 from ....errors import BuildError, EngineError, InputError
 from ....foreign import Arrays
@@ -20,7 +20,7 @@ from ....runtime import driver
 from ....runtime.engine import Engine
 from ....runtime.results import unpack
 from ....runtime.signature import SIZES_OUTPUT, Profile, Shape
-from ...export.subject import Subject
+from ...export.target import ExportTarget
 from .memory import free_bytes
 
 _SHARE_OF_FREE_MEMORY = 0.25  # that a range's workspace may take
@@ -32,12 +32,12 @@ def memory_for_a_range() -> float:
     return _SHARE_OF_FREE_MEMORY * free_bytes(torch.cuda.current_device()) if driver.has_gpu() else math.inf
 
 
-def is_worth_building(subject: Subject, profiles: Sequence[Profile]) -> bool:
-    """Whether the activations at a range's max shapes would fit, and the model takes both those and its min shapes."""
-    examples, profile = list(map(to_host, subject.examples)), profiles[0]
-    ranges = [profile.get(name, (array.shape,) * 3) for name, array in zip(subject.input_names, examples)]
+def is_worth_building(target: ExportTarget, profiles: Sequence[Profile]) -> bool:
+    """Whether the activations at a range's max shapes would fit, and the model accepts its min and max shapes."""
+    examples, profile = list(map(to_host, target.examples)), profiles[0]
+    ranges = [profile.get(name, (array.shape,) * 3) for name, array in zip(target.input_names, examples)]
     growth = max(math.prod(bounds[2]) / max(array.size, 1) for bounds, array in zip(ranges, examples))
-    with subject.running() as reference:
+    with target.running() as reference:
         reference(examples)
         if _LIVE_TENSORS * reference.largest_activation * growth > memory_for_a_range():
             return False
@@ -54,14 +54,14 @@ def has_room(engine: Engine) -> bool:
     return not loaded or loaded.workspace_size <= memory_for_a_range()
 
 
-def proven_sizes(engine: Engine, subject: Subject, tolerance: float | None) -> list[int] | None:
-    """Returns the values of the shape guards at the example, if the engine is right wherever they are the same.
+def proven_sizes(engine: Engine, target: ExportTarget, tolerance: float | None) -> list[int] | None:
+    """Returns the shape guards' values at the example, if the engine is right wherever they have those values.
 
-    The exporter can freeze a size without Python seeing it. So that is checked on sizes from all over the range.
+    The exporter can freeze a size that Python never sees, so this checks shapes from all over the range.
     """
-    examples, signature = list(map(to_host, subject.examples)), engine.signature
+    examples, signature = list(map(to_host, target.examples)), engine.signature
     names = [spec.name for spec in signature.outputs]
-    rule, count = Rule(signature.precision or "fp16", tolerance), len(subject.output_names)
+    rule, count = Rule(signature.precision or "fp16", tolerance), len(target.output_names)
 
     def run(arrays: Arrays) -> Arrays:
         return unpack(engine(*arrays))
@@ -77,7 +77,7 @@ def proven_sizes(engine: Engine, subject: Subject, tolerance: float | None) -> l
         cases = [
             case for case in propose(signature.inputs, signature.profiles, numbered([examples], "")) if case.shapes
         ]
-        with subject.running() as reference:
+        with target.running() as reference:
             for case in (case for case in cases if not is_too_large(case) and sizes_at(case.arrays()) == sizes):
                 verdict = check(run, reference, [case], names[:count], rule)
                 if verdict.faults or not verdict.errors:
@@ -91,8 +91,8 @@ def proven_sizes(engine: Engine, subject: Subject, tolerance: float | None) -> l
 
 def _have_moved_each_axis(passed: Sequence[Sequence[Shape]], examples: Arrays, engine: Engine) -> bool:
     return all(
-        any(given[place][axis] != size for given in passed)
-        for place, (spec, array) in enumerate(zip(engine.inputs, examples))
+        any(given[position][axis] != size for given in passed)
+        for position, (spec, array) in enumerate(zip(engine.inputs, examples))
         for axis, size in enumerate(array.shape)
         if spec.shape[axis] == -1
     )

@@ -1,4 +1,4 @@
-"""One build of a module's `forward`: a request that never changes, and the function that runs it in any process."""
+"""One build of a module's `forward`: an immutable request, and the function that runs it in any process."""
 
 from __future__ import annotations
 
@@ -8,29 +8,29 @@ from contextlib import ExitStack, suppress
 from fnmatch import fnmatchcase
 from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence
 
-from ....builder import shapes
-from ....builder.batches import to_host
 from ....builder.check.rule import TOLERANCES, Rule
-from ....builder.job import Job
+from ....builder.check.runners import serving_variants
+from ....builder.config import BuildConfig, patterns
+from ....builder.inputs import shapes
+from ....builder.inputs.batches import to_host
 from ....builder.onnx.graphs import import_onnx
 from ....builder.onnx.source import UnknownLayer, names_a_node
-from ....builder.runners import serving_variants
-from ....builder.settings import patterns
-from ....builder.steps import TooImprecise
+from ....builder.steps import BuildResult, TooImprecise
 from ....builder.subprocesses import Unavailable, is_a_subprocess
 from ....builder.transient import raise_if_transient
 from ....errors import BuildError
 from ....foreign import Arrays, DType, Module, Tensor
 from ....optional import torch
+from ....runtime import emulation
 from ....runtime.engine import Engine
 from ....runtime.signature import Shape
 from ...export.effects import Effects, find_effects
-from ...export.steps import build_subject
-from ...export.subject import Arguments, Subject
+from ...export.steps import build_target
+from ...export.target import Arguments, ExportTarget
 from ...reasons import Fallback, Reason
 from ...state import copies, output_attributes
-from ...state.snapshot import Snapshot
-from ..entries import Facts
+from ...state.guards import Guards
+from ..entries import EngineMetadata
 from . import ranges, variants
 
 _OF_THE_MODEL = {"shapes", "samples", "input_names", "output_names", "opset"}
@@ -40,17 +40,17 @@ class Request(NamedTuple):
     """All that a build needs.
 
     Attributes:
-        module: A copy that borrows the weights, as the module was before the call.
-        arguments: A copy of the call's.
+        module: A copy of the module as it was before the call. It shares the weights.
+        arguments: A copy of the call's arguments.
         expected: The tensors of the call's result in the program.
-        name: The submodule's, within the model that the options describe.
-        options: Those of `build`.
-        candidates: The `shapes=` of each build to try, until one succeeds.
-        other_shapes: Those of another call, if there was one.
+        name: The submodule's name within the model that the options describe.
+        options: The options of `build`.
+        shapes_to_try: The `shapes=` of each build to try, until one succeeds.
+        other_shapes: The input shapes of another call, if there was one.
         checks_sizes: Whether the check tries sizes from all over each range, as no call will be compared.
-        is_asked_for: Whether examples have asked for it. If not, its engine has to pay, and may have another precision.
+        is_asked_for: Whether the user gave examples. If not, the engine must beat eager, and may change precision.
         is_at_compile: Whether `compile` is waiting for it, rather than a call.
-        autocast: The type to which it is on for the call.
+        autocast: The autocast dtype of the call.
         unguarded: The output attributes that the module's guards leave out, and that no engine may therefore read.
     """
 
@@ -59,7 +59,7 @@ class Request(NamedTuple):
     expected: Sequence[Tensor]
     name: str
     options: Mapping[str, Any]
-    candidates: Sequence[Any]
+    shapes_to_try: Sequence[Any]
     other_shapes: Sequence[Shape] | None
     checks_sizes: bool
     is_asked_for: bool
@@ -69,28 +69,28 @@ class Request(NamedTuple):
 
 
 class Built(NamedTuple):
-    """A checked engine. As it may come from a subprocess, it holds nothing of the model's own."""
+    """A checked engine. It may come from a subprocess, so it holds none of the model's objects."""
 
     engine: Engine
     plan_name: str | None  # in the cache
-    facts: Facts
+    metadata: EngineMetadata
 
 
 class Refused(NamedTuple):
-    """Why there is no engine, and would be none another time."""
+    """A lasting reason why there is no engine."""
 
     fallback: Fallback
     stateful_arguments: Sequence[str] = ()
 
 
-class Borrowing(Subject):
-    """A module of our own, in the mode that it is in. Its copies share its weights."""
+class SharedWeightsTarget(ExportTarget):
+    """An export target for a module that trtsafe owns. Its copies keep its training mode, and share its weights."""
 
     def copy(self) -> Module:
-        return copies.copy_of(self.module, borrows=True)
+        return copies.copy_of(self.module, shares_weights=True)
 
 
-class Forward(Borrowing):
+class ForwardTarget(SharedWeightsTarget):
     """The `forward` of a compiled module or of a part, without its hooks."""
 
     def __init__(self, module: Module, arguments: Arguments, checks_sizes: bool = False) -> None:
@@ -103,7 +103,7 @@ class Forward(Borrowing):
         return lambda *args, **kwargs: output_attributes.with_result(module, paths, module.forward(*args, **kwargs))
 
     def effects_on(self, module: Module) -> object:
-        return Snapshot(module).fingerprint()
+        return Guards(module).fingerprint()
 
     def note_result(self, outputs: Sequence[tuple[str, Tensor]]) -> None:
         super().note_result(outputs)
@@ -116,13 +116,13 @@ class Forward(Borrowing):
         return super().name_outputs(result)
 
 
-def run(request: Request, **job: Any) -> Built | Refused:
-    """Exports, builds, repairs and checks. `job` has further fields of `Job`.
+def run(request: Request, **overrides: Any) -> Built | Refused:
+    """Exports, builds, repairs and checks. `overrides` has further fields of `BuildConfig`.
 
     It raises `TransientFailure`, or in a subprocess `Unavailable`, where that may say nothing about the module.
     """
     try:
-        return _build(request, job)
+        return _build(request, overrides)
     except Unavailable:
         raise
     except Exception as error:
@@ -132,48 +132,54 @@ def run(request: Request, **job: Any) -> Built | Refused:
         return Refused(Fallback(reasons.get(type(error), Reason.BUILD_FAILED), detail))
 
 
-def _build(request: Request, job: Mapping[str, Any]) -> Built | Refused:
+def _build(request: Request, overrides: Mapping[str, Any]) -> Built | Refused:
     if request.autocast:
-        arguments = variants.arguments_without_autocast(Forward(request.module, request.arguments))
+        arguments = variants.arguments_without_autocast(ForwardTarget(request.module, request.arguments))
         request = request._replace(arguments=arguments)
-    subject = Forward(request.module, request.arguments)
-    other = _call_at_other_shapes(subject, request.other_shapes)
-    effects = _effects_of(subject, other, request)
+    target = ForwardTarget(request.module, request.arguments)
+    other = _call_at_other_shapes(target, request.other_shapes)
+    effects = _effects_of(target, other, request)
     if effects.obstacle:
         return Refused(effects.obstacle, effects.stateful_arguments)
-    if effects.unused_draws and request.checks_sizes:  # without a fallback, only engines run
+    if effects.unused_draws and request.checks_sizes:  # with fallback=False, nothing would repeat the draws
         return Refused(Fallback(Reason.RANDOM))
-    subject.effects = effects
+    target.effects = effects
     module = request.module
     if other and effects.writes:  # it may cache something for its last shape, and then compute it only for another
-        with subject.isolated(), torch.no_grad():
-            module = subject.copy()
-            subject.call(module, subject.tensors_from(other))
+        with target.isolated(), torch.no_grad():
+            module = target.copy()
+            target.call(module, target.tensors_from(other))
     wanted = patterns(request.options.get("keep_fp32", ()))
     keep_fp32 = list(patterns_within(module, request.name, wanted))
-    options = {**request.options, **job, "keep_fp32": keep_fp32, "part": request.name, "shows_overflow": True}
+    options = {
+        **request.options,
+        **overrides,
+        "keep_fp32": keep_fp32,
+        "part": request.name,
+        "has_overflow_output": True,
+    }
     built = _first_that_builds(request._replace(module=module, options=options), effects)
-    if not request.is_asked_for and not pays(built.engine, subject):
+    if not request.is_asked_for and not is_faster_than_eager(built.engine, target):
         return Refused(Fallback(Reason.NO_FASTER))
     return built
 
 
-def _call_at_other_shapes(subject: Forward, other_shapes: Sequence[Shape] | None) -> Arrays | None:
-    """Returns the examples at those shapes, if the module takes that."""
+def _call_at_other_shapes(target: ForwardTarget, other_shapes: Sequence[Shape] | None) -> Arrays | None:
+    """Returns the examples resized to other shapes, if the module accepts those."""
     if other_shapes:
-        arrays = list(map(shapes.resized, map(to_host, subject.examples), other_shapes))
-        with suppress(Exception), subject.running() as reference:
+        arrays = list(map(shapes.resized, map(to_host, target.examples), other_shapes))
+        with suppress(Exception), target.running() as reference:
             reference(arrays)
             return arrays
     return None
 
 
-def _effects_of(subject: Forward, other: Arrays | None, request: Request) -> Effects:
+def _effects_of(target: ForwardTarget, other: Arrays | None, request: Request) -> Effects:
     """Finds the effects. In a subprocess, it raises `Unavailable` unless the module does what it did in the program."""
-    batches = [list(map(to_host, subject.examples)), *filter(None, [other])]
+    batches = [list(map(to_host, target.examples)), *filter(None, [other])]
     has_fixed_outputs = request.checks_sizes or request.options.get("output_names")
     try:
-        effects = find_effects(subject, batches, None if has_fixed_outputs else request.unguarded)
+        effects = find_effects(target, batches, None if has_fixed_outputs else request.unguarded)
     except BuildError as error:
         raise_if_transient(error)
         if is_a_subprocess():
@@ -194,13 +200,13 @@ def _agree(result: Arrays, request: Request) -> bool:
 
 
 def _first_that_builds(request: Request, effects: Effects) -> Built:
-    """Tries the candidates in turn, and raises the last one's error if none succeeds."""
-    subject, (*wider, narrowest) = Forward(request.module, request.arguments), request.candidates
-    subject.effects = effects
-    for candidate in wider:
+    """Tries the ranges from the widest to the narrowest, and raises the last one's error if none succeeds."""
+    target, (*wider, narrowest) = ForwardTarget(request.module, request.arguments), request.shapes_to_try
+    target.effects = effects
+    for profiles in wider:
         try:
-            if ranges.is_worth_building(subject, candidate):
-                built = _first_variant_that_holds(request, candidate, effects)
+            if ranges.is_worth_building(target, profiles):
+                built = _first_variant_that_holds(request, profiles, effects)
                 if ranges.has_room(built.engine):
                     return built
                 built.engine.close()
@@ -211,52 +217,53 @@ def _first_that_builds(request: Request, effects: Effects) -> Built:
     return _first_variant_that_holds(request, narrowest, effects)
 
 
-def _first_variant_that_holds(request: Request, candidate: Any, effects: Effects) -> Built:
-    subject, wanted = Forward(request.module, request.arguments), request.options.get("precision")
-    *earlier, last = variants.to_try(subject, wanted, request.autocast, request.is_asked_for)
+def _first_variant_that_holds(request: Request, profiles: Any, effects: Effects) -> Built:
+    target, wanted = ForwardTarget(request.module, request.arguments), request.options.get("precision")
+    *earlier, last = variants.to_try(target, wanted, request.autocast, request.is_asked_for)
     for variant in earlier:
         with suppress(TooImprecise):
-            return _build_variant(request, candidate, variant, effects)
-    return _build_variant(request, candidate, last, effects)
+            return _build_variant(request, profiles, variant, effects)
+    return _build_variant(request, profiles, last, effects)
 
 
-def _build_variant(request: Request, candidate: Any, variant: variants.Variant, effects: Effects) -> Built:
+def _build_variant(request: Request, profiles: Any, variant: variants.Variant, effects: Effects) -> Built:
     module, arguments = request.module, request.arguments
     if variant.widens:
         module, arguments = variants.in_fp32(module, arguments)
-    subject = Forward(module, arguments, request.checks_sizes)
-    subject.effects = effects
-    options = {**request.options, "shapes": candidate, "precision": variant.precision}
+    target = ForwardTarget(module, arguments, request.checks_sizes)
+    target.effects = effects
+    options = {**request.options, "shapes": profiles, "precision": variant.precision}
     of_model = {name: options[name] for name in options.keys() & _OF_THE_MODEL}
-    job = Job.of(**{name: value for name, value in options.items() if name not in of_model})
-    engine = _with_or_without_size_guards(job, subject, of_model)
-    checked_shapes = [tuple(tensor.shape) for tensor in subject.examples]
-    sizes = ranges.proven_sizes(engine, subject, job.tolerance) if subject.has_size_guards else None
-    facts = Facts(
-        subject.returned,
+    config = BuildConfig.of(**options)
+    config.require_builder()
+    engine, plan_name, context = _with_or_without_size_guards(config, target, of_model)
+    checked_shapes = [tuple(tensor.shape) for tensor in target.examples]
+    sizes = ranges.proven_sizes(engine, target, config.tolerance) if target.has_size_guards else None
+    metadata = EngineMetadata(
+        target.returned,
         effects.writes,
         checked_shapes,
-        job.is_lowered,
+        context.is_lowered,
         sizes,
         variant.stands_for,
         effects.unused_draws,
         effects.output_attributes,
     )
-    return Built(engine, job.plan_name, facts)
+    return Built(engine, plan_name, metadata)
 
 
-def _with_or_without_size_guards(job: Job, subject: Forward, options: Mapping[str, Any]) -> Engine:
-    """They only save comparisons, so they are not to cost an engine where TensorRT refuses their output."""
+def _with_or_without_size_guards(config: BuildConfig, target: ForwardTarget, options: Mapping[str, Any]) -> BuildResult:
+    """Builds with shape guards, or without them if TensorRT refuses their output. They only save comparisons."""
     try:
-        return build_subject(job, subject, **options)
+        return build_target(config, target, **options)
     except (TooImprecise, UnknownLayer, Unavailable):
         raise
     except BuildError as error:
         raise_if_transient(error)
-        if not subject.has_size_guards:
+        if not target.has_size_guards:
             raise
-    subject.wants_size_guards = False
-    return build_subject(job, subject, **options)
+    target.wants_size_guards = False
+    return build_target(config, target, **options)
 
 
 def patterns_within(part: Module, prefix: str, wanted: Sequence[str]) -> Iterator[str]:
@@ -273,12 +280,14 @@ def names_an_operator(pattern: str) -> bool:
     return any(fnmatchcase(schema.name, pattern) for schema in import_onnx().defs.get_all_schemas())
 
 
-def pays(engine: Engine, subject: Forward) -> bool:
-    """Whether the engine, with the guards, is faster than torch at the best of a few runs.
+def is_faster_than_eager(engine: Engine, target: ForwardTarget) -> bool:
+    """Whether the engine, with its guards, is faster than eager PyTorch, by the best of a few runs.
 
-    The engine needs more runs, to get its CUDA graph.
+    The engine gets more runs, so that it has captured its CUDA graph.
     """
-    stream, tensors = torch.cuda.current_stream(engine.device), [each.to(engine.device) for each in subject.examples]
+    if emulation.emulator:  # its speed says nothing
+        return True
+    stream, tensors = torch.cuda.current_stream(engine.device), [each.to(engine.device) for each in target.examples]
 
     def best(call: Callable[[], object], count: int) -> float:
         times = []
@@ -290,9 +299,9 @@ def pays(engine: Engine, subject: Forward) -> bool:
             times.append(time.perf_counter() - start)
         return min(times)
 
-    with subject.copied() as module, torch.no_grad(), subject.without_unused_draws(), ExitStack() as stack:
-        final, guards = serving_variants(engine, stack)[0], Snapshot(module)
-        args, kwargs = subject.arguments_with(subject.examples)
+    with target.copied() as module, torch.no_grad(), target.without_unused_draws(), ExitStack() as stack:
+        final, guards = serving_variants(engine, stack)[0], Guards(module)
+        args, kwargs = target.arguments_with(target.examples)
         guards.take_samples()
-        ours = best(lambda: (final(*tensors), guards.holds(), guards.samples.hold()), 16)
+        ours = best(lambda: (final(*tensors), guards.hold(), guards.samples.hold()), 16)
         return ours < best(lambda: module.forward(*args, **kwargs), 6)

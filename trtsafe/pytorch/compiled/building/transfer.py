@@ -22,8 +22,8 @@ from ....builder.transient import raise_if_transient
 from ....optional import torch
 from ....torch_private import custom_onnx_symbolics
 from ...state import copies, objects
+from ...state.guards import is_library_hook
 from ...state.own_code import is_own_file
-from ...state.snapshot import is_library_hook
 from . import memory, request
 from .code import Code
 from .request import Built, Refused, Request
@@ -32,9 +32,9 @@ _LOCK, _REENTRANT_LOCK = type(threading.Lock()), type(threading.RLock())
 
 
 def write(sent: Request, path: str) -> None:
-    """Pickles a request, or raises `Unavailable`. The program's own code goes by value, as it is in this process."""
+    """Pickles a request, or raises `Unavailable`. The user's own code is pickled by value, as it is in this process."""
     if sent.options.get("hook"):
-        raise Unavailable("hook= runs only in the program itself.")
+        raise Unavailable("hook= cannot run in a subprocess.")
     symbolics = (getattr(function, "__code__", None) for function in custom_onnx_symbolics())
     if any(code and is_own_file(code.co_filename) for code in symbolics):
         raise Unavailable("The program has registered ONNX symbolics of its own.")
@@ -53,13 +53,17 @@ def write(sent: Request, path: str) -> None:
         raise Unavailable(f"It cannot be pickled: {error!r}") from error
 
 
-def run_there(path: str, share: memory.Share | None, isolates_builder: bool) -> Built | Refused:
-    """Runs in the subprocess."""
+def run_in_subprocess(path: str, share: memory.Share | None, isolates_builder: bool) -> Built | Refused:
+    """Reads a request and runs it. This runs in the subprocess."""
     try:
         with memory.kept_within(share):
-            most_workspace = share and share.budget // 2
-            job = {"progress": False, "most_workspace": most_workspace, "isolates_builder": isolates_builder}
-            outcome = request.run(_read(path), **job)
+            default_workspace = share and share.budget // 2
+            overrides = {
+                "progress": False,
+                "default_workspace": default_workspace,
+                "isolates_builder": isolates_builder,
+            }
+            outcome = request.run(_read(path), **overrides)
             if isinstance(outcome, Built):
                 outcome.engine.unload()
             return outcome
@@ -89,8 +93,8 @@ def _torch_settings() -> Mapping[str, Any]:
     }
 
 
-class _LeftBehind:
-    """Stands for what cannot be pickled, such as a socket. If the module uses it, it is built in the program."""
+class _Unpicklable:
+    """Replaces an object that cannot be pickled, such as a socket. A module that uses it is built in the parent."""
 
     def __init__(self, kind: str) -> None:
         self._kind = kind
@@ -100,7 +104,7 @@ class _LeftBehind:
 
 
 class _Pickler(cloudpickle.CloudPickler):
-    """Takes modules as `copies.copy_of` does, whatever their classes say of pickling."""
+    """Pickles modules as `copies.copy_of` copies them, ignoring their own `__getstate__`."""
 
     def reducer_override(self, value: Any) -> Any:
         kind: Any = type(value)
@@ -131,7 +135,7 @@ class _Pickler(cloudpickle.CloudPickler):
         is_known = reduced is not NotImplemented or kind in self.dispatch_table or isinstance(value, (type, ModuleType))
         if is_known or torch.is_tensor(value) or copies.can_be_copied(value):
             return reduced
-        return _LeftBehind, (kind.__name__,)
+        return _Unpicklable, (kind.__name__,)
 
 
 _PICKLE = ModuleType("cloudpickle")  # as `torch.save` takes one
@@ -139,7 +143,7 @@ vars(_PICKLE).update(Pickler=_Pickler, dump=cloudpickle.dump)
 
 
 def _is_an_installed_closure(function: FunctionType) -> bool:
-    """Whether it is a library's function without a name. cloudpickle would give it copies of that library's globals."""
+    """Whether it is a library's local function. cloudpickle would give it copies of that library's globals."""
     home = sys.modules.get(function.__globals__.get("__name__", ""))
     is_installed = home and vars(home) is function.__globals__ and not is_own_file(function.__code__.co_filename)
     return bool(is_installed) and "<" in function.__qualname__ and function.__globals__["__name__"] != "__main__"

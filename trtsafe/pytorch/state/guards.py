@@ -1,4 +1,4 @@
-"""A record of a module's state, which is quick to compare with the module as it is now."""
+"""Guards on a module's state: a record of it that is quick to compare with the module as it is now."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from .samples import Samples
 
 # Hooks from these modules only help to compute the result, so they may go into an engine.
 _LIBRARY_HOOKS = ("torch.nn.utils.", "torch.export.", "torch._export.", "transformers.utils.output_capturing")
-_version_of, _wants_gradient = attrgetter("_version"), attrgetter("requires_grad")
+_version_of, _requires_grad = attrgetter("_version"), attrgetter("requires_grad")
 _is_grad_enabled = torch.is_grad_enabled
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 _ABSENT = object()
@@ -35,18 +35,18 @@ ANY_ATTRIBUTE = "*"
 
 
 class Change(NamedTuple):
-    """One thing that differs from a snapshot. `table` is None unless an entry of a dict was set to a new value."""
+    """One difference from the guarded state. `table` is None unless an entry of a dict was set to a new value."""
 
     path: str
     table: dict[Any, Any] | None = None
     key: object = None
 
 
-class Snapshot:
-    """Each container under `root` with a shallow copy, and each tensor with its version.
+class Guards:
+    """Records a shallow copy of each container under `root`, and the version counter of each tensor.
 
-    The root's own hooks are left out, since they run outside its `forward`. `obstacle` tells why no engine can stand
-    in for `root` in this state, if there is a reason. With `watch`, or after `verify`, writes through `.data` count.
+    The root's own hooks are left out, since they run outside its `forward`. `obstacle` tells why no engine can
+    replace `root` in this state, if there is a reason. With `watch`, or after `verify`, writes through `.data` count.
     `unguarded` has the paths of output attributes, which are left out.
     """
 
@@ -119,7 +119,7 @@ class Snapshot:
         return tables
 
     def _note(self, path: str, value: object) -> None:
-        """Starts to watch a value that is no container, or finds that it rules out an engine."""
+        """Adds a guard for a value that is no container, or records that it rules out an engine."""
         if isinstance(value, torch.Tensor):
             if weights.count_writes(value):
                 self.tensors.append(value)
@@ -145,8 +145,8 @@ class Snapshot:
     def _probe(self, path: str, read: Callable[[], object]) -> None:
         self._probes.append((path, read, read()))
 
-    def holds(self) -> bool:
-        """Whether all but the samples is as it was. This runs at every call, so each loop is one of C's."""
+    def hold(self) -> bool:
+        """Whether all guards hold, except the weight samples. This runs at every call, so all its loops run in C."""
         try:
             are_unwritten = dict_version and list(map(dict_version, self._dicts)) == self._dict_versions
             return (
@@ -185,19 +185,19 @@ class Snapshot:
         self._versions = [-1] * len(self.tensors)
         return False
 
-    def wants_gradient(self) -> bool:
-        return any(map(_wants_gradient, self.tensors))
+    def requires_grad(self) -> bool:
+        return any(map(_requires_grad, self.tensors))
 
     def needs_torch(self) -> Reason | None:
-        """Tells why torch has to serve this thread's call, although an engine may serve the same state."""
-        if _is_grad_enabled() and self.wants_gradient():
+        """Returns why this thread's call has to run eagerly, even though an engine may exist for this state."""
+        if _is_grad_enabled() and self.requires_grad():
             return Reason.REQUIRES_GRAD
         if self._collectors and any(variable.get(None) for variable in self._collectors):
             return Reason.RECORDED
         return None
 
     def changes(self) -> list[Change]:
-        """Lists what differs now. Unlike in `holds`, an equal object in the place of another counts."""
+        """Lists what differs now. Unlike in `hold`, an equal object in the place of another counts."""
         marks = zip(map(_version_of, self._counters), weights.addresses(self.tensors))
         written = compress(self.tensors, map(ne, marks, zip(self._versions, self._addresses)))
         found = [Change(self._paths[id(tensor)]) for tensor in written]
@@ -219,11 +219,11 @@ class Snapshot:
         return found
 
     def copy_of(self, table: dict[Any, Any]) -> dict[Any, Any]:
-        """Returns what a dict held. It is empty for one that this snapshot does not know."""
+        """Returns the recorded contents of a dict, which are empty for an unknown one."""
         return next(compress(self._dict_copies, map(partial(is_, table), self._dicts)), {})
 
     def placement(self) -> tuple[tuple[TorchDevice, Sequence[int]], ...]:
-        """Returns each tensor's device and strides. They show in the results' form, and not in their values."""
+        """Returns each tensor's device and strides. They affect the results' layout, but not their values."""
         return tuple((tensor.device, tensor.stride()) for tensor in self.tensors)
 
     def attribute_of(self, change: Change) -> str:
@@ -232,8 +232,11 @@ class Snapshot:
         is_a_modules = change.table is None or any(self._paths[id(module)] == holder for module in self._modules)
         return change.path if is_a_modules else holder
 
-    def checksums(self, earlier: Snapshot | None = None) -> list[int]:
-        """Returns one for each tensor. `earlier` lends its own, if none of its tensors has been written since."""
+    def checksums(self, earlier: Guards | None = None) -> list[int]:
+        """Returns a checksum of each tensor.
+
+        It reuses those of `earlier`, if none of its tensors has been written since.
+        """
         if len(self._checksums) < len(self.tensors):
             can_lend = earlier and (earlier.is_watched or not self.is_watched) and earlier.samples_hold()
             sums = dict(earlier._checksums) if earlier and can_lend else {}
@@ -243,9 +246,9 @@ class Snapshot:
         return [self._checksums[id(tensor)] for tensor in self.tensors]
 
     def description(self, ignoring: Sequence[str] = ()) -> str:
-        """Describes the state, alike on any device, without the attributes at these paths.
+        """Describes the state independently of the device, without the attributes at these paths.
 
-        It is that of the moment when it was first asked for.
+        The description is computed once, at the first call.
         """
         if self._lines is None:
             self._lines = self._describe()
@@ -298,7 +301,7 @@ def is_library_hook(hook: object) -> bool:
 
 
 def _context_variables(hook: object) -> list[ContextVar[Any]]:
-    """Lists those that a hook reads. Whoever sets one outside the module expects the hook to report there."""
+    """Lists the context variables that a hook reads. Whoever sets one expects the hook to report there."""
     named = map(hook.__globals__.get, hook.__code__.co_names) if isinstance(hook, FunctionType) else ()
     held = (each for value in named for each in (value, *getattr(value, "__dict__", {}).values()))
     return [value for value in held if type(value) is ContextVar]
@@ -321,7 +324,7 @@ def _array_mark(array: Array) -> object:
 
 
 def _generator_mark(generator: Any) -> object:
-    """Returns a digest of its state. The system's generator has none, and never repeats."""
+    """Returns a digest of a generator's state. `SystemRandom` has no state, and never repeats."""
     if isinstance(generator, random.SystemRandom):
         return generator.random()
     is_torchs = isinstance(generator, torch.Generator)
@@ -342,12 +345,12 @@ def _script_attributes(module: Module) -> list[object]:
 
 
 def _type_of(value: object) -> type:
-    """It is the same for a tensor before and after that is watched."""
+    """Returns a value's type, which for a tensor is the same before and after it is watched."""
     return weights.Watched if type(value) in weights.ORDINARY_TENSORS else type(value)
 
 
 def identity_of(value: object, members: Sequence[object]) -> object:
-    """Returns what sets an object apart, beside its members."""
+    """Returns what distinguishes an object, besides its members."""
     if isinstance(value, np.ndarray):
         return _array_mark(value)
     if isinstance(value, FunctionType):

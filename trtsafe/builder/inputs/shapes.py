@@ -1,4 +1,4 @@
-"""`shapes=` as users write it, turned into profiles."""
+"""Parses `shapes=` into optimization profiles."""
 
 from __future__ import annotations
 
@@ -7,10 +7,10 @@ from typing import Any, Mapping, Sequence, TypeVar
 
 import numpy as np
 
-from ..errors import BuildError
-from ..kinds import Shaped, Shapes
-from ..runtime.inputs import is_tensor
-from ..runtime.signature import Profile, Shape
+from ...errors import BuildError
+from ...kinds import Shaped, Shapes
+from ...runtime.inputs import is_tensor
+from ...runtime.signature import Profile, Shape
 from .ranges import spanned_by
 
 _MOST_SAMPLES_CHECKED = 8
@@ -44,7 +44,7 @@ def parse(shapes: Shapes | None, inputs: Mapping[str, Shape], label: str) -> lis
     if shapes is None:
         return [{}]
     if not isinstance(shapes, (Mapping, list, tuple)):
-        raise BuildError("shapes= takes a dict, such as {'x': (lowest, usual, highest)}, or a list in input order.")
+        raise BuildError("shapes= takes a dict, such as {'x': (min, opt, max)}, or a list in input order.")
     several = not isinstance(shapes, Mapping) and (
         any(isinstance(entry, Mapping) for entry in shapes) or _depth(shapes) > 3
     )
@@ -60,9 +60,7 @@ def _profile(ranges: Any, inputs: Mapping[str, Shape], label: str) -> Profile:
     names = list(inputs)
     if not isinstance(ranges, Mapping):
         is_one_range = len(ranges) == 3 and all(_depth(bound) == 1 and len(bound) == len(ranges[0]) for bound in ranges)
-        rises = (
-            is_one_range and ranges[0] != ranges[2] and all(low <= usual <= high for low, usual, high in zip(*ranges))
-        )
+        rises = is_one_range and ranges[0] != ranges[2] and all(low <= opt <= high for low, opt, high in zip(*ranges))
         if is_one_range and len(names) == 1:
             ranges = [ranges]
         elif rises and list(map(tuple, ranges)) != list(inputs.values()):
@@ -78,26 +76,24 @@ def _profile(ranges: Any, inputs: Mapping[str, Shape], label: str) -> Profile:
             raise BuildError(f"shapes= names {name!r}, but the inputs of {label} are {names}.")
     profile = {name: _range(name, ranges[name]) for name in names if ranges.get(name) is not None}
     for name in (name for name in names if "*" in ranges and name not in ranges and inputs[name]):
-        # It gives the leading axes, and the rest are the input's own.
+        # "*" gives the leading axes, and the others keep the input's own sizes.
         own = inputs[name]
         profile[name] = _range(name, [(*bound[: len(own)], *own[len(bound) :]) for bound in _range("*", ranges["*"])])
     return {name: profile[name] for name in names if name in profile}
 
 
 def _range(name: str, given: Any) -> tuple[Shape, ...]:
-    """Reads one shape, or the lowest, usual and highest."""
+    """Reads one shape, or a (min, opt, max) triple."""
     try:
         bounds = [given] * 3 if _depth(given) == 1 else given
-        low, usual, high = (tuple(map(operator.index, bound)) for bound in bounds)
+        low, opt, high = (tuple(map(operator.index, bound)) for bound in bounds)
     except (TypeError, ValueError) as error:
-        raise BuildError(
-            f"shapes= for {name!r} must be one shape, or (lowest, usual, highest), not {given}."
-        ) from error
-    if not len(low) == len(usual) == len(high) or not all(
-        0 <= least <= middle <= most < 1 << 31 for least, middle, most in zip(low, usual, high)
+        raise BuildError(f"shapes= for {name!r} must be one shape, or (min, opt, max), not {given}.") from error
+    if not len(low) == len(opt) == len(high) or not all(
+        0 <= least <= middle <= most < 1 << 31 for least, middle, most in zip(low, opt, high)
     ):
-        raise BuildError(f"shapes= for {name!r} needs 0 <= lowest <= usual <= highest < 2**31 on every axis: {given}.")
-    return low, usual, high
+        raise BuildError(f"shapes= for {name!r} needs 0 <= min <= opt <= max < 2**31 on every axis: {given}.")
+    return low, opt, high
 
 
 def varying_axes(profiles: Sequence[Profile], name: str, example: Shape) -> list[int]:
@@ -108,7 +104,7 @@ def varying_axes(profiles: Sequence[Profile], name: str, example: Shape) -> list
 
 
 def resized(value: Values, shape: Shape) -> Values:
-    """Crops or repeats along each axis, so that the values stay valid ones, such as token numbers."""
+    """Crops or repeats along each axis, so that the values stay valid, as token ids must."""
     for axis, size in enumerate(shape):
         if size != value.shape[axis]:
             indices = np.arange(size) % max(value.shape[axis], 1)

@@ -1,6 +1,6 @@
-"""Makes a plan for new weights from the cached one of the same graph, which takes seconds where a build takes minutes.
+"""Refits a cached plan with new weights, which takes seconds where a build takes minutes.
 
-A plan that can be refitted is slower. So the first for a graph is an ordinary one, and only the second can be.
+A refittable plan is slower. So a graph's first plan is an ordinary one, and only its second is refittable.
 """
 
 from __future__ import annotations
@@ -10,22 +10,22 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..errors import EngineError
-from ..foreign import Array, Weights
-from ..runtime import cache, driver, plans, tensorrt
-from .onnx.skeleton import weights
-from .onnx.source import Source
-from .transient import raise_if_transient
+from ...errors import EngineError
+from ...foreign import Array, Weights
+from ...runtime import cache, driver, plans, tensorrt
+from ..onnx.skeleton import weights
+from ..onnx.source import Source
+from ..transient import raise_if_transient
 
 
-class Precedent(NamedTuple):
+class RefitRecord(NamedTuple):
     """The cache's note of an earlier plan for a graph."""
 
     plan: str  # its name in the cache. Empty if TensorRT has failed to build this graph for refitting
     digests: dict[str, str] | None  # of its weights, by name. None if it cannot be refitted
 
     @classmethod
-    def read(cls, key: str) -> Precedent | None:
+    def read(cls, key: str) -> RefitRecord | None:
         content = cache.read(f"{key}.refit")
         return cls(*json.loads(content)) if content else None
 
@@ -37,9 +37,9 @@ class Precedent(NamedTuple):
 
 
 def refitted(plan: bytes, digests: dict[str, str], graph: Source, device: driver.Device) -> bytes | None:
-    """Gives a plan the graph's weights. Returns None if TensorRT has built in one that differs, or refuses them."""
+    """Refits a plan with the graph's weights. Returns None if TensorRT has folded a changed weight, or refuses them."""
     tensors = dict(zip(digests, weights(graph).values()))  # by their names in the plan
-    with device, tensorrt.Listening():
+    with device, tensorrt.CapturedLog():
         runtime = tensorrt.create_runtime(allow_host_code=False)
         try:
             engine = plans.deserialize(runtime, plan, graph.label, device)
@@ -60,7 +60,10 @@ def refitted(plan: bytes, digests: dict[str, str], graph: Source, device: driver
 
 
 def _as_weights(array: Array) -> Weights:
-    """Wraps an array for TensorRT. That knows no NumPy type for bf16, which so goes by its address."""
+    """Wraps an array as `Weights`.
+
+    TensorRT knows no NumPy dtype for bf16, so such an array is passed by its address.
+    """
     trt = tensorrt.bindings()
     if array.dtype.name == "bfloat16":
         return trt.Weights(trt.DataType.BF16, array.ctypes.data, array.size)

@@ -5,7 +5,7 @@ import gc
 import weakref
 
 import trtsafe
-from trtsafe.builder import planner
+from trtsafe.builder.plan import planner
 
 import pytest
 import torch
@@ -98,7 +98,7 @@ def test_parts_keep_only_the_weights_that_the_code_around_them_uses():
 
 
 def test_parts_whose_errors_add_up_are_refused():
-    with pytest.raises(trtsafe.BuildError, match="too far off"):
+    with pytest.raises(trtsafe.BuildError, match="the accuracy check"):
         sealed(chaotic(lambda x: x), [rows(256, 64)], precision="fp16", hook=insist_on_fp16)
 
 

@@ -6,16 +6,17 @@ import traceback
 from contextlib import ExitStack
 from typing import Collection, Mapping, NamedTuple, Sequence
 
-from ..errors import BuildError
-from ..foreign import Array, Arrays, IBuilderConfig, IInt8Calibrator, INetworkDefinition, ITensor, ITimingCache
-from ..loader.binaries import read
-from ..quiet import no_warnings
-from ..runtime import cache, driver, dtypes, inputs, tensorrt
-from ..runtime.memory import Memory
-from ..runtime.signature import LONGEST_NAME, Profile, Signature, TensorSpec
-from . import calibration, networks, precision, profiles, progress
-from .onnx.source import Source
-from .settings import Settings
+from ...errors import BuildError
+from ...foreign import Array, Arrays, IBuilderConfig, IInt8Calibrator, INetworkDefinition, ITensor, ITimingCache
+from ...loader.binaries import read
+from ...quiet import no_warnings
+from ...runtime import cache, driver, dtypes, inputs, tensorrt
+from ...runtime.memory import Memory
+from ...runtime.signature import LONGEST_NAME, Profile, Signature, TensorSpec
+from ..config import BuildConfig
+from ..inputs import calibration
+from ..onnx.source import Source
+from . import networks, precision, profiles, progress
 
 # NVIDIA's plugins that take a library's handle from TensorRT.
 _HANDLE_USERS = {
@@ -23,37 +24,33 @@ _HANDLE_USERS = {
     "CUBLAS": ("CustomFCPluginDynamic", "CustomQKVToContextPluginDynamic", "Normalize_TRT"),
 }
 _TURING = (
-    'On Turing GPUs it multiplies matrices only in fp16, so pass precision="fp16". A plan without portable=True '
+    'On Turing GPUs it runs matmuls only in fp16, so pass precision="fp16". A plan without portable=True '
     "runs on Ampere and later."
 )
 
 
 class Request(NamedTuple):
-    """All that shapes a plan, beside its graph."""
+    """Everything that affects a plan, besides its graph."""
 
-    settings: Settings
+    config: BuildConfig
     profiles: Sequence[Profile]
     examples: Mapping[str, Array]
     batches: Sequence[Arrays]  # for TensorRT's own calibration
     kept: Collection[str]  # nodes in fp32
-    precision: str  # the loosest in it
+    precision: str  # the lowest one in the plan
     refittable: bool = False
 
 
-def make_plan(
-    source: Source, request: Request, device: driver.Device | None, use_cache: bool, show_progress: bool | None
-) -> bytes:
+def make_plan(source: Source, request: Request, device: driver.Device | None) -> bytes:
     """Parses a graph, and builds its plan."""
     try:
-        return _compile(source, request, device, use_cache, show_progress)
+        return _compile(source, request, device)
     except BaseException as error:
         traceback.clear_frames(error.__traceback__)  # or it would keep the parser, with the weights and their files
         raise
 
 
-def _compile(
-    source: Source, request: Request, device: driver.Device | None, use_cache: bool, show_progress: bool | None
-) -> bytes:
+def _compile(source: Source, request: Request, device: driver.Device | None) -> bytes:
     with ExitStack() as stack:
         stack.enter_context(no_warnings(DeprecationWarning))  # TensorRT 10 on the flags that it still has
         if device:
@@ -64,36 +61,40 @@ def _compile(
             stack.callback(memory.free)
             planning.calibrate_in(memory)
         # TensorRT-RTX times nothing, and cannot even attach a cache without a GPU.
-        timing_name = cache.key(device, []) + ".timing" if use_cache and device and not tensorrt.is_rtx() else None
-        timings = _attach_timings(planning.config, timing_name) if timing_name else None
+        has_timings = request.config.cache and device and not tensorrt.is_rtx()
+        timing_name = cache.key(device, []) + ".timing" if has_timings else None
+        timings = _attach_timings(planning.builder_config, timing_name) if timing_name else None
         planning.run_hook()
         planning.note_signature()
-        plan = planning.build(show_progress)
+        plan = planning.build()
         if timing_name and timings:
-            _store_timings(planning.config, timings, timing_name)
+            _store_timings(planning.builder_config, timings, timing_name)
         return plan
 
 
 class _Planning:
-    """TensorRT's builder, network and config for one plan. Making one parses the graph, and applies the request."""
+    """TensorRT's builder, network and config for one plan.
+
+    The constructor parses the graph, and applies the request.
+    """
 
     def __init__(self, source: Source, request: Request, device: driver.Device | None) -> None:
-        self._source, self._request, settings = source, request, request.settings
+        self._source, self._request, config = source, request, request.config
         self._builder = networks.create_builder()
         self._network = networks.parse(self._builder, source)
         # Only now: a parser whose network inherited a recorder crashes when it is destroyed.
         self._builder.error_recorder = tensorrt.error_recorder()
-        self.config = config = self._builder.create_builder_config()
+        self.builder_config = builder_config = self._builder.create_builder_config()
         self._calibrator: IInt8Calibrator | None = None
-        precision.configure(self._network, config, source, settings, request.kept)
-        _apply_settings(config, settings)
-        set_gpus(config, settings.portable, device)
+        precision.configure(self._network, builder_config, source, config, request.kept)
+        _apply_settings(builder_config, config)
+        set_gpus(builder_config, config.portable, device)
         if request.refittable:
-            config.set_flag(tensorrt.bindings().BuilderFlag.REFIT)
-        self._library_tactics = _set_tactics(self._network, config, source, settings)
-        self._ranges = self._completed_ranges(lenient=settings.hook is not None)  # a hook may add profiles of its own
+            builder_config.set_flag(tensorrt.bindings().BuilderFlag.REFIT)
+        self._library_tactics = _set_tactics(self._network, builder_config, source, config)
+        self._ranges = self._completed_ranges(lenient=config.hook is not None)  # a hook may add profiles of its own
         for ranges in filter(None, self._ranges):
-            config.add_optimization_profile(profiles.for_tensorrt(self._builder, self._network, ranges))
+            builder_config.add_optimization_profile(profiles.for_tensorrt(self._builder, self._network, ranges))
 
     def _completed_ranges(self, lenient: bool) -> list[Profile]:
         request = self._request
@@ -104,74 +105,79 @@ class _Planning:
         specs, request = _specs(self._network, self._source)[0], self._request
         stored = [[inputs.as_array(spec, array) for spec, array in zip(specs, batch)] for batch in request.batches]
         names = [spec.name for spec in specs]
-        self._calibrator = calibration.calibrator(stored, names, request.settings.calibration_method, memory)
-        self.config.int8_calibrator = self._calibrator
+        self._calibrator = calibration.calibrator(stored, names, request.config.calibration_method, memory)
+        self.builder_config.int8_calibrator = self._calibrator
         if self._ranges[0]:
-            usual: Profile = {name: (bounds[1],) * 3 for name, bounds in self._ranges[0].items()}
-            self.config.set_calibration_profile(profiles.for_tensorrt(self._builder, self._network, usual))
+            opt: Profile = {name: (bounds[1],) * 3 for name, bounds in self._ranges[0].items()}
+            self.builder_config.set_calibration_profile(profiles.for_tensorrt(self._builder, self._network, opt))
 
     def run_hook(self) -> None:
         """Calls the user's hook, if there is one, and raises if a range is still missing after it."""
-        if self._request.settings.hook:
-            self._request.settings.hook(self._network, self.config)
-            if not self.config.num_optimization_profiles:
+        if self._request.config.hook:
+            self._request.config.hook(self._network, self.builder_config)
+            if not self.builder_config.num_optimization_profiles:
                 self._completed_ranges(lenient=False)
 
     def note_signature(self) -> None:
-        """Writes the signature into the network's name, as a plan forgets its outputs' order and 8's int64."""
-        network, config, label = self._network, self.config, self._source.label
+        """Stores the signature in the network's name, as a plan keeps neither the outputs' order nor, in TensorRT 8,
+        int64.
+        """
+        network, builder_config, label = self._network, self.builder_config, self._source.label
         try:
             specs = _specs(network, self._source)
         except RuntimeError as error:  # how the bindings report an output whose shape TensorRT cannot work out
             raise BuildError(f"{tensorrt.title()} cannot build {label}: {error}") from error
         sharing = _profile_sharing()
-        shares = sharing is not None and config.get_preview_feature(sharing)
+        shares = sharing is not None and builder_config.get_preview_feature(sharing)
         own = "" if network.name.startswith("Unnamed Network") else network.name
         # Only TensorRT can tell what profiles a hook has added.
-        are_all_ours = config.num_optimization_profiles == len(list(filter(None, self._ranges)))
+        are_all_ours = builder_config.num_optimization_profiles == len(list(filter(None, self._ranges)))
         signature = Signature(*specs, tuple(self._ranges) if are_all_ours else (), shares, self._request.precision)
         name = f"{own} {signature.encode()} ".lstrip()
         if len(name.encode()) > LONGEST_NAME:
             raise BuildError(f"{label} has too many inputs and outputs: their description must compress to 3 kB.")
         network.name = name
 
-    def build(self, show_progress: bool | None) -> bytes:
-        """Runs the builder. Where a layer has no kernel, it tries with cuBLAS and cuDNN, or with more in fp32."""
-        config, label, calibrator = self.config, self._source.label, self._calibrator
-        with progress.monitored(config, label, show_progress), tensorrt.Listening() as heard:
-            plan = self._builder.build_serialized_network(self._network, config)
-            lacks_a_kernel = plan is None and "could not find any impl" in str(heard).lower()
+    def build(self) -> bytes:
+        """Runs the builder.
+
+        Where a layer has no kernel, it retries with cuBLAS and cuDNN tactics, or with more in fp32.
+        """
+        builder_config, label, calibrator = self.builder_config, self._source.label, self._calibrator
+        with progress.monitored(builder_config, label, self._request.config.progress), tensorrt.CapturedLog() as log:
+            plan = self._builder.build_serialized_network(self._network, builder_config)
+            lacks_a_kernel = plan is None and "could not find any impl" in str(log).lower()
             if lacks_a_kernel and self._library_tactics and not self._request.batches:
-                config.set_tactic_sources(config.get_tactic_sources() | self._library_tactics)
-                plan = self._builder.build_serialized_network(self._network, config)
-            if plan is None and self._request.kept and "no supported formats" in str(heard).lower():
+                builder_config.set_tactic_sources(builder_config.get_tactic_sources() | self._library_tactics)
+                plan = self._builder.build_serialized_network(self._network, builder_config)
+            if plan is None and self._request.kept and "no supported formats" in str(log).lower():
                 precision.keep_following_activations(self._network)
-                plan = self._builder.build_serialized_network(self._network, config)
+                plan = self._builder.build_serialized_network(self._network, builder_config)
         if calibrator and calibrator.error:
             raise BuildError(f"Calibration of {label} failed: {calibrator.error}") from calibrator.error
         if plan is None:
-            advice = f"\n{_TURING}" if "for Turing" in str(heard) else ""
-            raise BuildError(f"{tensorrt.title()} cannot build {label}. {heard}{advice}")
+            advice = f"\n{_TURING}" if "for Turing" in str(log) else ""
+            raise BuildError(f"{tensorrt.title()} cannot build {label}. {log}{advice}")
         return bytes(plan)
 
 
-def _apply_settings(config: IBuilderConfig, settings: Settings) -> None:
+def _apply_settings(builder_config: IBuilderConfig, config: BuildConfig) -> None:
     """Sets the workspace, the optimization level and the flags, or raises for one that this TensorRT lacks."""
     trt = tensorrt.bindings()
-    if settings.workspace is not None:
-        config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, settings.workspace)
-    if settings.optimization_level is not None:
-        if not hasattr(config, "builder_optimization_level"):
+    if config.workspace is not None:
+        builder_config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, config.workspace)
+    if config.optimization_level is not None:
+        if not hasattr(builder_config, "builder_optimization_level"):
             raise BuildError(f"{tensorrt.title()} has no optimization levels. They came with 8.6.")
-        config.builder_optimization_level = settings.optimization_level
-    if settings.version_compatible:
+        builder_config.builder_optimization_level = config.optimization_level
+    if config.version_compatible:
         if tensorrt.is_rtx() or not hasattr(trt.BuilderFlag, "VERSION_COMPATIBLE"):
             raise BuildError(
                 f"version_compatible needs the lean runtime of TensorRT 8.6 or later, not {tensorrt.title()}."
             )
-        config.set_flag(trt.BuilderFlag.VERSION_COMPATIBLE)
-    if _profile_sharing() is not None:  # for a graph per shape
-        config.set_preview_feature(_profile_sharing(), True)
+        builder_config.set_flag(trt.BuilderFlag.VERSION_COMPATIBLE)
+    if _profile_sharing() is not None:  # so that each shape can have its own context and CUDA graph
+        builder_config.set_preview_feature(_profile_sharing(), True)
 
 
 def _profile_sharing() -> object:
@@ -180,37 +186,39 @@ def _profile_sharing() -> object:
     return getattr(features, "PROFILE_SHARING_0806", None)
 
 
-def set_gpus(config: IBuilderConfig, portable: bool, device: driver.Device | None) -> None:
-    """Says which GPUs the plan is for. TensorRT takes the one at hand, and TensorRT-RTX all from Ampere on."""
+def set_gpus(builder_config: IBuilderConfig, portable: bool, device: driver.Device | None) -> None:
+    """Sets the GPUs that the plan is for. By default, TensorRT takes the current one, and RTX all from Ampere on."""
     trt = tensorrt.bindings()
     if tensorrt.is_rtx():
         known = {name: kind for name, kind in trt.ComputeCapability.__members__.items() if name.startswith("SM")}
         is_turing = device is not None and device.capability < (8, 0)
         wanted = list(known.values()) if portable else [known["SM75"]] if is_turing else []
         if wanted:
-            config.num_compute_capabilities = len(wanted)
+            builder_config.num_compute_capabilities = len(wanted)
         for index, capability in enumerate(wanted):
-            config.set_compute_capability(capability, index)
+            builder_config.set_compute_capability(capability, index)
     elif portable:
         if not hasattr(trt, "HardwareCompatibilityLevel"):
             raise BuildError(f"portable needs TensorRT 8.6 or later, not {tensorrt.title()}.")
-        config.hardware_compatibility_level = trt.HardwareCompatibilityLevel.AMPERE_PLUS
+        builder_config.hardware_compatibility_level = trt.HardwareCompatibilityLevel.AMPERE_PLUS
 
 
-def _set_tactics(network: INetworkDefinition, config: IBuilderConfig, source: Source, settings: Settings) -> int:
+def _set_tactics(
+    network: INetworkDefinition, builder_config: IBuilderConfig, source: Source, config: BuildConfig
+) -> int:
     """Turns off cuBLAS and cuDNN, which cost memory and bring the conflicts back. Returns the mask of those tactics.
 
     A plugin gets a library's handle only while its tactics are on, and one that uses the handle links to the library.
     """
     has_plugins = any("PLUGIN" in network.get_layer(index).type.name for index in range(network.num_layers))
-    linked = " ".join(demand.names[0] for path in settings.plugins for demand in read(path).demands).upper()
+    linked = " ".join(demand.names[0] for path in config.plugins for demand in read(path).demands).upper()
     operators = {node.op_type for node in source.nodes()}
     used = [name for name, users in _HANDLE_USERS.items() if name in linked or operators.intersection(users)]
     sources = tensorrt.bindings().TacticSource
     names = [name for name in ("CUBLAS", "CUBLAS_LT", "CUDNN") if not (has_plugins and name in used)]
     mask = sum(1 << int(getattr(sources, name)) for name in names if hasattr(sources, name))
     if mask:
-        config.set_tactic_sources(config.get_tactic_sources() & ~mask)
+        builder_config.set_tactic_sources(builder_config.get_tactic_sources() & ~mask)
     return mask
 
 
@@ -222,7 +230,7 @@ def _specs(network: INetworkDefinition, source: Source) -> tuple[tuple[TensorSpe
         stored, on_host = dtypes.from_tensorrt(tensor.dtype), is_input and tensor.is_shape_tensor
         dtype = dtypes.widened(stored, declared.get(tensor.name))
         return TensorSpec(
-            tensor.name, dtype, tensorrt.shape_of(tensor.shape), stored, on_host, source.table_rows.get(tensor.name)
+            tensor.name, dtype, tensorrt.shape_of(tensor.shape), stored, on_host, source.embedding_rows.get(tensor.name)
         )
 
     return (
@@ -231,19 +239,19 @@ def _specs(network: INetworkDefinition, source: Source) -> tuple[tuple[TensorSpe
     )
 
 
-def _attach_timings(config: IBuilderConfig, name: str) -> ITimingCache:
-    with tensorrt.Listening():
-        timings = config.create_timing_cache(cache.read(name) or b"")
-        if not timings or not config.set_timing_cache(timings, False):
-            timings = config.create_timing_cache(b"")
-            config.set_timing_cache(timings, False)
+def _attach_timings(builder_config: IBuilderConfig, name: str) -> ITimingCache:
+    with tensorrt.CapturedLog():
+        timings = builder_config.create_timing_cache(cache.read(name) or b"")
+        if not timings or not builder_config.set_timing_cache(timings, False):
+            timings = builder_config.create_timing_cache(b"")
+            builder_config.set_timing_cache(timings, False)
     return timings
 
 
-def _store_timings(config: IBuilderConfig, timings: ITimingCache, name: str) -> None:
-    with tensorrt.Listening():
+def _store_timings(builder_config: IBuilderConfig, timings: ITimingCache, name: str) -> None:
+    with tensorrt.CapturedLog():
         stored = cache.read(name)  # another process may have added to it meanwhile
-        others = config.create_timing_cache(stored) if stored else None
+        others = builder_config.create_timing_cache(stored) if stored else None
         if others:
             timings.combine(others, False)
         cache.write(name, bytes(timings.serialize()))

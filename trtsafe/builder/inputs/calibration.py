@@ -6,12 +6,12 @@ from typing import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from ..errors import BuildError, InputError
-from ..foreign import Arrays, IInt8Calibrator
-from ..kinds import Batch
-from ..runtime import driver, tensorrt
-from ..runtime.memory import Memory
-from ..runtime.signature import Shape, TensorSpec
+from ...errors import BuildError, InputError
+from ...foreign import Arrays, IInt8Calibrator
+from ...kinds import Batch
+from ...runtime import driver, tensorrt
+from ...runtime.memory import Memory
+from ...runtime.signature import Shape, TensorSpec
 from .batches import to_arrays
 from .shapes import resized
 
@@ -20,7 +20,9 @@ MOST_BYTES = 8 << 30
 
 
 def collect(data: Iterable[Batch], specs: Sequence[TensorSpec], wanted: Sequence[Shape]) -> list[Arrays]:
-    """Reads the data once, into batches of the `wanted` shapes. So the cache's key covers just what the build sees."""
+    """Reads the data once, into batches of the `wanted` shapes, so that the cache key covers exactly what the build
+    sees.
+    """
     if isinstance(data, (str, bytes)) or not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
         raise BuildError("calibration= takes batches of inputs: a list, an array or any other iterable.")
     stacked = hasattr(data, "shape") and len(data.shape) == len(wanted[0])
@@ -46,14 +48,16 @@ def collect(data: Iterable[Batch], specs: Sequence[TensorSpec], wanted: Sequence
             batches.append([np.array(resized(part, shape), order="C") for part, shape in zip(parts, wanted)])
             size += sum(array.nbytes for array in batches[-1])
             if len(batches) > MOST_BATCHES or size > MOST_BYTES:
-                raise BuildError("Calibration data is limited to 100,000 batches and 8 GiB. A few hundred samples do.")
+                raise BuildError(
+                    "Calibration data is limited to 100,000 batches and 8 GiB. A few hundred samples are enough."
+                )
     if not batches:
         raise BuildError("calibration= holds no batches.")
     return batches
 
 
 def calibrator(batches: Sequence[Arrays], names: Sequence[str], method: str | None, memory: Memory) -> IInt8Calibrator:
-    """Makes a calibrator, for a TensorRT that calibrates by itself. The batches have the network's own types."""
+    """Makes a calibrator, for TensorRT versions that calibrate by themselves. The batches have the network's dtypes."""
     trt = tensorrt.bindings()
     bases = {"entropy": "IInt8EntropyCalibrator", "minmax": "IInt8MinMaxCalibrator"}
     remaining = iter(batches)
@@ -80,7 +84,7 @@ def calibrator(batches: Sequence[Arrays], names: Sequence[str], method: str | No
                 return None
 
         def read_calibration_cache(self) -> None:
-            """Reads nothing. The cache of engines serves instead, as its key covers the data."""
+            """Reads nothing. The engine cache makes a calibration cache needless, as its key covers the data."""
 
         def write_calibration_cache(self, cache: object) -> None:
             """Writes nothing."""

@@ -7,11 +7,11 @@ from typing import Any, Iterable, Mapping, Sequence
 
 import numpy as np
 
-from ..errors import BuildError
-from ..foreign import Array
-from ..kinds import Batch
-from ..runtime import inputs
-from ..runtime.signature import TensorSpec
+from ...errors import BuildError
+from ...foreign import Array
+from ...kinds import Batch
+from ...runtime import inputs
+from ...runtime.signature import TensorSpec
 
 _MOST_SAMPLES = 1000
 

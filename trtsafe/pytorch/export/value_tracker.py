@@ -1,4 +1,4 @@
-"""Watches a module as it is traced, for the places where its input's values reach Python and would be frozen."""
+"""Tracks a module's values during a trace, to find where the inputs' values reach Python and would be frozen."""
 
 from __future__ import annotations
 
@@ -13,31 +13,31 @@ from ...optional import torch
 from ...torch_private import DisableTorchFunction, DispatchMode
 from ...trees import tensors_in
 from .corrections import name_of
+from .locations import Location, users_location
 from .operators import FROM_LISTS, Derived, draws_random, stem_of, storage_of
-from .places import Place, users_place
 
 # These read a tensor's memory without running an operator.
 _READ_MEMORY = {"tolist", "numpy", "__array__", "__dlpack__", "__cuda_array_interface__", "__reduce_ex__"}
 _SIZES = {"shape", "size", "numel", "nelement", "__len__"}
-_COUNTS = {"__len__": 0, "__iter__": 0, "unbind": 1, "split": 2, "chunk": 2}  # with the place of their `dim`
+_COUNTS = {"__len__": 0, "__iter__": 0, "unbind": 1, "split": 2, "chunk": 2}  # with the index of their `dim` argument
 _SIZED_BY_VALUES = ("nonzero", "masked_select", "unique", "_unique", "bincount", "nms")
 
 
-class Watch:
-    """Follows the inputs' values, and random ones, beneath all of Python.
+class ValueTracker:
+    """Tracks which tensors depend on the inputs' values, or on random numbers, at the level of torch's dispatcher.
 
     Attributes:
         steps: Each operator that ran, with its operands by number.
-        frozen: Where the inputs' values reached Python, and whether only as a yes or no.
+        frozen: Where the inputs' values reached Python, and whether only as a bool.
         decisions: Every line that got a Python value from a tensor or its size, with that value.
         derived: The tensors that come from the inputs.
         random: Those that come from random numbers.
     """
 
-    def __init__(self, changes: Mapping[Place, Callable[[Any], object]] | None = None) -> None:
-        """Takes the places at which Python is to get a function of the real value."""
+    def __init__(self, changes: Mapping[Location, Callable[[Any], object]] | None = None) -> None:
+        """`changes` maps a line to a function, whose result Python gets there instead of the real value."""
         self.steps: list[object] = []
-        self.frozen: dict[Place, bool] = {}
+        self.frozen: dict[Location, bool] = {}
         self.decisions: list[tuple[str, float]] = []
         self.derived, self.random = Derived(), Derived()
         self.has_read_random = False
@@ -49,8 +49,8 @@ class Watch:
 
     @contextmanager
     def over(self, inputs: Sequence[Tensor]) -> Iterator[None]:
-        """Meanwhile follows all that comes from these inputs."""
-        watch = self
+        """A context that tracks everything that depends on these inputs."""
+        tracker = self
 
         class Operators(DispatchMode):
             def __torch_dispatch__(
@@ -58,19 +58,19 @@ class Watch:
             ) -> object:
                 result = operator(*args, **(kwargs or {}))
                 with DisableTorchFunction():
-                    watch.steps.append((operator.__name__, watch._numbered((args, kwargs))))
-                    watch._after_operator(stem_of(operator), tensors_in((args, kwargs)), result)
-                    watch.random.add(tensors_in(result) if draws_random(operator, args, kwargs) else ())
+                    tracker.steps.append((operator.__name__, tracker._numbered((args, kwargs))))
+                    tracker._after_operator(stem_of(operator), tensors_in((args, kwargs)), result)
+                    tracker.random.add(tensors_in(result) if draws_random(operator, args, kwargs) else ())
                 return result
 
         class Calls(torch.overrides.TorchFunctionMode):
             def __torch_function__(
                 self, function: Callable[..., object], types: object, args: Args = (), kwargs: Kwargs | None = None
             ) -> object:
-                watch._read = watch._read_derived = False
+                tracker._read = tracker._read_derived = False
                 result = function(*args, **(kwargs or {}))
-                place = watch._after_call(name_of(function), (args, kwargs), result)
-                return watch._changes[place](result) if place and place in watch._changes else result
+                location = tracker._after_call(name_of(function), (args, kwargs), result)
+                return tracker._changes[location](result) if location and location in tracker._changes else result
 
         self.derived.add(inputs)
         with Calls(), Operators():
@@ -86,7 +86,7 @@ class Watch:
         return self._numbers.setdefault(storage.cdata, (len(self._numbers), storage))[0] if storage else str(value)
 
     def follows_a_selection(self, tensors: Sequence[Tensor]) -> bool:
-        """Whether any comes from a step that picks items by value, so that other data may give it another shape."""
+        """Whether any tensor comes from a selection by value, such as `nonzero`, and so has a data-dependent shape."""
         with DisableTorchFunction():
             return self._selected.any(tensors)
 
@@ -129,8 +129,8 @@ class Watch:
                 axes = {axis for axis, size in enumerate(tensor.shape) if size in varying or size not in fixed}
                 self._unsized[id(tensor)] = (tensor, axes or ({0} if starts and tensor.dim() else set()))
 
-    def _after_call(self, name: str, arguments: tuple[Args, Kwargs | None], result: object) -> Place | None:
-        """Returns the place, if the call took a value to Python."""
+    def _after_call(self, name: str, arguments: tuple[Args, Kwargs | None], result: object) -> Location | None:
+        """Returns the user's line, if the call has converted a tensor to a Python value."""
         given, made = tensors_in(arguments), tensors_in(result)
         axes = self._axes(given[0]) if given else set()
         if name in _SIZES and axes and made:  # to the tracer, a size is a tensor
@@ -146,13 +146,13 @@ class Watch:
             axis = [*arguments[0][_COUNTS[name] :], (arguments[1] or {}).get("dim", 0)][0] % given[0].dim()
         to_python = (self._read and not made and result is not None) or name in _READ_MEMORY
         if (to_python or listed or counted) and name not in ("__repr__", "__format__"):
-            place = users_place(sys._getframe())
-            if place and not place.is_guard:
-                self.decisions.append((place.line, result if isinstance(result, (int, float)) else len(made)))
+            location = users_location(sys._getframe())
+            if location and not location.is_guard:
+                self.decisions.append((location.line, result if isinstance(result, (int, float)) else len(made)))
             reads_values = self._read_derived if name not in _READ_MEMORY else self.derived.any(given)
             self.has_read_random |= name in _READ_MEMORY and self.random.any(given)
             is_frozen = axis in axes if counted else self.derived.any(listed) if listed else reads_values
-            if place and is_frozen:
-                self.frozen[place] = self.frozen.get(place, True) and isinstance(result, bool)
-            return place
+            if location and is_frozen:
+                self.frozen[location] = self.frozen.get(location, True) and isinstance(result, bool)
+            return location
         return None

@@ -1,4 +1,4 @@
-"""A graph with known shapes, in the middle of one step's edits."""
+"""The base of the tuning passes: an editor for a graph with known shapes."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ ELEMENTWISE = (
 )
 
 
-class Draft(Editor):
-    """An editor for a step that goes through `each_node` once.
+class GraphPass(Editor):
+    """An editor for a pass that iterates over `each_node` once.
 
     Attributes:
-        flow: The graph as it was before the step.
+        flow: The graph as it was before the pass.
         shapes: Of its values, where they are known.
     """
 
@@ -33,7 +33,7 @@ class Draft(Editor):
         return not node.domain and node.name not in self._kept and all(name in self.shapes for name in values)
 
     def each_node(self) -> Iterator[NodeProto]:
-        """Yields the nodes that may change, each of which the step has to keep or replace. It keeps the others."""
+        """Yields the nodes that may change, each of which the pass has to keep or replace. The others are kept."""
         for node in self.graph.node:
             self.beside = node.name
             if self.may_change(node):
@@ -42,7 +42,7 @@ class Draft(Editor):
                 self.keep(node)
 
     def maker(self, name: str, operator: str) -> NodeProto | None:
-        """Returns the node that makes a value, if it is of that operator, may change and has just one reader."""
+        """Returns the producer of a value, if it has that operator, may change, and has exactly one consumer."""
         node = self.flow.sole(name, operator, "Reshape")
         if not (node and self.may_change(node)):
             return None
@@ -51,7 +51,7 @@ class Draft(Editor):
         return node if node.op_type == operator else None
 
     def before_transpose(self, name: str, order: list[int]) -> str | None:
-        """Returns the value from which this one is made, if its `maker` puts the axes in that order."""
+        """Returns the input of the `Transpose` that produces a value, if that has the given permutation."""
         node = self.maker(name, "Transpose")
         return node.input[0] if node and attribute(node, "perm") == order else None
 

@@ -1,20 +1,20 @@
-"""Holds the profiles against a network's inputs, and hands them to TensorRT."""
+"""Validates optimization profiles against a network's inputs, and converts them for TensorRT."""
 
 from __future__ import annotations
 
 from typing import Mapping, Sequence
 
-from ..errors import BuildError
-from ..foreign import Array, IBuilder, INetworkDefinition, IOptimizationProfile, ITensor
-from ..runtime.signature import Profile, Shape
+from ...errors import BuildError
+from ...foreign import Array, IBuilder, INetworkDefinition, IOptimizationProfile, ITensor
+from ...runtime.signature import Profile, Shape
 
 
 def completed(
     network: INetworkDefinition, label: str, profiles: Sequence[Profile], examples: Mapping[str, Array], lenient: bool
 ) -> list[Profile]:
-    """Gives each profile a range for exactly the inputs that vary. An example stands in for a missing one.
+    """Gives each profile a range for exactly the dynamic inputs. An input without a range takes its example's shape.
 
-    With `lenient`, an input without either is no error, and there are then no ranges at all.
+    With `lenient`, an input that has neither is no error, and no ranges are returned at all.
     """
     ranges: list[Profile] = [{} for _ in profiles]
     for tensor in map(network.get_input, range(network.num_inputs)):
@@ -33,13 +33,13 @@ def completed(
 
 
 def _require_fit(tensor: ITensor, bounds: tuple[Shape, ...] | None, label: str) -> None:
-    """Raises if an input that varies has no range, or one that moves a fixed axis."""
+    """Raises if a dynamic input has no range, or if a range changes a fixed axis."""
     name, shape, of_values = tensor.name, tuple(tensor.shape), tensor.is_shape_tensor
     if bounds is None and (of_values or -1 in shape):
         what = "is a shape tensor" if of_values else f"has the dynamic shape {shape}"
         raise BuildError(
             f"Input {name!r} of {label} {what}, and no range. Give its "
-            f"{'values' if of_values else 'shapes'}: shapes={{{name!r}: (lowest, usual, highest)}}"
+            f"{'values' if of_values else 'shapes'}: shapes={{{name!r}: (min, opt, max)}}"
         )
     for bound in bounds if bounds and not of_values else ():
         if len(bound) != len(shape) or any(want not in (-1, got) for want, got in zip(shape, bound)):
@@ -49,7 +49,7 @@ def _require_fit(tensor: ITensor, bounds: tuple[Shape, ...] | None, label: str) 
 
 
 def for_tensorrt(builder: IBuilder, network: INetworkDefinition, ranges: Profile) -> IOptimizationProfile:
-    """Turns a profile into TensorRT's own kind."""
+    """Converts a profile to an `IOptimizationProfile`."""
     profile = builder.create_optimization_profile()
     for tensor in map(network.get_input, range(network.num_inputs)):
         if tensor.name in ranges:

@@ -1,4 +1,4 @@
-"""The caller's module and examples, as a function of tensors. Only copies of either are ever run."""
+"""The export target: the user's module and examples, as a function of tensors. Only copies of either ever run."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Callable, ContextManager, Iterator, Mappi
 import numpy as np
 
 from ... import trees
-from ...builder.batches import to_host
+from ...builder.inputs.batches import to_host
 from ...builder.transient import raise_if_transient
 from ...errors import BuildError, InputError, TrtsafeError
 from ...foreign import Array, Arrays, Module, Tensor
@@ -20,7 +20,7 @@ from ...quiet import no_warnings
 from ...torch_private import without_torch_compile
 from ..state import copies
 from . import draws
-from .supervisor import Supervisor
+from .operator_monitor import OperatorMonitor
 
 if TYPE_CHECKING:
     from .effects import Effects
@@ -29,14 +29,14 @@ _one_at_a_time = threading.RLock()  # torch's exporters keep their state in glob
 
 
 class Arguments(NamedTuple):
-    """Examples that go both by position and by name."""
+    """Examples with both positional and keyword arguments."""
 
     args: Args
     kwargs: Kwargs
 
 
-class Subject:
-    """A module with its examples. Arguments that are no tensors keep the values that they have there."""
+class ExportTarget:
+    """A module with its examples. Non-tensor arguments keep the values that they have in the examples."""
 
     checks_sizes = True  # whether the check tries sizes from all over each range
     wants_size_guards = True
@@ -62,7 +62,7 @@ class Subject:
             raise BuildError(f"{self.label} has no values for {lazy[0]!r} yet. Call it once, or load its weights.")
 
     def tensors_of(self, batch: object) -> list[Tensor]:
-        """Lists the tensors of other arguments, which are given in the way of the examples."""
+        """Lists the tensors of another batch, which has the same structure as the examples."""
         found = dict(self._flatten(named_arguments(self.module, batch)[0], "The samples")[1])
         names = [name for name, _ in trees.flatten(self.arguments)[1]]
         if set(found) != set(names):
@@ -91,25 +91,25 @@ class Subject:
         return outputs
 
     def without_unused_draws(self) -> ContextManager[None]:
-        """Keeps a copy's run from moving Python's and NumPy's generators. `isolated` sees to torch's."""
+        """Keeps a copy's run from advancing Python's and NumPy's generators. `isolated` handles torch's."""
         return draws.skipped_outside_torch([]) if self.effects and self.effects.unused_draws else nullcontext()
 
     def entry(self, module: Module) -> Callable[..., object]:
-        """Returns what the engine is to stand in for."""
+        """Returns the callable that the engine replaces."""
         return module
 
     def copy(self) -> Module:
         return in_eval_mode(copies.copy_of(self.module))
 
     def effects_on(self, module: Module) -> object:
-        """Returns what a call has left in a copy, as far as it has to be the same for all values.
+        """Returns the state that a call has left in a copy, which must not depend on the inputs' values.
 
-        For `build`, nothing.
+        `build` ignores that state, so this returns None.
         """
         return None
 
     def note_result(self, outputs: Sequence[tuple[str, Tensor]]) -> None:
-        """Sees the outputs of each plain call, of which the check makes many."""
+        """Records the outputs of a call without noise. The check makes many such calls."""
         if self.first_result_tree is None:
             self.first_result_tree, self.output_names = self.result_tree, [name for name, _ in outputs]
 
@@ -143,9 +143,9 @@ class Subject:
 
     @contextmanager
     def isolated(self) -> Iterator[None]:
-        """Shields a copy's run.
+        """Isolates a copy's run from the caller's autocast, inference mode, warnings and random state.
 
-        It puts random state back only if the module drew on it, as other threads may have too.
+        It restores the random state only if the module drew from it, as other threads may have drawn too.
         """
         with _one_at_a_time, no_warnings(), torch.inference_mode(False), self.without_autocast():
             restore = self.random_state_restorer()
@@ -182,37 +182,39 @@ class Subject:
             yield ModuleReference(self, module)
 
     def tensors_from(self, arrays: Arrays, device: str | None = None) -> list[Tensor]:
-        """Copies them into tensors of the examples' types, and by default on their devices."""
+        """Copies arrays into tensors of the examples' dtypes, by default on the examples' devices."""
         return [
             torch.from_numpy(np.array(array)).to(device or example.device, example.dtype)
             for array, example in zip(arrays, self.examples)
         ]
 
     @contextmanager
-    def supervised(self, inputs: Sequence[Tensor] = (), noise: tuple[int, float] | None = None) -> Iterator[Supervisor]:
-        supervisor = Supervisor(inputs, noise)
+    def monitored(
+        self, inputs: Sequence[Tensor] = (), noise: tuple[int, float] | None = None
+    ) -> Iterator[OperatorMonitor]:
+        monitor = OperatorMonitor(inputs, noise)
         try:
-            with supervisor:
-                yield supervisor
+            with monitor:
+                yield monitor
         finally:
-            self.draws_random |= supervisor.has_drawn
+            self.draws_random |= monitor.has_drawn
 
 
 class ModuleReference:
     """One copy of the module, called with arrays."""
 
-    def __init__(self, subject: Subject, module: Module) -> None:
-        self._subject, self.module = subject, module
+    def __init__(self, target: ExportTarget, module: Module) -> None:
+        self._target, self.module = target, module
         self.largest_activation = 0  # in bytes, in the latest call
 
     def __call__(self, arrays: Arrays, noise: tuple[int, float] | None = None) -> list[Array]:
-        with self._subject.isolated(), torch.no_grad():
-            tensors = self._subject.tensors_from(arrays)
-            with _Unfused(), self._subject.supervised(tensors, noise) as supervisor:
-                outputs = self._subject.call(self.module, tensors)
-        self.largest_activation = supervisor.largest
+        with self._target.isolated(), torch.no_grad():
+            tensors = self._target.tensors_from(arrays)
+            with _Unfused(), self._target.monitored(tensors, noise) as monitor:
+                outputs = self._target.call(self.module, tensors)
+        self.largest_activation = monitor.largest
         if noise is None:
-            self._subject.note_result(outputs)
+            self._target.note_result(outputs)
         return [to_host(tensor) for _, tensor in outputs]
 
 

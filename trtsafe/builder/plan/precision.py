@@ -1,23 +1,24 @@
-"""Honours `precision=`, or refuses it."""
+"""Applies `precision=`, or refuses it."""
 
 from __future__ import annotations
 
 from typing import Collection
 
-from ..errors import BuildError
-from ..foreign import IBuilderConfig, INetworkDefinition, NodeProto
-from ..runtime import driver, tensorrt
-from .onnx.graphs import attribute
-from .onnx.source import ONNX_TYPES, Source
-from .settings import Settings
+from ...errors import BuildError
+from ...foreign import IBuilderConfig, INetworkDefinition, NodeProto
+from ...runtime import driver, tensorrt
+from ..config import BuildConfig
+from ..onnx.graphs import attribute
+from ..onnx.source import ONNX_TYPES, Source
 
 _DTYPES = {"fp16": "float16", "bf16": "bfloat16"}
 _JETSONS = ((5, 3), (6, 2), (7, 2), (8, 7), (10, 1), (11, 0))  # compute capabilities
 
 
-def check(source: Source, settings: Settings, has_calibration: bool, device: driver.Device | None) -> None:
+def check(source: Source, config: BuildConfig, device: driver.Device | None) -> None:
     """Raises unless the precision suits the calibration data, the model's own types, this TensorRT and the GPU."""
-    precision, quantized = settings.precision, source.is_quantized()
+    precision, quantized = config.precision, source.is_quantized()
+    has_calibration = config.calibration is not None
     calibrates = precision == "int8" and not quantized
     if calibrates and not has_calibration:
         raise BuildError('precision="int8" needs calibration=, a few hundred real inputs in batches.')
@@ -38,8 +39,8 @@ def check(source: Source, settings: Settings, has_calibration: bool, device: dri
             f"{source.label} has {min(clashing, default='quantized')} weights or values, so it cannot be built in "
             f"{precision}. Leave precision= out to keep its own types, or start from the fp32 model."
         )
-    _check_machine(settings, precision == "bf16" or "bfloat16" in narrow, device)
-    if source.select(settings.keep_fp32) and narrow and is_strongly_typed(source):
+    _check_machine(config, precision == "bf16" or "bfloat16" in narrow, device)
+    if source.select(config.keep_fp32) and narrow and is_strongly_typed(source):
         raise BuildError(
             f"keep_fp32 needs an fp32 model with {tensorrt.title()}, and {source.label} has {min(narrow)} in it."
         )
@@ -49,20 +50,20 @@ def has_bf16() -> bool:
     return not tensorrt.has_precision_flags() or hasattr(tensorrt.bindings().BuilderFlag, "BF16")
 
 
-def _check_machine(settings: Settings, needs_bf16: bool, device: driver.Device | None) -> None:
+def _check_machine(config: BuildConfig, needs_bf16: bool, device: driver.Device | None) -> None:
     if needs_bf16 and not has_bf16():
         raise BuildError(f"{tensorrt.title()} has no bf16. Use fp16, or TensorRT 10 or later.")
     unsupported = device and tensorrt.unsupported_gpu(device.name, device.capability)
     if unsupported:
         raise BuildError(unsupported)
-    if device and settings.portable and device.capability in _JETSONS:
+    if device and config.portable and device.capability in _JETSONS:
         raise BuildError(
             f"JetPack has no hardware compatibility, so a portable plan cannot be built on the {device.name}."
         )
     if device and device.capability < (8, 0):
-        if settings.precision == "bf16":
+        if config.precision == "bf16":
             raise BuildError(f"The {device.name} has no bf16, which came with Ampere. Use fp16.")
-        if settings.portable and not tensorrt.is_rtx():
+        if config.portable and not tensorrt.is_rtx():
             raise BuildError(f"A portable plan is for Ampere and later, and cannot be built on the {device.name}.")
 
 
@@ -72,58 +73,62 @@ def is_strongly_typed(source: Source) -> bool:
     return not tensorrt.has_precision_flags() or (has_own_types and not tensorrt.is_before(10))
 
 
-def needs_conversion(source: Source, settings: Settings) -> bool:
-    if not is_strongly_typed(source) or settings.precision in (None, "fp32"):
+def needs_conversion(source: Source, config: BuildConfig) -> bool:
+    if not is_strongly_typed(source) or config.precision in (None, "fp32"):
         return False
-    if settings.precision == "int8":
+    if config.precision == "int8":
         return not source.is_quantized()
     return not source.is_half()
 
 
-def lowers_to_fp16(source: Source, settings: Settings) -> bool:
+def lowers_to_fp16(source: Source, config: BuildConfig) -> bool:
     """Whether the engine may overflow where the model would not."""
-    return settings.precision == "fp16" and not source.is_half()
+    return config.precision == "fp16" and not source.is_half()
 
 
-def loosest(source: Source, settings: Settings) -> str:
-    if settings.precision == "int8" or source.is_quantized():
+def loosest(source: Source, config: BuildConfig) -> str:
+    if config.precision == "int8" or source.is_quantized():
         return "int8"
     types = source.float_types()
-    return settings.precision or ("bf16" if "bfloat16" in types else "fp16" if "float16" in types else "fp32")
+    return config.precision or ("bf16" if "bfloat16" in types else "fp16" if "float16" in types else "fp32")
 
 
 def configure(
-    network: INetworkDefinition, config: IBuilderConfig, source: Source, settings: Settings, kept: Collection[str]
+    network: INetworkDefinition,
+    builder_config: IBuilderConfig,
+    source: Source,
+    config: BuildConfig,
+    kept: Collection[str],
 ) -> None:
-    """Sets the precision's flags, and holds the `kept` nodes to fp32."""
+    """Sets the precision flags, and constrains the `kept` nodes to fp32."""
     flags = tensorrt.bindings().BuilderFlag
-    if settings.precision in (None, "fp32"):
-        config.clear_flag(flags.TF32)  # on by default, and it keeps only 10 bits
+    if config.precision in (None, "fp32"):
+        builder_config.clear_flag(flags.TF32)  # on by default, and it keeps only 10 bits
     if is_strongly_typed(source):
         return
     nodes = (node for node in source.model.graph.node if node.name in kept and not _casts_from_fp32(node))
     in_fp32 = [name for node in nodes for name in node.output]
     types = source.float_types()
     wanted = {
-        "FP16": settings.precision == "fp16" or "float16" in types,
-        "BF16": settings.precision == "bf16" or "bfloat16" in types,
-        "INT8": settings.precision == "int8" or source.is_quantized(),
+        "FP16": config.precision == "fp16" or "float16" in types,
+        "BF16": config.precision == "bf16" or "bfloat16" in types,
+        "INT8": config.precision == "int8" or source.is_quantized(),
     }
     for name in wanted:
         if wanted[name] and hasattr(flags, name):
-            config.set_flag(getattr(flags, name))
+            builder_config.set_flag(getattr(flags, name))
     if in_fp32:
         _keep_in_fp32(network, source, in_fp32)
-        config.set_flag(flags.OBEY_PRECISION_CONSTRAINTS)
+        builder_config.set_flag(flags.OBEY_PRECISION_CONSTRAINTS)
 
 
 def _casts_from_fp32(node: NodeProto) -> bool:
-    """TensorRT 8 takes the result of a cast to fp16 for fp32, until it builds."""
+    """Whether a node casts to another dtype than fp32. TensorRT 8 reports such a result as fp32 until it builds."""
     return node.op_type == "Cast" and attribute(node, "to") != ONNX_TYPES["float32"]
 
 
 def _keep_in_fp32(network: INetworkDefinition, source: Source, names: list[str]) -> None:
-    """Holds the layers that make the named values to fp32. A node's are those up to the values of other nodes."""
+    """Constrains to fp32 the layers that the parser has made for the nodes that produce the named values."""
     trt = tensorrt.bindings()
     nodes = source.model.graph.node
     values = {name for node in nodes if node.op_type != "Constant" for name in node.output}
@@ -144,7 +149,7 @@ def _keep_in_fp32(network: INetworkDefinition, source: Source, names: list[str])
 
 
 def keep_following_activations(network: INetworkDefinition) -> None:
-    """Holds each activation to fp32 that reads such a layer. TensorRT 8.6.0 may fuse the two, and find no kernel."""
+    """Constrains to fp32 each activation after an fp32 layer. TensorRT 8.6.0 may fuse the two, and find no kernel."""
     trt = tensorrt.bindings()
     layers = [network.get_layer(index) for index in range(network.num_layers)]
     in_fp32 = {layer.get_output(0).name for layer in layers if layer.precision_is_set}

@@ -1,4 +1,4 @@
-"""Runs a module for the check: safe from bad indices, and if asked with the rounding of a lower precision."""
+"""A dispatch mode for the check: it catches bad indices, and can add the rounding errors of a lower precision."""
 
 from __future__ import annotations
 
@@ -19,18 +19,18 @@ _NARROW = {torch.float16: 10, torch.bfloat16: 7}  # with the bits of their manti
 _CHUNK = 1 << 20
 
 
-class Supervisor(DispatchMode):
-    """Watches each operator. With `noise`, the bits and gain for `disturb`, it disturbs all that comes from `inputs`.
+class OperatorMonitor(DispatchMode):
+    """Sees each operator. `noise` has the bits and gain for `disturb`, which it applies downstream of `inputs`.
 
     Attributes:
         has_nested: Whether one has made a nested tensor, or asked if it could.
         has_drawn: Whether an operator has drawn random numbers.
-        dtypes: Those of all that operators have made.
-        largest: The bytes of the largest tensor that one has made, views aside.
+        dtypes: The dtypes of all results.
+        largest: The bytes of the largest result that is no view.
     """
 
     def __init__(self, inputs: Sequence[Tensor] = (), noise: tuple[int, float] | None = None) -> None:
-        """Disturbs the `inputs` at once, in place."""
+        """Adds the noise to the `inputs` at once, in place."""
         super().__init__()
         self.has_drawn, self._noise, self._derived = False, noise, Derived(inputs)
         self.has_nested, self.largest = False, 0
@@ -55,7 +55,7 @@ class Supervisor(DispatchMode):
         return self._after(operator, operands, operator(*args, **kwargs), written_by(operator, args, kwargs))
 
     def _after(self, operator: Operator, operands: list[Tensor], result: object, written: list[Tensor]) -> object:
-        """Disturbs what an operator has made or written, if that comes from the inputs."""
+        """Adds noise to an operator's results and written operands, if they depend on the inputs."""
         made = tensors_in(result)
         self.dtypes.update(tensor.dtype for tensor in made)
         if not (self._noise or self.has_nested or returns_an_operand(operator)):
@@ -71,7 +71,7 @@ class Supervisor(DispatchMode):
     def _disturb(self, tensor: Tensor) -> None:
         if self._noise and self._noise[1] and tensor.is_floating_point() and tensor.layout == torch.strided:
             bits, gain = self._noise
-            bits = min(bits, _NARROW.get(tensor.dtype, 24) - 1)  # a narrow value has lost its own error already
+            bits = min(bits, _NARROW.get(tensor.dtype, 24) - 1)  # a narrow value has been rounded already
             for chunk in tensor.view(-1).split(_CHUNK) if tensor.is_contiguous() else [tensor]:
                 disturbed = disturb(chunk.float(), bits, gain).to(chunk.dtype)
                 chunk.copy_(torch.where(disturbed.isfinite(), disturbed, chunk))
@@ -83,7 +83,10 @@ def _with_ties_broken(values: Tensor) -> Tensor:
 
 
 def _try_indices_on_cpu(operator: Operator, args: Args, kwargs: Kwargs, operands: list[Tensor]) -> None:
-    """Tries an operator's indices on the CPU, where a bad one raises. On the GPU it would end CUDA for the process."""
+    """Tries an operator's indices on the CPU, where a bad one raises.
+
+    On the GPU it would cause a device-side assert.
+    """
 
     def stand_in(value: Any) -> Any:
         if not torch.is_tensor(value):

@@ -8,39 +8,34 @@ import weakref
 
 import numpy as np
 
-from ..errors import BuildError
-from ..foreign import IBuilder, INetworkDefinition, OnnxParser, ParserError
-from ..loader.activation import status
-from ..loader.problems import BUILDER
-from ..runtime import dtypes, tensorrt
+from ...errors import BuildError
+from ...foreign import IBuilder, INetworkDefinition, OnnxParser, ParserError
+from ...loader.activation import status
+from ...loader.problems import BUILDER
+from ...runtime import dtypes, tensorrt
+from ..onnx import graphs, rewrite
+from ..onnx.source import ONNX_TYPES, Source
 from . import precision
-from .onnx import graphs, rewrite
-from .onnx.source import ONNX_TYPES, Source
 
 _ADVICE = {
     "NonZero": "this TensorRT has no indexing by a mask, nor nonzero(). Keep the shape with torch.where or topk.",
     "Unique": "TensorRT has no unique(). Do that step outside, as trtsafe.compile would.",
-    "TopK": "TensorRT sorts out at most 3,840 values, of a count that is fixed. Take the best few with topk().",
+    "TopK": "TensorRT's TopK needs a fixed k of at most 3,840. Use topk() instead of a full sort.",
     "If": "TensorRT cannot build this branch on the input. Do that step outside, as trtsafe.compile would. It says: {}",
     "SequenceAt": "TensorRT has no lists whose length depends on the input. Index a stacked tensor instead.",
 }
 _first_builder: list[IBuilder] = []
 
 
-def require_builder() -> None:
-    if not hasattr(tensorrt.bindings(), "Builder"):
-        raise BuildError(f"{tensorrt.bindings().__name__} only runs engines. Building needs tensorrt or tensorrt_rtx.")
-
-
 def create_builder() -> IBuilder:
     """Starts a builder, or says why it cannot start."""
-    with tensorrt.Listening() as heard:
+    with tensorrt.CapturedLog() as log:
         try:
             builder = tensorrt.bindings().Builder(tensorrt.logger())
         except TypeError as error:  # how the bindings report a null result
             known = "".join(f"\n{problem}" for problem in status().blocking(BUILDER))
-            raise BuildError(f"TensorRT's builder cannot start. {heard}{known}") from error
-    if not _first_builder:  # while one lives, the next starts at once, not in several seconds
+            raise BuildError(f"TensorRT's builder cannot start. {log}{known}") from error
+    if not _first_builder:  # while one builder is alive, the next starts at once instead of in seconds
         _first_builder.append(tensorrt.keep_forever(builder))
     return builder
 
@@ -57,19 +52,19 @@ def parse(builder: IBuilder, source: Source) -> INetworkDefinition:
     parser, data = tensorrt.bindings().OnnxParser(network, tensorrt.logger()), rewrite.for_old_parser(source)
     if tensorrt.native_instance_norm() is not None:
         parser.set_flag(tensorrt.native_instance_norm())
-    with tensorrt.Listening() as heard:
+    with tensorrt.CapturedLog() as log:
         try:
             parsed = _parse_with_files(parser, data, source) if source.external_files else parser.parse(data)
         except Exception as error:  # as when it cannot open a library of plugins
             raise BuildError(f"{tensorrt.title()} cannot read {source.label}: {error}") from error
     if not parsed:
         faults = [_describe(parser.get_error(index), source) for index in range(parser.num_errors)]
-        lines = [f"{tensorrt.title()} cannot read {source.label}:", *(faults[:5] or [str(heard)])]
-        raise BuildError("\n  ".join([*lines, *_all_it_lacks(parser, source)]))
+        lines = [f"{tensorrt.title()} cannot read {source.label}:", *(faults[:5] or [str(log)])]
+        raise BuildError("\n  ".join([*lines, *_unsupported_operators(parser, source)]))
     return network
 
 
-def _all_it_lacks(parser: OnnxParser, source: Source) -> list[str]:
+def _unsupported_operators(parser: OnnxParser, source: Source) -> list[str]:
     """Names each operator that the parser does not know, if there are several. It may stop at the first."""
     defs = graphs.import_onnx().defs
     operators = {node.op_type for node in source.nodes() if defs.has(node.op_type, node.domain)}
@@ -95,7 +90,7 @@ def _parse_with_files(parser: OnnxParser, data: bytes, source: Source) -> bool:
 
 
 def _for_narrow_calls(path: str) -> bytes:
-    """Encodes a path as the parser's C calls take it."""
+    """Encodes a path for the parser's narrow-character C API."""
     try:
         return path.encode("mbcs") if sys.platform == "win32" else os.fsencode(path)
     except UnicodeEncodeError:
@@ -106,7 +101,7 @@ def _for_narrow_calls(path: str) -> bytes:
 
 
 def learn_missing_types(source: Source) -> None:
-    """Asks TensorRT's parser for the types that ONNX cannot tell, as of all that follows a plugin."""
+    """Asks TensorRT's parser for the dtypes that ONNX cannot infer, such as those after a plugin."""
     known = graphs.types(source.model)
     if source.parsed_types or all(known.get(name) for node in source.nodes() for name in node.output if name):
         return
@@ -117,7 +112,7 @@ def learn_missing_types(source: Source) -> None:
 
 
 def _describe(error: ParserError, source: Source) -> str:
-    """Puts one of the parser's errors in the user's words, with advice where there is some."""
+    """Describes one of the parser's errors by the user's layer names, with advice where there is some."""
     nodes = source.model.graph.node
     if hasattr(error, "node_name") and error.node_name():
         name, operator = error.node_name(), error.node_operator()

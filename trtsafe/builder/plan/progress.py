@@ -8,19 +8,19 @@ import threading
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, ContextManager, Iterator
 
-from ..foreign import IBuilderConfig, IProgressMonitor
-from ..runtime import tensorrt
+from ...foreign import IBuilderConfig, IProgressMonitor
+from ...runtime import tensorrt
 
 
 @contextmanager
 def monitored(config: IBuilderConfig, label: str, show: bool | None) -> Iterator[None]:
-    """Meanwhile shows progress if asked to, and holds Ctrl-C back until the builder has stopped."""
+    """A context that shows progress if asked to, and defers Ctrl-C until the builder has stopped."""
     trt = tensorrt.bindings()
     can_stop = hasattr(trt, "IProgressMonitor")
     interrupted = threading.Event()
 
     def on_interrupt(number: int, frame: object) -> None:
-        """Only notes it: an exception would land in a callback of TensorRT's, which swallows it."""
+        """Only records the signal: an exception would land in a TensorRT callback, which swallows it."""
         interrupted.set()
         if not can_stop:
             print(f"\n{tensorrt.title()} cannot stop a build. Press Ctrl-C again to end the process.", file=sys.stderr)

@@ -5,23 +5,23 @@ from __future__ import annotations
 from contextlib import ExitStack
 from typing import Any, Sequence
 
-from ..errors import InputError
-from ..foreign import Arrays
-from ..runtime import driver, tensorrt
-from ..runtime.engine import Engine
-from ..runtime.results import unpack
-from ..runtime.signature import GUARD_OUTPUTS
-from .check.comparison import Run
-from .onnx.evaluate import Evaluator
-from .onnx.source import Source
+from ...errors import InputError
+from ...foreign import Arrays
+from ...runtime import driver, tensorrt
+from ...runtime.engine import Engine
+from ...runtime.results import unpack
+from ...runtime.signature import GUARD_OUTPUTS
+from ..onnx.evaluate import Evaluator
+from ..onnx.source import Source
+from .comparison import Run
 
 
 class CannotRun(Exception):
-    """A graph does not run on the CPU at all, as with a plugin's operator."""
+    """A graph cannot run on the CPU at all, as when it has a plugin's operator."""
 
 
 def graph_runner(graph: Source) -> Run:
-    """Runs a graph on the CPU. Once it has run, a failure is put down to the inputs."""
+    """Returns a function that runs a graph on the CPU. After one successful run, a failure is blamed on the inputs."""
     evaluator, has_run = Evaluator(graph), False
 
     def run(arrays: Arrays) -> Sequence[Any]:
@@ -38,9 +38,9 @@ def graph_runner(graph: Source) -> Run:
 
 
 def serving_variants(engine: Engine, stack: ExitStack) -> list[Engine]:
-    """Returns the engine with each set of kernels that will serve. `stack` closes the copies that this takes.
+    """Returns a copy of the engine for each set of kernels that it will use. `stack` closes the copies.
 
-    For a range of shapes, TensorRT-RTX starts on fallback kernels, and goes on to ones compiled for each shape.
+    For dynamic shapes, TensorRT-RTX starts on fallback kernels, and later switches to shape-specialized ones.
     """
     if not (tensorrt.is_rtx() and any(engine.signature.profiles) and driver.has_gpu()):
         return [engine]
@@ -48,7 +48,7 @@ def serving_variants(engine: Engine, stack: ExitStack) -> list[Engine]:
 
 
 def engine_runner(engine: Engine, input_names: Sequence[str], output_names: Sequence[str]) -> Run:
-    """Calls an engine with a source's arrays, and orders its results as the source's: by name, where names agree."""
+    """Returns a function that calls an engine with arrays. It orders the results by `output_names` if those match."""
     takes, gives = [spec.name for spec in engine.inputs], [spec.name for spec in engine.outputs]
 
     def run(arrays: Arrays) -> list[Any]:

@@ -1,4 +1,4 @@
-"""Finds the line of the user's code that is running, and tells whether it only guards against bad input."""
+"""Finds the line of the user's code that is running, and whether it only validates its input."""
 
 from __future__ import annotations
 
@@ -19,15 +19,15 @@ from ...optional import torch
 _LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, trees.__file__))
 
 
-class Place(NamedTuple):
-    """Where the user's code takes a value to Python."""
+class Location(NamedTuple):
+    """A line at which the user's code converts a tensor to a Python value."""
 
     line: str
     instruction: int
     is_guard: bool  # it is a condition under which there is only a `raise`
 
 
-def users_place(frame: FrameType | None) -> Place | None:
+def users_location(frame: FrameType | None) -> Location | None:
     """Finds the innermost frame that is neither torch's nor ours. None within one of torch's own assertions."""
     while frame and frame.f_code.co_filename.startswith(_LIBRARIES):
         if frame.f_code.co_name.startswith(("_assert", "_check")):
@@ -38,7 +38,7 @@ def users_place(frame: FrameType | None) -> Place | None:
     file, number = frame.f_code.co_filename, frame.f_lineno
     source = "".join(linecache.getlines(file, frame.f_globals))
     is_guard = number in _guard_lines(source) if source else _raises_on(frame, number)
-    return Place(_quoted(file, number), frame.f_lasti, is_guard)
+    return Location(_quoted(file, number), frame.f_lasti, is_guard)
 
 
 def users_line(trace: TracebackType | None, within: CodeType) -> str | None:

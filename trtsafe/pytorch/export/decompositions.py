@@ -1,4 +1,4 @@
-"""Operators, spelled in ones that are exported right for all values. One that returns None stays as it is."""
+"""Decompositions into operators that export correctly for all values. If one returns None, the operator stays."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from ...foreign import Tensor
 from ...optional import torch
 
 Spelling = Callable[..., Optional[Tensor]]
-_SPLIT = 4097.0  # a product with it cuts an fp32 value into halves whose own products are exact
+_SPLIT = 4097.0  # Veltkamp's constant, which splits an fp32 value into halves whose products are exact
 
 
 class Unfaithful(Exception):
@@ -26,20 +26,20 @@ def with_plain_indices(tensor: Tensor, index: Any, is_a_list: bool) -> tuple[Any
         return entry.dim() if is_mask else int(is_a_list or not (entry is None or entry is ... or type(entry) is bool))
 
     axis = count = 0
-    for place, entry in enumerate(entries):
+    for position, entry in enumerate(entries):
         if isinstance(entry, list) and len(entries) > 1 and entry and all(type(item) is int for item in entry):
             entry = torch.tensor(entry, device=tensor.device)
         if torch.is_tensor(entry) and entry.dim():
             count += 1
             if entry.dtype in (torch.int32, torch.int64):
-                entries[place] = torch.where(entry < 0, entry + tensor.size(axis), entry)
+                entries[position] = torch.where(entry < 0, entry + tensor.size(axis), entry)
         axis += tensor.dim() - sum(map(axes_of, entries)) if entry is ... else axes_of(entry)
     return (entries if is_a_list else tuple(entries)) if count else index, count
 
 
 def _embedding(input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
-    """Puts a negative token beyond the table, as torch does. To ONNX it would count from the end."""
-    if input.is_floating_point():  # `torch.embedding`, which takes the table first
+    """Moves a negative token id outside the embedding table. ONNX would count it from the end, which torch does not."""
+    if input.is_floating_point():  # `torch.embedding`, which takes the weight first
         return None
     return torch.nn.functional.embedding(torch.where(input < 0, weight.size(0), input), weight, *args, **kwargs)
 
@@ -65,7 +65,7 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor | None:
-    """Gives zeros for a wholly masked row, as torch does. The exporter finds one by a NaN, which TensorRT loses.
+    """Gives zeros for a fully masked row, as torch does. The exporter detects one by a NaN, which TensorRT loses.
 
     TensorRT fuses this form, and without a mask the exporter's own.
     """
@@ -74,7 +74,7 @@ def _attention(
     if enable_gqa:
         key, value = (heads.repeat_interleave(int(query.size(-3)) // int(heads.size(-3)), -3) for heads in (key, value))
     scale, lowest = int(query.size(-1)) ** -0.5 if scale is None else scale, torch.finfo(query.dtype).min
-    if query.dtype == torch.float16:  # nothing would repair an overflow of the product
+    if query.dtype == torch.float16:  # nothing would repair an overflow of the matmul
         scores = (query * scale) @ key.transpose(-2, -1)
     else:
         scores = query @ key.transpose(-2, -1) * scale
@@ -94,7 +94,7 @@ def _as_tensors(left: Any, right: Any) -> list[Tensor]:
 
 
 def _divmod(left: Any, right: Any) -> tuple[Tensor, Tensor]:
-    """Divides as Python and torch do. The exporter rounds integers towards zero, and makes 10 of `1.0 // 0.1`."""
+    """Divides as Python and torch do. The exporter rounds integers towards zero, and computes `1.0 // 0.1` as 10."""
     is_exact = not torch.is_tensor(right) and abs(math.frexp(right)[0]) == 0.5  # a power of two
     left, right = _as_tensors(left, right)
     if not left.is_floating_point():
@@ -115,7 +115,7 @@ def _divmod(left: Any, right: Any) -> tuple[Tensor, Tensor]:
 
 
 def _error_of_product(one: Tensor, other: Tensor) -> Tensor:
-    """Computes what rounding takes from `one * other`, by Dekker's method."""
+    """Computes the rounding error of `one * other`, by Dekker's method."""
     high, other_high = (factor * _SPLIT - (factor * _SPLIT - factor) for factor in (one, other))
     low, other_low = one - high, other - other_high
     return high * other_high - one * other + high * other_low + low * other_high + low * other_low
@@ -128,7 +128,7 @@ def _fmod(left: Any, right: Any) -> Tensor:
 
 
 def _in_place(function: Spelling) -> Spelling:
-    """Makes a spelling write to its first operand, unless that may be a traced size, which others still hold."""
+    """Makes a decomposition write to its first operand, unless that may be a traced size, which is shared."""
 
     def write(left: Tensor, *args: object, **kwargs: object) -> Tensor | None:
         result = function(left, *args, **kwargs)
@@ -138,7 +138,7 @@ def _in_place(function: Spelling) -> Spelling:
 
 
 def _power_of_two(like: Tensor, count: Any, beyond: int) -> Tensor:
-    """Gives a shift's factor, which the exporter computes in floats. `beyond` stands in for a count out of range."""
+    """Returns a shift's factor, which the exporter computes in floats. A count out of range gives `beyond`."""
     if not torch.is_tensor(count):
         return 1 << count
     powers = torch.tensor([*(1 << bits for bits in range(63)), beyond or -1 << 63, beyond], device=count.device)
@@ -189,7 +189,7 @@ def _log_add_exp(base: float) -> Spelling:
 
 
 def _cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
-    """Guards each norm, as torch does. The exporter guards only their product."""
+    """Clamps each norm to the epsilon, as torch does. The exporter clamps only their product."""
     one, other = (
         vector / vector.norm(dim=dim, keepdim=True).clamp(min=eps) for vector in torch.broadcast_tensors(x1, x2)
     )
@@ -198,7 +198,7 @@ def _cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) 
 
 def _refused(name: str, when: str) -> Callable[..., NoReturn]:
     def refuse(*args: object, **kwargs: object) -> NoReturn:
-        raise Unfaithful(f"{name} would be wrong for {when}. Spell it in other operators, or use trtsafe.compile.")
+        raise Unfaithful(f"{name} would be wrong for {when}. Rewrite it with other operators, or use trtsafe.compile.")
 
     return refuse
 
@@ -210,13 +210,13 @@ def _narrow(input: Tensor, dim: int, start: int, length: int) -> Tensor:
 
 
 def _unflatten(input: Tensor, dim: int, sizes: Sequence[Any]) -> Tensor:
-    """Reshapes. The exporter takes the result of its own to have the example's sizes."""
+    """Uses `reshape`. The exporter's own `unflatten` freezes the example's sizes."""
     shape, dim = list(input.shape), dim % input.dim()
     return input.reshape([*shape[:dim], *sizes, *shape[dim + 1 :]])
 
 
 def _rms_norm(input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None = None, eps: Any = None) -> Tensor:
-    """Computes in fp32, as torch does. Only the newer exporter has it, and not in every version."""
+    """Computes in fp32, as torch does. Only some versions of the dynamo exporter have this operator."""
     wide, axes = input.float() if input.element_size() < 4 else input, list(range(-len(normalized_shape), 0))
     normal = wide * torch.rsqrt(
         (wide * wide).mean(axes, keepdim=True) + (torch.finfo(wide.dtype).eps if eps is None else eps)
@@ -231,7 +231,7 @@ def _sign(input: Tensor) -> Tensor | None:
 
 
 def _adaptive_average(axes: int) -> Spelling:
-    """Pools by a product with each window's weights, which takes any size. The exporter takes only even windows."""
+    """Pools by a matmul with each window's weights, which works for any size. The exporter needs equal windows."""
 
     def pool(input: Tensor, output_size: Any) -> Tensor | None:
         counts = list(output_size) if isinstance(output_size, (list, tuple)) else [output_size] * axes
@@ -240,9 +240,9 @@ def _adaptive_average(axes: int) -> Spelling:
         for axis, count in zip(range(input.dim() - axes, input.dim()), counts):
             if count is not None:
                 size = input.size(axis)
-                place = torch.arange(size, device=input.device)[:, None] * count
+                position = torch.arange(size, device=input.device)[:, None] * count
                 window = torch.arange(count, device=input.device)[None] * size
-                inside = ((place + count > window) & (place < window + size)).float()
+                inside = ((position + count > window) & (position < window + size)).float()
                 weights = (inside / inside.sum(0, keepdim=True)).to(input.dtype)
                 input = (input.transpose(axis, -1) @ weights).transpose(axis, -1)
         return input

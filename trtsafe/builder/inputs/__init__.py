@@ -1,0 +1,1 @@
+"""Reads what the user says about a model's inputs: example batches, calibration data and shape ranges."""
