@@ -1,6 +1,8 @@
 """Runs each example of the README and the manual as it is printed, after making what it takes for granted."""
 
+import json
 import re
+import runpy
 import shlex
 import sys
 import textwrap
@@ -30,23 +32,27 @@ SAVED = """
 """
 # For each example: what comes before it, and what must hold after it.
 WITHOUT_A_GPU = {
-    "README.md 1": ("", "scores.shape == (1, 1000) and trtsafe.report(model).torch_calls"),
+    "README.md 1": ("", "tensorrt.Logger"),
+    "README.md 3": ("", "scores.shape == (1, 1000) and trtsafe.report(model).torch_calls"),
     "README.zh.md 1": ("", "tensorrt.Logger"),
-    "README.zh.md 2": ("", "torch.equal(y, model(x))"),
+    "README.zh.md 3": ("", "torch.equal(y, model(x))"),
     "building.md 1": (SAVED, "trtsafe.load('m.engine').profiles[0]['x'][1][0] == 8"),
-    "building.md 3": (
+    "building.md 2": (
         """
-        lowest, usual, highest = (1, 4), (2, 4), (8, 4)
-        small, large = (lowest, usual, usual), (usual, highest, highest)
+        min_shape, opt_shape, max_shape = (1, 4), (2, 4), (8, 4)
+        small, large = (min_shape, opt_shape, opt_shape), (opt_shape, max_shape, max_shape)
         """,
-        "len(trtsafe.build(Net(nn.Linear(4, 2)), [torch.randn(usual)], shapes=shapes).profiles) == 2",
+        "len(trtsafe.build(Net(nn.Linear(4, 2)), [torch.randn(opt_shape)], shapes=shapes).profiles) == 2",
     ),
     "compiling.md 1": ("mask = 2 * x", "torch.equal(result, model(x, mask))"),
-    "compiling.md 2": ("", "trtsafe.engines(fast)[''].profiles[0]['x'][2][0] == 32"),
+    "compiling.md 2": ("fast = trtsafe.compile(model)", "trtsafe.wait(fast, 0) and trtsafe.report(fast).torch_calls"),
+    "compiling.md 4": ("", "trtsafe.engines(fast)[''].profiles[0]['x'][2][0] == 32"),
     "compiling.md 3": (
         "model = nn.Conv2d(3, 4, 3).to(x.device); fast = trtsafe.compile(model, [x])",
         "trtsafe.engines(fast)",
     ),
+    "loading.md 1": ("", "trtsafe.status().ok"),
+    "versions.md 1": ("", "'torch' in trtsafe.status().versions()"),
     "recipes.md 1": ("sentences = ['One.', 'And another.']", "embeddings.shape == (2, 384)"),
     "recipes.md 2": (
         """
@@ -79,7 +85,10 @@ WITHOUT_A_GPU = {
     ),
 }
 WITH_A_GPU = {
-    "building.md 2": (SAVED, "trtsafe.verify('m.engine', model, batches).worst < 1e-3"),
+    "README.md 2": ("", "trtsafe.report(model_trt).engine_calls > 100"),
+    "README.zh.md 2": ("", "trtsafe.report(model_trt).engine_calls > 100"),
+    "benchmarks.md 1": ("", "trtsafe.report(fast).engine_calls > 100"),
+    "building.md 3": (SAVED, "trtsafe.verify('m.engine', model, batches).worst < 1e-3"),
     "recipes.md 3": ("import transformers; sound = np.zeros(16000, np.float32)", "isinstance(text, str)"),
     "recipes.md 7": (
         """
@@ -157,3 +166,20 @@ def test_a_command(command, sign, names, tmp_path):
     text = "".join(page.read_text("utf-8") for page in PAGES)
     (line,) = re.findall(f"^trtsafe {command} .*", text, re.MULTILINE)
     assert sign in output_of(python("-m", *shlex.split(line, comments=True), cwd=tmp_path))
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
+def test_each_link_leads_to_a_file_and_a_heading(page):
+    for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        text = (page.parent / path if path else page).read_text("utf-8")
+        headings = (re.sub(r"[^\w -]", "", heading) for heading in re.findall("^#+ (.*)", text, re.MULTILINE))
+        assert anchor in ("", *(heading.lower().replace(" ", "-") for heading in headings)), path
+
+
+def test_the_tables_are_those_of_the_recorded_figures():
+    tables = runpy.run_path(str(ROOT / "benchmarks/tables.py"))
+    figures = json.loads(tables["FIGURES"].read_text("utf-8"))
+    for text in (page.read_text("utf-8") for page in tables["PAGES"]):
+        assert tables["with_tables"](text, figures) == text
+    figures["speed"]["results"].update(tables["results_in"]('A GPU\ntrtsafe:vit:1 {"us": 1234.5, "error": 0.1}\n'))
+    assert "| ViT-S/16 | 1 | 0.1 | 1,234 |" in tables["table"]("speed", figures)
