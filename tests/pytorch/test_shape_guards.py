@@ -112,6 +112,18 @@ def test_a_size_that_shows_at_one_length_of_a_thousand(name):
         settle(fast, model, sequences(780), calls=0)
 
 
+@pytest.mark.parametrize("chunks", [2, 4])
+def test_equal_chunks_of_a_dynamic_axis_need_no_comparison(chunks):
+    """Classifier-free guidance and RAFT split their batch like this. Uneven chunks may be fewer."""
+    model = Function(lambda x, net: [part * (1 + n) for n, part in enumerate(net(x).chunk(chunks, 1))], mlp())
+    fast = compiled(model, [sequences(16)], **RANGE)
+    with served(fast):
+        for x in map(sequences, (8, 24, 100)):
+            assert_agree(fast(x), model(x))
+    for x in map(sequences, (2, 5, 5, 6, 6, 9, 9, 101, 101)):
+        assert_agree(fast(x), model(x))
+
+
 def test_without_the_guards_that_length_is_wrong(monkeypatch):
     monkeypatch.setattr(SizeReads, "note", lambda *_: None)
     model, x = Function(lambda x, net: AT_ONE_LENGTH["if"](net(x)), mlp()), sequences(777)

@@ -23,7 +23,7 @@ _READ_VALUES = {
 }
 _READ_ALL_SIZES = {"nbytes", "storage_offset", "stride"}
 _GIVE_SIZES = {"nelement", "numel", "shape", "size"}
-# The count of their results is frozen. Each has the place of its `dim`, if it takes one.
+# The count of their results is frozen. Each has the index of its `dim`, if it takes one.
 _COUNT_SLICES = {"__iter__": None, "__len__": None, "unbind": 1, "chunk": 2, "split": 2, "tensor_split": 2}
 _CONVERTED = "Converting a tensor to a"  # how the tracer's warning begins
 
@@ -92,7 +92,12 @@ def _read_by(name: str, args: Args, kwargs: Kwargs, operands: list[Tensor]) -> l
     if name in _READ_ALL_SIZES:
         return tensors_in(operands[0].shape)
     if name in _COUNT_SLICES:
-        return tensors_in(operands[0].size(_dim_of(args, kwargs, _COUNT_SLICES[name], 0)))
+        size = operands[0].size(_dim_of(args, kwargs, _COUNT_SLICES[name], 0))
+        if name != "chunk":
+            return tensors_in(size)
+        chunks = args[1] if args[1:] else kwargs["chunks"]
+        is_uneven = size % chunks != 0  # only then does their count depend on the size
+        return tensors_in([size * is_uneven, chunks])
     if name == "squeeze":
         dims = _dim_of(args, kwargs, 1, range(operands[0].dim()))
         return tensors_in([operands[0].size(dim) == 1 for dim in ([dims] if isinstance(dims, int) else dims)])
