@@ -1,11 +1,13 @@
 """An attribute that each call sets before it reads it is one more output of the engine."""
 
+from contextlib import nullcontext
+
 import trtsafe
 
 import pytest
 import torch
 from torch import nn
-from twins import Scaled, assert_agree, compiled, fallback_calls, in_range, reloaded, rows, served, settle
+from twins import DEVICE, Scaled, assert_agree, compiled, fallback_calls, in_range, reloaded, rows, served, settle
 
 pytestmark = pytest.mark.usefixtures("no_speed_test")
 
@@ -128,3 +130,26 @@ def test_a_module_that_keeps_state_is_not_exported_again_and_again_on_ever_new_s
     with served(fast):
         for size in range(100, 120):
             fast(rows(size, 64))
+
+
+def test_a_comparison_leaves_the_values_of_the_callers_own_call():
+    """It runs the model again, with rounding noise."""
+    torch.manual_seed(0)
+    model = Flow()
+    model.net[2].weight.data *= 30  # so that tanh makes the error large enough to need such a run
+    fast = compiled(model, [rows()], precision="fp16")
+    for x in (rows() * 10, rows() * 100):
+        with served(fast, 0):
+            fast(x), model(x)
+        assert_agree(fast.pyramid.levels, model.pyramid.levels, tolerance=0)
+
+
+def test_it_has_the_dtype_and_the_gradient_of_each_call():
+    model = Flow()
+    fast = compiled(model)
+    for mode in (nullcontext(), torch.autocast(DEVICE, torch.float16), nullcontext()):
+        with mode:
+            for x in [rows() for _ in range(10)] + [rows().requires_grad_(), rows()]:
+                assert_agree((fast(x), fast.pyramid.levels), (model(x), model.pyramid.levels), 5e-3)
+            with served(fast):
+                fast(rows())
