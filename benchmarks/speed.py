@@ -49,6 +49,12 @@ def tokens(rng, batch, length):
     return {name: torch.tensor(value, device=DEVICE) for name, value in values.items()}
 
 
+def text_batches(count):
+    rng = np.random.default_rng(0)
+    sizes = zip(rng.choice([1, 2, 4, 8, 16, 32], count), rng.triangular(8, 32, 128, count).astype(int))
+    return [tokens(rng, *size) for size in sizes]
+
+
 def inputs(name, batch, seed):
     rng = np.random.default_rng(seed)
     if name == "minilm":
@@ -119,9 +125,7 @@ def peer(name, batch, wait):
 
 def shapes(name, _, wait):
     """1,500 batches of some 500 shapes through a freshly loaded engine, and then the same again."""
-    model, rng = pretrained(name), np.random.default_rng(0)
-    sizes = zip(rng.choice([1, 2, 4, 8, 16, 32], 1500), rng.triangular(8, 32, 128, 1500).astype(int))
-    batches = [tokens(rng, *size) for size in sizes]
+    model, batches = pretrained(name), text_batches(1500)
     ranges = {"*": ((1, 1), (8, 64), (32, 128))}
     plan = trtsafe.build(model, batches[0], precision="fp16", shapes=ranges, progress=False).plan
     passes = {}

@@ -15,15 +15,13 @@ import trtsafe
 import numpy as np
 import torch
 import transformers
-from speed import DEVICE, error, pretrained, seconds_of, tokens
+from speed import DEVICE, error, pretrained, seconds_of, text_batches
 
 BUCKET = 32  # tokens
 
 
 def texts(count):
-    rng = np.random.default_rng(0)
-    sizes = zip(rng.choice([1, 2, 4, 8, 16, 32], count), rng.triangular(8, 32, 128, count).astype(int))
-    return pretrained("minilm"), [tokens(rng, *size) for size in sizes]
+    return pretrained("minilm"), text_batches(count)
 
 
 def bucketed_texts(count):

@@ -24,7 +24,7 @@ class OnTheCpu:
         self._folder = Path(folder)
 
     def add(self, plan, graph):
-        (self._folder / hashlib.sha256(plan).hexdigest()).write_bytes(pickle.dumps(graph))
+        _path_of(self._folder, plan).write_bytes(pickle.dumps(graph))
 
     def run(self, engine, inputs):
         engine.signature.choose_profile([tuple(tensor.shape) for tensor in inputs], {})
@@ -41,9 +41,13 @@ def install(patch=setattr):
         patch(emulation, "emulator", OnTheCpu(os.environ[FOLDER]))
 
 
+def _path_of(folder, plan):
+    return folder / hashlib.sha256(plan).hexdigest()
+
+
 @lru_cache(maxsize=16)
 def _graph_of(folder, plan):
-    return Evaluator(pickle.loads((folder / hashlib.sha256(plan).hexdigest()).read_bytes()))
+    return Evaluator(pickle.loads(_path_of(folder, plan).read_bytes()))
 
 
 def _as_tensor(array):

@@ -99,13 +99,13 @@ def _save_engine(compiled: CompiledEngine) -> dict[str, Any]:
         "engine": compiled.engine,
         "inputs": _save_inputs(compiled.inputs),
         "rule": compiled.rule and tuple(compiled.rule),
-        "facts": compiled.metadata._asdict(),
+        "metadata": compiled.metadata._asdict(),
     }
 
 
 def _load_engine(data: Mapping[str, Any]) -> CompiledEngine:
     rule = data["rule"] and Rule(*data["rule"])
-    return CompiledEngine(data["engine"], _load_inputs(data["inputs"]), rule, EngineMetadata(**data["facts"]))
+    return CompiledEngine(data["engine"], _load_inputs(data["inputs"]), rule, EngineMetadata(**data["metadata"]))
 
 
 def _save_inputs(inputs: Inputs) -> dict[str, Any]:

@@ -110,7 +110,9 @@ class Candidate:
         if reason is not None:
             _log.info("The %s plan for %s is dropped: %s", variant.value, self.context.source.label, reason)
         del self._variants[: self._variants.index(variant) + 1]
-        self._plan, self._graph = None, None if variant is Variant.TUNED else self._graph
+        self._plan = None
+        if variant is Variant.TUNED:
+            self._graph = None
 
     def engine(self) -> Engine:
         """Returns a new engine with the plan."""
@@ -245,7 +247,7 @@ class Candidate:
         return plan
 
     def _planner_config(self) -> BuildConfig:
-        config = replace(self.context.config, calibration=None)  # it has been read, and may not pickle
+        config = self.context.config
         if config.workspace is None:
             config = replace(config, workspace=config.default_workspace)
         has_levels = hasattr(tensorrt.bindings().IBuilderConfig, "builder_optimization_level")

@@ -15,9 +15,10 @@ from . import planner, progress
 def make_plan(source: Source, request: planner.Request, device: driver.Device | None) -> bytes:
     """Does what `planner.make_plan` does. A crash of the builder is a `BuildError`."""
     require_no_callers_code(source, request.config)
-    quiet = request._replace(config=replace(request.config, progress=False, device=None))
+    # The request has the calibration batches already, and the user's iterable may not pickle.
+    sent = request._replace(config=replace(request.config, calibration=None, progress=False, device=None))
     with closing(Subprocess(device)) as child, progress.bar(source.label, request.config.progress):
-        return child.call(_make_plan, source, quiet, device and device.index)
+        return child.call(_make_plan, source, sent, device and device.index)
 
 
 def require_no_callers_code(source: Source, config: BuildConfig) -> None:

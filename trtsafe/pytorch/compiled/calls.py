@@ -27,6 +27,7 @@ from ..export.effects import is_state_object
 from ..reasons import Fallback, Reason
 from ..state import objects
 from ..state.weights import ORDINARY_TENSORS
+from .views import axis_order
 
 CallShapes = Tuple[Shape, ...]
 CallKey = Tuple[Tuple[object, ...], CallShapes, CallShapes]
@@ -122,7 +123,7 @@ def _pattern_of(tensor: Tensor) -> object:
     sizes = tuple([min(size, 2) for size in tensor.shape])
     if tensor.is_contiguous():
         return sizes
-    order = sorted(range(tensor.dim()), key=lambda axis: -tensor.stride(axis))
+    order = axis_order(tensor)
     return sizes, tuple(order), tensor.permute(order).is_contiguous() or (tensor.shape, tensor.stride())
 
 

@@ -238,12 +238,12 @@ class Dispatcher(ForwardWrapper):
         entry, refusal = state.entries.get(call.key), self.controller.refusal(state, call)
         if entry and (outer is None or outer.allows(entry)):
             launch = self._launch(entry, call)
-            reason = launch and self._confirm(entry, state, launch, outer)
+            if not launch:
+                return self._fall_back(call, outer, Fallback(Reason.ENGINE_FAILED))
+            reason = self._confirm(entry, state, launch, outer)
             if reason in _NEED_A_COMPARISON:
                 return self._observe(state, call, outer, entry if reason is Reason.AUDIT else None)
-            if reason or not launch:
-                return self._fall_back(call, outer, Fallback(reason or Reason.ENGINE_FAILED))
-            return self._result_of(entry, launch)
+            return self._fall_back(call, outer, Fallback(reason)) if reason else self._result_of(entry, launch)
         if entry and outer:
             return self._follow(entry, call, self._run_eagerly(call, outer, is_compared=True), outer)
         if refusal and refusal.reason in RULE_OUT_PARTS:

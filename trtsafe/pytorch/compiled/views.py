@@ -172,6 +172,11 @@ def _same_slice(view: View, within: View, values: Tensor, whole: Tensor) -> Geom
     return geometry
 
 
+def axis_order(tensor: Tensor) -> list[int]:
+    """Lists a tensor's axes as they lie in memory, outermost first."""
+    return sorted(range(tensor.dim()), key=lambda axis: -tensor.stride(axis))
+
+
 def layout_of(tensors: Sequence[Tensor]) -> list[tuple[Sequence[int], Sequence[int]]]:
     return [(tuple(tensor.shape), tensor.stride()) for tensor in tensors]
 
@@ -197,7 +202,7 @@ def _view_of(operands: Sequence[tuple[Operand, Tensor]], result: Tensor) -> View
 def _views_in_new_memory(number: int, results: Sequence[Tensor]) -> list[View]:
     if len({tensor.dtype for tensor in results}) > 1:
         raise Irreproducible
-    order = sorted(range(results[0].dim()), key=lambda axis: -results[0].stride(axis))
+    order = axis_order(results[0])
     if len(results) == 1 and results[0].permute(order).is_contiguous():
         return [View(Permuted(order, results[0].device), None)]
     start = min(tensor.storage_offset() for tensor in results)

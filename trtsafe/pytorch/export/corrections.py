@@ -11,7 +11,7 @@ from typing import Any, Callable, Sequence
 
 from ...kinds import Args, Kwargs
 from ...optional import torch
-from .decompositions import SPELLINGS, Unfaithful, with_plain_indices
+from .decompositions import DECOMPOSITIONS, Unfaithful, with_plain_indices
 from .promotion import with_promotion
 
 _COMPOSITES = ("torch.nn.functional", "torch.functional")
@@ -44,7 +44,7 @@ class Corrections(torch.overrides.TorchFunctionMode):
         return with_promotion(name, partial(self._call, name, function), args, kwargs)
 
     def _call(self, name: str, function: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
-        result = SPELLINGS[name](*args, **kwargs) if name in SPELLINGS else None
+        result = DECOMPOSITIONS[name](*args, **kwargs) if name in DECOMPOSITIONS else None
         if result is not None:
             return result
         if isinstance(function, FunctionType) and function.__module__ in _COMPOSITES and function not in self._entered:

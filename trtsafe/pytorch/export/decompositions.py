@@ -9,7 +9,7 @@ from typing import Any, Callable, NoReturn, Optional, Sequence
 from ...foreign import Tensor
 from ...optional import torch
 
-Spelling = Callable[..., Optional[Tensor]]
+Decomposition = Callable[..., Optional[Tensor]]
 _SPLIT = 4097.0  # Veltkamp's constant, which splits an fp32 value into halves whose products are exact
 
 
@@ -127,7 +127,7 @@ def _fmod(left: Any, right: Any) -> Tensor:
     return torch.where(left < 0, -rest, rest)
 
 
-def _in_place(function: Spelling) -> Spelling:
+def _in_place(function: Decomposition) -> Decomposition:
     """Makes a decomposition write to its first operand, unless that may be a traced size, which is shared."""
 
     def write(left: Tensor, *args: object, **kwargs: object) -> Tensor | None:
@@ -180,7 +180,7 @@ def _softplus(input: Tensor, beta: float = 1, threshold: float = 20) -> Tensor |
     return torch.where(input * beta > threshold, input, -_log_sigmoid(-input * beta) / beta) if threshold < 20 else None
 
 
-def _log_add_exp(base: float) -> Spelling:
+def _log_add_exp(base: float) -> Decomposition:
     def add(input: Tensor, other: Tensor) -> Tensor:
         gap = torch.where(input == other, torch.zeros_like(input - other), (input - other).abs()) * math.log(base)
         return torch.maximum(input, other) + torch.log1p(torch.exp(-gap)) / math.log(base)
@@ -230,7 +230,7 @@ def _sign(input: Tensor) -> Tensor | None:
     return (input > 0).to(input.dtype) - (input < 0).to(input.dtype) if is_an_integer else None
 
 
-def _adaptive_average(axes: int) -> Spelling:
+def _adaptive_average(axes: int) -> Decomposition:
     """Pools by a matmul with each window's weights, which works for any size. The exporter needs equal windows."""
 
     def pool(input: Tensor, output_size: Any) -> Tensor | None:
@@ -270,7 +270,7 @@ def _divide(input: Tensor, other: Tensor, *, rounding_mode: str | None = None, *
     return _floor_divide(input, other) if rounding_mode == "floor" else None
 
 
-SPELLINGS: dict[str, Spelling] = {
+DECOMPOSITIONS: dict[str, Decomposition] = {
     "data": lambda tensor: tensor.detach(),  # the tracer loses sight of `.data`
     "addcmul": _add_product,
     "narrow": _narrow,

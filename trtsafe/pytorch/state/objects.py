@@ -166,8 +166,8 @@ def reachable(
         if isinstance(value, torch.nn.Module):
             attribute_tables.add(id(vars(value)))
         elif id(value) in attribute_tables:
-            held = sorted(pair for pair in held if pair[0] not in _BOOKKEEPING)
-            held = [pair for pair in held if (id(value), pair[0]) not in skipped_attributes]
+            left_out = _BOOKKEEPING.union(name for table, name in skipped_attributes if table == id(value))
+            held = sorted(pair for pair in held if pair[0] not in left_out)
         yield path, value, held
         for key, member in held:
             if not isinstance(member, VALUES) and id(member) not in seen:

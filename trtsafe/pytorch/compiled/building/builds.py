@@ -137,10 +137,19 @@ class Builds:
         try:
             frozen, arguments = copies.frozen(module), copies.copy_of(Arguments(call.args, call.kwargs))
             shapes = [list(cached.decoded().profiles) or None] if cached else shapes_to_try()
-            is_asked_for = config.examples is not None
             build.work = Request(
-                frozen, arguments, (), config.name, config.options, shapes, None, not config.fallback, is_asked_for
-            )._replace(autocast=_autocast_for(module, call), unguarded=build.guards.unguarded)
+                module=frozen,
+                arguments=arguments,
+                expected=(),
+                name=config.name,
+                options=config.options,
+                shapes_to_try=shapes,
+                other_shapes=None,
+                checks_sizes=not config.fallback,
+                is_asked_for=config.examples is not None,
+                autocast=_autocast_for(module, call),
+                unguarded=build.guards.unguarded,
+            )
         except TrtsafeError as error:
             self._conclude(build, as_transient(error) or Refused(Fallback(Reason.BUILD_FAILED, str(error))))
         except BaseException:

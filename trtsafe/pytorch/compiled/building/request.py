@@ -202,11 +202,12 @@ def _agree(result: Arrays, request: Request) -> bool:
 def _first_that_builds(request: Request, effects: Effects) -> Built:
     """Tries the ranges from the widest to the narrowest, and raises the last one's error if none succeeds."""
     target, (*wider, narrowest) = ForwardTarget(request.module, request.arguments), request.shapes_to_try
+    precisions = variants.to_try(target, request.options.get("precision"), request.autocast, request.is_asked_for)
     target.effects = effects
     for profiles in wider:
         try:
             if ranges.is_worth_building(target, profiles):
-                built = _first_variant_that_holds(request, profiles, effects)
+                built = _first_variant_that_holds(request, profiles, precisions, effects)
                 if ranges.has_room(built.engine):
                     return built
                 built.engine.close()
@@ -214,12 +215,13 @@ def _first_that_builds(request: Request, effects: Effects) -> Built:
             raise
         except BuildError as error:
             raise_if_transient(error)
-    return _first_variant_that_holds(request, narrowest, effects)
+    return _first_variant_that_holds(request, narrowest, precisions, effects)
 
 
-def _first_variant_that_holds(request: Request, profiles: Any, effects: Effects) -> Built:
-    target, wanted = ForwardTarget(request.module, request.arguments), request.options.get("precision")
-    *earlier, last = variants.to_try(target, wanted, request.autocast, request.is_asked_for)
+def _first_variant_that_holds(
+    request: Request, profiles: Any, precisions: Sequence[variants.Variant], effects: Effects
+) -> Built:
+    *earlier, last = precisions
     for variant in earlier:
         with suppress(TooImprecise):
             return _build_variant(request, profiles, variant, effects)
