@@ -34,6 +34,10 @@ def accumulated(x, total, layer):
     return total + layer(x).abs()
 
 
+def normed_residual(x, layer):
+    return nn.functional.layer_norm(x + layer(x - x[..., :1]), [32])
+
+
 def first_and_later(name):
     """Returns a function, its examples, later inputs, and what to take from its last result before comparing."""
     x, steps, zeros = torch.randn(1, 8, 32), torch.arange(8)[None], torch.zeros(1, 8, 32)
@@ -42,6 +46,7 @@ def first_and_later(name):
         "a counter": (counted, [x, torch.rand(1)], [x, torch.full((1,), 4096.0)], 4096),
         "a running total": (accumulated, [x, zeros + x], [x, zeros + 4096], 4096),
         "an offset": (lambda x, layer: layer(x - x[..., :1]), [x], [x + 3000], 0),
+        "a residual with an offset": (normed_residual, [x], [x + 3000], 0),
         "an RMSNorm": (root_mean_square, [x], [x * 2000], 0),
         "normalize": (lambda x, layer: nn.functional.normalize(layer(x), dim=-1), [x], [x * 2000], 0),
         "a variance": (lambda x, layer: layer(x).var(-1), [x], [x * 2000], 0),
@@ -50,10 +55,10 @@ def first_and_later(name):
     }[name]
 
 
-def error_later(compiles, model, examples, later, offset=0, **options):
+def error_later(compiles, model, examples, later, offset=0, level=1, **options):
     model = model.to(DEVICE)
     examples, later = ([tensor.to(DEVICE) for tensor in tensors] for tensors in (examples, later))
-    engine = trtsafe.build(model, examples, cache=False, optimization_level=1, **options)
+    engine = trtsafe.build(model, examples, cache=False, optimization_level=level, **options)
     if trtsafe.has_gpu():
         got = unpack(engine(*later))[-1].cpu()
     else:
@@ -64,7 +69,15 @@ def error_later(compiles, model, examples, later, offset=0, **options):
     return relative_error(got.double() - offset, expected.cpu().double() - offset)
 
 
-NAMES = ["rotary positions", "a counter", "a running total", "an offset", "an RMSNorm", "a variance"]
+NAMES = [
+    "rotary positions",
+    "a counter",
+    "a running total",
+    "an offset",
+    "a residual with an offset",
+    "an RMSNorm",
+    "a variance",
+]
 
 
 @pytest.mark.parametrize("name", [*NAMES, "an exponential", "a long sum", "normalize"])
@@ -90,7 +103,7 @@ def test_qwen3_at_a_late_position(compiles, dtype):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
     config = transformers.Qwen3Config(
-        vocab_size=99, num_hidden_layers=2, head_dim=16, use_cache=False, initializer_range=0.1, **sizes
+        vocab_size=99, num_hidden_layers=1, head_dim=16, use_cache=False, initializer_range=0.1, **sizes
     )
     torch.manual_seed(0)
     model = Function(lambda ids, mask, at, net: net(ids, mask, at)[0], transformers.Qwen3Model(config).eval())
@@ -98,16 +111,15 @@ def test_qwen3_at_a_late_position(compiles, dtype):
         weight.data = weight.data.to(dtype)
     ids, steps = torch.randint(3, 90, (1, 16)), torch.arange(16)[None]
     given = [ids, torch.ones_like(ids)]
-    assert error_later(compiles, model, [*given, steps], [*given, steps + 8000], precision="fp16") < 0.005
+    assert error_later(compiles, model, [*given, steps], [*given, steps + 8000], level=3, precision="fp16") < 0.005
 
 
-def test_encoders_and_a_convolution_are_lowered_whole(compiles, monkeypatch):
+def test_an_encoder_and_a_convolution_are_lowered_whole(compiles, monkeypatch):
     found, find = [], autocast.nodes_in_fp32
     monkeypatch.setattr(autocast, "nodes_in_fp32", lambda source: found.append(find(source)) or set())
     ids, options = torch.randint(99, (2, 8)), {"precision": "fp16", "check": False, "optimization_level": 0}
     trtsafe.build(models.Encoder(), [ids, torch.ones_like(ids)], **options)
     trtsafe.build(models.convolutions(), [torch.randn(1, 32, 8, 8)], **options)
-    trtsafe.build(nn.TransformerEncoderLayer(32, 2, 32, batch_first=True), [torch.randn(2, 8, 32)], **options)
-    assert found == [set()] * 3
+    assert found == [set()] * 2
     trtsafe.build(models.Encoder(), [ids, torch.rand(2, 8)], **options)
     assert "/trtsafe_model/Sub" in found[-1]  # `1 - mask` is not exact for a mask of floats

@@ -54,7 +54,7 @@ def test_a_text_encoder_keeps_one_row_of_its_mask_and_nothing_between_its_attent
     assert [shapes[node.input[0]] for node in graph.node if node.op_type == "ReduceMax"] == [(2, 1, 1, 16)]
 
 
-def test_a_range_is_not_tuned_as_expanding_the_open_rows_crashes_tensorrt_8_6(compiles):
+def test_a_range_keeps_its_open_rows_as_expanding_them_crashes_tensorrt_8_6(compiles):
     model = Function(attend, nn.Linear(64, 192), nn.Linear(64, 64))
     x, mask = torch.randn(2, 9, 64), torch.rand(2, 1, 9, 9) < 0.7
     assert build(model, x, mask, shapes={"*": ((1,), (2,), (4,))}).check

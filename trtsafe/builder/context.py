@@ -63,7 +63,8 @@ class BuildContext:
         needs_its_layers = self.config.keep_fp32 or self.config.precision == "int8"
         if not needs_its_layers:
             fusions.rearrange(source, folder)
-        self.can_be_tuned = not (needs_its_layers or self.config.has_users_hook) and tuning.applies_to(source)
+        may_be_tuned = not (needs_its_layers or config.has_users_hook)
+        self.can_be_tuned = may_be_tuned and tuning.applies_to(source, config.precision)
         is_narrow = self.config.precision in ("fp16", "bf16") or source.is_half()
         self.wanted = source.select(self.config.keep_fp32) | (autocast.nodes_in_fp32(source) if is_narrow else set())
         self.is_lowered = precision.lowers_to_fp16(source, self.config)

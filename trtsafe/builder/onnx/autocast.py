@@ -1,7 +1,6 @@
 """Finds the nodes that must stay in fp32, so that fp16 and bf16 lower no more than `torch.autocast` does.
 
 A check on examples cannot be relied on to find them. They fail only at a late position, on a large value or on a zero.
-A needless one is costly: TensorRT 8.6 fuses a whole transformer, and may run all of it in fp32 for one such node.
 """
 
 from __future__ import annotations
@@ -128,9 +127,9 @@ def _inverted_masks(values: Values) -> set[str]:
 
 
 def _carried_state(values: Values) -> set[str]:
-    """Finds the paths from a float input to an output that pass no weights or layer norm, such as a counter's."""
+    """Finds the paths from a float input to an output that pass no layer with weights, such as a counter's."""
     inputs = (spec.name for spec in values.source.inputs if "float" in spec.dtype)
-    carried = values.after(inputs, lambda node: values.is_a_layer(node) or node.op_type == "LayerNormalization")
+    carried = values.after(inputs, values.is_a_layer)
     outputs = carried.intersection(spec.name for spec in values.source.outputs)
     return carried & values.before(outputs)
 

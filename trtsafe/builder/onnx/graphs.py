@@ -114,7 +114,7 @@ def constants(graph: GraphProto) -> dict[str, TensorProto]:
     return found
 
 
-def inferred(model: ModelProto) -> dict[str, TensorType]:
+def inferred(model: ModelProto, propagates_sizes: bool = False) -> dict[str, TensorType]:
     """Infers each value's type and shape, as far as ONNX can. That takes a copy, so the weights are left out."""
     onnx, graph = import_onnx(), model.graph
     small = [tensor for tensor in graph.initializer if np.prod(tensor.dims) <= _SMALL and not tensor.data_location]
@@ -126,7 +126,7 @@ def inferred(model: ModelProto) -> dict[str, TensorType]:
     bare = onnx.helper.make_graph(graph.node, "types", inputs, graph.output, small)
     bare = onnx.helper.make_model(bare, opset_imports=model.opset_import, functions=model.functions)
     try:
-        bare = onnx.shape_inference.infer_shapes(bare).graph
+        bare = onnx.shape_inference.infer_shapes(bare, data_prop=propagates_sizes).graph
     except onnx.shape_inference.InferenceError as error:
         raise BuildError(f"The model's graph contradicts itself: {error}") from error
     return {
@@ -156,6 +156,15 @@ def ranks(model: ModelProto) -> dict[str, int]:
 def fixed_shapes(model: ModelProto) -> dict[str, tuple[int, ...]]:
     """Returns the shape of each value for which ONNX can tell all sizes."""
     return {name: shape for name, shape in _shapes(model).items() if min(shape, default=1) > 0}
+
+
+def symbolic_shapes(model: ModelProto) -> dict[str, tuple[object, ...]]:
+    """Returns shapes in which each size is a number or a symbol. Sizes that compare equal are so at any input shape."""
+    kinds = {name: kind for name, kind in inferred(model, propagates_sizes=True).items() if kind.HasField("shape")}
+    return {
+        name: tuple(axis.dim_value or axis.dim_param or object() for axis in kind.shape.dim)
+        for name, kind in kinds.items()
+    }
 
 
 def used_names(graph: GraphProto) -> set[str]:
