@@ -14,7 +14,7 @@ from test_fusions import DEVICE, TENSORRT_8, build, count
 from torch import nn
 from torch.nn.functional import scaled_dot_product_attention
 
-RANGE = {"*": ((1, 1), (4, 64), (8, 160))}
+RANGE = {"*": ((1, 1), (8, 128), (64, 256))}
 LENGTHS = [(1, 1), (3, 7), (4, 150)]
 
 

@@ -41,7 +41,7 @@ def test_nested_inputs_and_outputs_survive_a_checkpoint():
         torch.testing.assert_close(module(*arguments), model(*arguments))
     with pytest.raises(trtsafe.InputError, match=r"has 2\.0 built in"):
         converted(*arguments[:2], 3.0)
-    with pytest.raises(trtsafe.InputError, match="nested"):
+    with pytest.raises(trtsafe.InputError, match="another structure"):
         converted(arguments[0], {"a": randn(2, 3)})
 
 
