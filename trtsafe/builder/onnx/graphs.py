@@ -160,10 +160,14 @@ def fixed_shapes(model: ModelProto) -> dict[str, tuple[int, ...]]:
 
 def symbolic_shapes(model: ModelProto) -> dict[str, tuple[object, ...]]:
     """Returns shapes in which each size is a number or a symbol. Sizes that compare equal are so at any input shape."""
-    kinds = {name: kind for name, kind in inferred(model, propagates_sizes=True).items() if kind.HasField("shape")}
+    try:
+        kinds = inferred(model, propagates_sizes=True)
+    except BuildError:  # onnx 1.14 fails to propagate sizes through some valid broadcasts
+        return {}
     return {
         name: tuple(axis.dim_value or axis.dim_param or object() for axis in kind.shape.dim)
         for name, kind in kinds.items()
+        if kind.HasField("shape")
     }
 
 
