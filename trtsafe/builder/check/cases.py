@@ -80,8 +80,13 @@ def with_shorter_lengths(specs: Sequence[TensorSpec], example: Arrays) -> Case:
     """Makes a case in which every sequence is shorter than the padded length."""
     are_lengths = (role.is_counts and not spec.on_host for spec, role in zip(specs, values.roles_of(specs, example)))
     shorter = [np.asarray(array - (array > 1)) if is_so else array for array, is_so in zip(example, are_lengths)]
-    case = Case("with shorter lengths", shorter, is_synthetic=True, has_shorter_lengths=True)
-    return case._replace(is_constant=is_constant(specs, example))
+    return Case(
+        "with shorter lengths",
+        shorter,
+        is_constant=is_constant(specs, example),
+        is_synthetic=True,
+        has_shorter_lengths=True,
+    )
 
 
 def numbered(batches: Sequence[Arrays], first: str) -> dict[str, Arrays]:

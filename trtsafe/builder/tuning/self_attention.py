@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Collection, NamedTuple
 
 from ...foreign import NodeProto
@@ -48,10 +49,8 @@ def find(source: Source, kept: Collection[str]) -> dict[str, SelfAttention]:
     """Returns each self-attention without a node in `kept`, by the name of its output projection."""
     matcher, found = _Matcher(source, kept), {}
     for node in source.model.graph.node:
-        try:
+        with suppress(_Mismatch):
             found[node.name] = matcher.attention_before(node.output[0])
-        except _Mismatch:
-            continue
     return found
 
 
@@ -73,8 +72,8 @@ class _Matcher:
         attended = self._inputs(reshaped, "Reshape")[0] if self._maker(reshaped, "Reshape") else reshaped
         heads, has_keys = self._inputs(attended, "Mul") if self._maker(attended, "Mul") else (attended, None)
         weights, values_by_head = self._inputs(heads, "MatMul")
-        softmax = self._maker(weights, "Softmax")
-        _require(softmax and attribute(softmax, "axis", -1) in (-1, 3) and self._flow.readers[weights] == 1)
+        softmax = self._flow.sole(weights, "Softmax")
+        _require(softmax and attribute(softmax, "axis", -1) in (-1, 3))
         scores, key_mask = self._inputs(weights, "Softmax")[0], None
         if has_keys:
             scores, bias = self._inputs(scores, "Add")
