@@ -114,12 +114,10 @@ def test_qwen3_at_a_late_position(compiles, dtype):
     assert error_later(compiles, model, [*given, steps], [*given, steps + 8000], level=3, precision="fp16") < 0.005
 
 
-def test_an_encoder_and_a_convolution_are_lowered_whole(compiles, monkeypatch):
+def test_an_encoder_and_a_convolution_are_lowered_but_for_a_raw_input(compiles, monkeypatch):
     found, find = [], autocast.nodes_in_fp32
     monkeypatch.setattr(autocast, "nodes_in_fp32", lambda source: found.append(find(source)) or set())
     ids, options = torch.randint(99, (2, 8)), {"precision": "fp16", "check": False, "optimization_level": 0}
     trtsafe.build(models.Encoder(), [ids, torch.ones_like(ids)], **options)
     trtsafe.build(models.convolutions(), [torch.randn(1, 32, 8, 8)], **options)
-    assert found == [set()] * 2
-    trtsafe.build(models.Encoder(), [ids, torch.rand(2, 8)], **options)
-    assert "/trtsafe_model/Sub" in found[-1]  # `1 - mask` is not exact for a mask of floats
+    assert found == [{"/trtsafe_model/Cast", "/trtsafe_model/Sub"}, set()]  # `1 - mask`

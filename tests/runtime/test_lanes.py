@@ -15,6 +15,7 @@ from pathlib import Path
 import trtsafe
 from trtsafe import runtime
 from trtsafe.runtime import cuda_graphs, driver, inputs, memory
+from trtsafe.runtime.repeated_call import RepeatedCall
 
 import numpy as np
 import pytest
@@ -31,7 +32,7 @@ class Program:
         self.gpu, self.engine, self.rng = gpu, engine, random.Random(seed)
         self.streams, self.kept = [0, gpu.new_stream(), gpu.new_stream()], []
         self.sizes = self.rng.sample([1, 2, 3, 5, 9, 13, 30, 64], self.rng.randint(1, 6))
-        self.has_general_calls = self.rng.random() < 0.3
+        self.has_general_calls, self.repeated_call = self.rng.random() < 0.3, None
 
     def values(self):
         return np.full((self.rng.choice(self.sizes), WIDTH), self.rng.randrange(1000), np.float32)
@@ -52,6 +53,16 @@ class Program:
         x = self.tensor(values)
         out = self.rng.choice([None, None, None, x, self.gpu.empty(values.shape)])
         self.gpu.expect(self.engine({"x": x}, out=out), expected(values))
+
+    def repeated(self):
+        values = self.values()
+        x = self.tensor(values)
+        outputs = self.repeated_call and self.repeated_call.launch([x])
+        self.gpu.expect(outputs[0] if outputs else self.engine(x), expected(values))
+        if not outputs and self.rng.random() < 0.5:
+            self.repeated_call = RepeatedCall.like(self.engine.open(), [x], is_guarded=False)
+        if self.repeated_call:
+            self.repeated_call.preallocate()
 
     def mixed(self):
         values = self.values()
@@ -116,7 +127,7 @@ class Program:
 
     def run(self, steps, alone=True):
         actions = [self.array] * 4 + [self.gpu_tensor] * 8 + [self.map, self.mixed, self.refused, self.borrowed_stream]
-        actions += [self.another_stream] * 3 + (
+        actions += [self.another_stream, self.repeated] * 3 + (
             [self.interrupted, self.own_graph, self.in_another_context] if alone else []
         )
         for _ in range(steps):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ctypes import byref, c_void_p
-from typing import Any, Sequence
+from typing import Any, List, Sequence, Tuple
 
 from ..errors import EngineError
 from ..foreign import DType, Tensor
@@ -13,11 +13,12 @@ from .lane import MOST_LAYOUTS, MOST_READ, Lane
 from .layout import Layout
 from .results import pack
 
-_LARGEST_SPARE = 8 << 20  # bytes of results
+LARGEST_PREALLOCATION = 8 << 20  # bytes of results
 _NARROWED = torch.int64, torch.int32
 _Tensor = torch.Tensor
 _in_inference_mode = torch.is_inference_mode_enabled
 _address_of = torch.Tensor.data_ptr
+Checked = Tuple[Layout, List[int]]  # a call's layout, and the indices of the int64 inputs to narrow
 
 
 class TensorFastPath:
@@ -32,8 +33,7 @@ class TensorFastPath:
         self._device = torch_gpu.device(lane.device.index)
         self._current, self._primary = c_void_p(), lane.device.context
         self._current_pointer, self._get_context = byref(self._current), driver.library().cuCtxGetCurrentWithGil
-        # By each tensor's shape, dtype and device: the layout, and the indices of the int64 inputs to narrow.
-        self._checked: dict[tuple[object, ...], tuple[Layout, list[int]]] = {}
+        self._checked: dict[tuple[object, ...], Checked] = {}  # by each tensor's shape, dtype and device
         self._has_other_gpus = driver.device_count() > 1
         # Preallocated results: the call that they are for, the tensors, their addresses.
         self._spare: tuple[Any, Any, Any] = None, None, ()
@@ -57,7 +57,7 @@ class TensorFastPath:
             return None
         if stream and torch_gpu.is_capturing():
             return None
-        checked = self._checked.get(tuple(key)) or (out is None and self._check(tuple(key), tensors))
+        checked = self._checked.get(tuple(key)) or (out is None and self._remember(tuple(key), self.check(tensors)))
         if not checked:
             return None
         layout, narrowed = checked
@@ -70,7 +70,7 @@ class TensorFastPath:
             torch_gpu.note_write(target)
         return pack(self._names, out)
 
-    def _check(self, key: tuple[object, ...], tensors: Sequence[Tensor]) -> tuple[Layout, list[int]] | None:
+    def check(self, tensors: Sequence[Tensor]) -> Checked | None:
         """Finds the layout for new shapes, or raises `InputError`. Returns None if torch has to convert a tensor."""
         lane, pairs = self._lane, [(tensor.dtype, takes) for tensor, takes in zip(tensors, self._takes)]
         if len(tensors) != len(self._takes) or any(tensor.device != self._device for tensor in tensors):
@@ -80,12 +80,12 @@ class TensorFastPath:
         with driver.beside_capture():
             layout = lane.layout(inputs.shapes_of(lane.loaded.signature.inputs, tensors))
         narrowed = [position for position, pair in enumerate(pairs) if pair == _NARROWED]
-        return self._remember(key, layout, narrowed) if layout.plain else None
+        return (layout, narrowed) if layout.plain else None
 
-    def _remember(self, key: tuple[object, ...], layout: Layout, narrowed: list[int]) -> tuple[Layout, list[int]]:
+    def _remember(self, key: tuple[object, ...], checked: Checked | None) -> Checked | None:
         if len(self._checked) >= MOST_LAYOUTS:
             self._checked.clear()
-        return self._checked.setdefault(key, (layout, narrowed))
+        return checked and self._checked.setdefault(key, checked)
 
     def _run(self, layout: Layout, addresses: list[int], stream: int) -> object:
         """Runs on the inputs at these addresses, and returns new results."""
@@ -97,7 +97,7 @@ class TensorFastPath:
             output_addresses = map(_address_of, outputs)
         self._lane.run_in_place(layout, (*addresses, *output_addresses), stream)
         # The GPU is busy now, so allocating the next call's results costs no time, if that is likely to be the same.
-        if made_for == purpose and layout.total - layout.split <= _LARGEST_SPARE:
+        if made_for == purpose and layout.total - layout.split <= LARGEST_PREALLOCATION:
             try:
                 spare = [*map(torch_gpu.empty_like, outputs)]
             except torch.cuda.OutOfMemoryError as error:
@@ -133,10 +133,10 @@ class TensorFastPath:
         if driver.is_capturing(stream):
             return self._record(layout, tensors, out, stream)
         direct = out is not None and not self._widens and all(target.is_contiguous() for target in out)
-        if out and direct:  # `_check` takes only calls without `out`
+        if out and direct:  # `check` takes only calls without `out`
             known = (*tensors, *out)
             traits = (trait for tensor in known for trait in (tensor.shape, tensor.dtype, tensor.get_device()))
-            self._remember((len(tensors), *traits), layout, [])
+            self._remember((len(tensors), *traits), (layout, []))
         outputs = list(out) if out and direct else self._allocate(layout)
         self._lane.run_in_place(layout, tuple(tensor.data_ptr() for tensor in (*tensors, *outputs)), stream)
         for target in outputs if direct else ():

@@ -28,7 +28,6 @@ _MOVES = (
     *("Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"),
 )
 _INTEGERS = {ONNX_TYPES[name] for name in ("int8", "uint8", "int32", "int64")}
-_EXACT = {*_INTEGERS, ONNX_TYPES["bool"]}
 
 
 def nodes_in_fp32(source: Source) -> set[str]:
@@ -113,17 +112,8 @@ def _computes(node: NodeProto) -> bool:
 def _attention_masks(values: Values) -> set[str]:
     """Finds the masks that go into a softmax. They are exact in any precision, and TensorRT fuses them with it."""
     scores = values.before(node.input[0] for node in values.nodes if node.op_type == "Softmax")
-    masking = [node for node in values.nodes if min(values.scalars(node), default=0) <= _MASKED]
-    inverted = _inverted_masks(values).intersection(name for node in masking for name in node.input)
-    return scores & (inverted | values.after(node.output[0] for node in masking))
-
-
-def _inverted_masks(values: Values) -> set[str]:
-    """Finds each `1 - mask` of integers or booleans that were cast to floats."""
-    casts = (node for node in values.nodes if node.op_type == "Cast" and values.types.get(node.input[0]) in _EXACT)
-    masks = values.after((node.output[0] for node in casts), _computes)
-    differences = (node for node in values.nodes if node.op_type == "Sub" and node.input[1] in masks)
-    return {node.output[0] for node in differences if values.scalars(node) == [1]}
+    masking = (node for node in values.nodes if min(values.scalars(node), default=0) <= _MASKED)
+    return scores & values.after(node.output[0] for node in masking)
 
 
 def _carried_state(values: Values) -> set[str]:

@@ -14,7 +14,7 @@ from ...errors import TrtsafeError
 from ...kinds import Args, Kwargs
 from ...optional import torch
 from ...runtime import emulation
-from ...torch_private import is_compiling
+from ...torch_private import is_compiling, tracing_state
 from ..export import draws
 from ..reasons import PASSING, RULE_OUT_PARTS, Fallback, Reason
 from ..state import output_attributes
@@ -23,15 +23,16 @@ from . import calls, signatures
 from .calls import Call, ambient_obstacle, mode_obstacle
 from .config import Config
 from .controller import Controller
-from .entries import CacheEntry
+from .entries import CacheEntry, EngineCall
+from .prediction import Predictor
 from .shared import lock
 from .states import State
 from .submodules import Approvals, PartitionedCall
 from .value_guard import Launch, rejection_reason
 
 _ALL_IN_TORCH = object()
+_BUILDING = Fallback(Reason.BUILDING)
 _NEED_A_COMPARISON = (Reason.NEW_VALUES, Reason.OVERFLOW, Reason.AUDIT)
-REPEATS_FOR_A_PREDICTION = 16  # a wrong prediction costs one run of the engine
 _is_grad_enabled = torch.is_grad_enabled
 
 
@@ -72,7 +73,7 @@ class Dispatcher(ForwardWrapper):
         torch_calls: The other calls from outside the model.
     """
 
-    __slots__ = ("_approvals", "_last", "_repeats", "controller", "engine_calls", "fallbacks", "torch_calls")
+    __slots__ = ("_approvals", "_predictor", "controller", "engine_calls", "fallbacks", "torch_calls")
 
     def __init__(self, config: Config) -> None:
         self.controller = Controller(config)
@@ -81,12 +82,10 @@ class Dispatcher(ForwardWrapper):
             self.fallbacks[config.refusal.reason] = config.refusal.detail, 0
         self.engine_calls = self.torch_calls = 0
         self._approvals = Approvals()  # used while the module changes at every call
-        self._last: tuple[State, CacheEntry] | None = None
-        self._repeats = 0  # of the last entry
+        self._predictor = Predictor()
 
     def release(self) -> None:
-        with lock:
-            self._last, self._repeats = None, 0
+        self._predictor.reset()
         self.controller.builds.cancel_all()
         self.controller.states.release()
 
@@ -114,15 +113,9 @@ class Dispatcher(ForwardWrapper):
         if outer is _ALL_IN_TORCH:  # every submodule passes here at each step of `generate`, so this is inlined
             module = self.module
             return self.replaced(*args, **kwargs) if self.replaced else type(module).forward(module, *args, **kwargs)
+        predicted, running = (None, None) if outer or tracing_state() else self._predictor.launch(args, kwargs)
         shadows = outer and outer.shadows
         reason = ambient_obstacle() or mode_obstacle(1 if shadows else 0)
-        state, last, predicted, launch = self.controller.states.current, self._last, None, None
-        is_repeating = last and self._repeats >= REPEATS_FOR_A_PREDICTION and last[0] is state
-        if last and is_repeating and not (reason or outer or last[1].is_being_captured()):
-            try:  # a call that keeps repeating is launched at once, and checked while the GPU works
-                predicted, launch = last[1], last[1].launch(args, kwargs)
-            except Exception:  # it is another kind of call
-                predicted = None
         called = self.called_module(sys._getframe(1))
         if called is not self.module:
             return self.forward_of(called)(*args, **kwargs)
@@ -135,17 +128,16 @@ class Dispatcher(ForwardWrapper):
         if shadows:
             with shadows.paused():
                 return self._slow_path(Call(args, kwargs), outer)
-        call = Call(args, kwargs)
+        call, state, launch = Call(args, kwargs), self.controller.states.current, None
         entry = state and state.entries.get(call.key)
-        if state and not (entry or (outer and outer.recorded) or call.needs_torch()):
-            predicted, launch = self._at_new_shapes(state, call)
-            entry = predicted
+        if state and not (entry or (outer and outer.recorded)):
+            if state.group.can_skip_guards(call):
+                return self._fall_back(call, outer, _BUILDING)
+            entry, launch = (None, None) if call.needs_torch() else self._at_new_shapes(state, call)
         if state and entry and (outer is None or outer.allows(entry)) and not call.needs_torch():
-            result = self._run_entry(entry, state, call, outer, launch if entry is predicted else None)
+            result = self._run_entry(entry, state, call, outer, launch, running if entry is predicted else None)
             if type(result) is not Reason:
                 return result
-        if state and not (outer and outer.recorded) and state.group.can_skip_guards(call):
-            return self._fall_back(call, outer, Fallback(Reason.BUILDING))
         return self._slow_path(call, outer)
 
     def _at_new_shapes(self, state: State, call: Call) -> tuple[CacheEntry | None, Launch | None]:
@@ -157,11 +149,17 @@ class Dispatcher(ForwardWrapper):
         return None, None
 
     def _run_entry(
-        self, entry: CacheEntry, state: State, call: Call, outer: PartitionedCall | None, launch: Launch | None = None
+        self,
+        entry: CacheEntry,
+        state: State,
+        call: Call,
+        outer: PartitionedCall | None,
+        launch: Launch | None = None,
+        running: EngineCall | None = None,
     ) -> object:
         """Returns the call's result, or the `Reason` why the entry cannot run it. It may have been launched already."""
         try:
-            launch = launch or entry.launch(call.args, call.kwargs)
+            launch = launch or entry.launch(call.args, call.kwargs, running)
         except TrtsafeError as error:
             with lock:
                 self.fallbacks.setdefault(Reason.ENGINE_FAILED, (str(error), 0))
@@ -182,13 +180,11 @@ class Dispatcher(ForwardWrapper):
         if not (guards and guards.is_watched and guards.hold()) or guards.needs_torch():
             return Reason.CHANGED
         started = compiled.guard.start(launch, guards.samples)
-        with lock:  # before the sync, as everything after it adds to the call's latency
+        if not outer:  # all this comes before the sync, as everything after it adds to the call's latency
+            self._predictor.note(entry, launch.inputs)
+        with lock:
             is_audited = compiled.rule and compiled.audits.is_due()
             self._count(entry, outer, 1)
-            if self._last and self._last[1] is entry:
-                self._repeats += 1
-            else:
-                self._last, self._repeats = (state, entry), 0
             if not compiled.calls % signatures.CALLS_PER_REVIEW:
                 self.controller.review(state, compiled)
         reason = rejection_reason(started) or (Reason.AUDIT if is_audited else None)
@@ -210,8 +206,6 @@ class Dispatcher(ForwardWrapper):
 
     def _slow_path(self, call: Call, outer: PartitionedCall | None) -> object:
         """Handles a call for which the current state has no cache entry."""
-        with lock:
-            self._last, self._repeats = None, 0
         controller, reason = self.controller, call.needs_torch() or self._lasting_obstacle(call)
         if reason:
             controller.states.pause()
@@ -224,7 +218,7 @@ class Dispatcher(ForwardWrapper):
             return self._fall_back(call, outer, Fallback(Reason.UNREADABLE_STATE, repr(error)))
         controller.builds.cancel_outdated()
         if not state and controller.builds.tasks():  # its submodules need no engines if that build succeeds
-            return self._fall_back(call, outer, Fallback(Reason.BUILDING))
+            return self._fall_back(call, outer, _BUILDING)
         if not state:
             return self._in_parts(call, outer, Fallback(Reason.ALWAYS_CHANGING), self._approvals)
         if state.guards and (reason := state.guards.needs_torch()):
@@ -250,8 +244,6 @@ class Dispatcher(ForwardWrapper):
         self, state: State, call: Call, outer: PartitionedCall | None, audited: CacheEntry | None = None
     ) -> object:
         """Runs a call eagerly, and counts it towards a build or compares it with an engine."""
-        with lock:
-            self._last, self._repeats = None, 0
         run = partial(self._run_eagerly, call, outer)
         if audited:
             outcome = self.controller.audit(self.module, state, call, run, audited)
@@ -317,6 +309,7 @@ class Dispatcher(ForwardWrapper):
 
     def note(self, fallback: Fallback, outer: PartitionedCall | None, counts: bool = True) -> None:
         """Records a fallback to PyTorch, and logs each reason once."""
+        self._predictor.reset()
         with lock:
             is_first = fallback.reason not in self.fallbacks
             detail, count = self.fallbacks.get(fallback.reason, (fallback.detail, 0))

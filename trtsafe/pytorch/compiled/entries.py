@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
-from typing import Any, Mapping, NamedTuple, Sequence
+from typing import Any, List, Mapping, NamedTuple, Sequence, Tuple
 
 from ... import trees
 from ...builder.check.cases import is_constant
@@ -15,7 +15,7 @@ from ...errors import InputError
 from ...foreign import DType, Module, Tensor, TorchDevice
 from ...kinds import Args, Kwargs
 from ...optional import torch
-from ...runtime import dtypes, torch_gpu
+from ...runtime import dtypes
 from ...runtime.engine import Engine
 from ...runtime.results import unpack
 from ...runtime.signature import Signature
@@ -27,6 +27,8 @@ from .binding import Interface, callers_own, input_reader, quick_reader
 from .calls import Autocast, Call
 from .value_guard import Launch, ValueGuard
 from .views import Views
+
+EngineCall = Tuple[Sequence[Tensor], int, List[Tensor]]  # the engine's inputs, the stream for their scan, its outputs
 
 
 class Inputs(NamedTuple):
@@ -137,6 +139,8 @@ class CacheEntry:
         writes: The entries of the module's dicts that such a call sets.
         after: The state in which such a call leaves the module.
         calls: How many calls it has run since its engine's last review.
+        gpu: The index of the GPU that has its tensors, or -1.
+        are_inputs_plain: Whether the engine takes the call's tensors as they are.
     """
 
     def __init__(self, compiled: CompiledEngine, call: Call, result: object, after: Any) -> None:
@@ -150,33 +154,28 @@ class CacheEntry:
         self.calls = 0
         devices = [device for _, device in compiled.inputs.kinds]
         self._device = next((device for device in devices if device.type != "cpu"), devices[0])
-        self._gpu = self._device.index if self._device.type == "cuda" else -1
+        self.gpu = self._device.index if self._device.type == "cuda" else -1
         inputs, interface = compiled.inputs.tensors_in(call), compiled.inputs.interface
         self.views = Views.of(tensors, inputs, self._weights(), self._device)
         self.dtypes = [tensor.dtype for tensor in tensors] if compiled.metadata.stands_for else None
         self._takes = [dtypes.for_torch(spec.dtype) for spec in compiled.inputs.signature.inputs]
         are_converted = len(set(devices)) > 1 or [tensor.dtype for tensor in inputs] != self._takes
-        self._are_inputs_plain = not are_converted and all(tensor.is_contiguous() for tensor in inputs)
+        self.are_inputs_plain = not are_converted and all(tensor.is_contiguous() for tensor in inputs)
         self._are_results_plain = self.views.are_plain and not self.dtypes
         self._axes_of_one = _axes_of_one(tensors)
         self.tensors_in = quick_reader(interface, len(devices))
         self._fill = trees.filler(own_tree(tree, tensors), callers_own)
 
-    def is_being_captured(self) -> bool:
-        """Whether its stream is being captured. The default stream, which is 0, cannot be."""
-        return self._gpu >= 0 and torch_gpu.current_stream(self._gpu) != 0 and torch_gpu.is_capturing()
-
-    def launch(self, args: Args, kwargs: Kwargs) -> Launch:
-        """Launches the engine. The result must not be returned before the guards have passed."""
+    def launch(self, args: Args, kwargs: Kwargs, running: EngineCall | None = None) -> Launch:
+        """Launches the engine, unless it is `running`. The result must not be returned before the guards pass."""
         given = self.tensors_in(args, kwargs)
-        inputs, stream, outputs = self._run(given)
+        inputs, stream, outputs = running or self._run(given)
         results = outputs if self._are_results_plain else self.views.arrange(self.cast(outputs), given, self._weights)
-        return Launch(self._fill(results), self._gpu, stream, inputs, outputs)
+        return Launch(self._fill(results), self.gpu, stream, inputs, outputs)
 
-    def _run(self, given: Sequence[Tensor]) -> tuple[Sequence[Tensor], int, list[Tensor]]:
-        """Returns the engine's inputs, the stream for their scan, and its outputs."""
-        inputs, guard = given if self._are_inputs_plain else self.as_engine_inputs(given), self.compiled.guard
-        stream = guard.stream_for_scan(self._gpu)
+    def _run(self, given: Sequence[Tensor]) -> EngineCall:
+        inputs, guard = given if self.are_inputs_plain else self.as_engine_inputs(given), self.compiled.guard
+        stream = guard.stream_for_scan(self.gpu)
         return inputs, stream, unpack(self.compiled.engine(*inputs, _is_guarded=bool(guard.inputs.extents)))
 
     def cast(self, outputs: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -197,7 +196,7 @@ class CacheEntry:
             return None
         self.views = views
         result = self._fill(views.arrange(results, given, self._weights))
-        return Launch(result, self._gpu, stream, inputs, outputs, call.key)
+        return Launch(result, self.gpu, stream, inputs, outputs, call.key)
 
     def _weights(self) -> Sequence[Tensor]:
         guards = self.after.guards

@@ -17,7 +17,7 @@ from .calls import Call, CallKey, CallShapes
 BUILD_SECONDS = 30.0  # the assumed cost of a build. It is constant, so that every run decides alike
 RETRY_SECONDS = 30.0  # after a transient failure, and twice as long after each further one
 CALLS_PER_REVIEW = 1000  # of an engine. A shape that had most of them gets a fixed profile
-SECONDS_BETWEEN_GUARDS = 0.2  # during a first build. Eager calls need no guards, which would slow them by a tenth
+SECONDS_BETWEEN_GUARDS = 1.0  # during a first build. Eager calls need no guards, which would slow them by a tenth
 _CALLS_FOR_ONE_SHAPE, _CALLS_FOR_A_RANGE = 3, 8
 _BUILDS_WITHOUT_DELAY = 4
 _MOST_FIXED_PROFILES = 3

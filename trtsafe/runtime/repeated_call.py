@@ -1,0 +1,90 @@
+"""Runs an engine again on GPU tensors like the last ones, with as little work as possible before the launch.
+
+The host's time before a launch adds to a call's latency, while the GPU's work hides the host's time after it.
+"""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from ctypes import byref, c_void_p
+from typing import Sequence
+
+from ..foreign import Tensor
+from ..optional import torch
+from . import driver, dtypes, torch_gpu
+from .layout import Layout
+from .pool import Pool, release_lanes_in_traceback
+from .tensors import LARGEST_PREALLOCATION, TensorFastPath
+
+_Tensor = torch.Tensor
+_in_inference_mode = torch.is_inference_mode_enabled
+
+
+class RepeatedCall:
+    """Holds all that a call's shapes decide. Each `preallocate` allows one `launch`."""
+
+    def __init__(self, pool: Pool, layout: Layout, narrowed: Sequence[int], tensors: Sequence[Tensor]) -> None:
+        self._pool, self._layout, self._gpu = pool, layout, pool.device.index
+        self._inputs = [
+            (tensor.shape, tensor.dtype, tensor.get_device(), -1 if position in narrowed else 1)
+            for position, tensor in enumerate(tensors)
+        ]
+        stored = (dtypes.for_torch(spec.stored) for spec in pool.signature.outputs)
+        self._outputs = list(zip(layout.carried[layout.input_count :], stored))
+        # At most one entry, which `pop` gives to one thread: a stream, inference mode, the results and their addresses.
+        self._preallocated: list[tuple[int, bool, list[Tensor], list[int]]] = []
+        self._context, self._primary = c_void_p(), pool.device.context
+        self._context_pointer, self._get_context = byref(self._context), driver.library().cuCtxGetCurrentWithGil
+
+    @classmethod
+    def like(cls, pool: Pool, tensors: Sequence[Tensor], is_guarded: bool) -> RepeatedCall | None:
+        """Returns None if such calls need more than a launch. `is_guarded` is as for `TensorFastPath.replay`."""
+        if pool.has_shape_tensors or any(spec.dtype != spec.stored for spec in pool.signature.outputs):
+            return None
+        with pool.using(pool.take(torch_gpu.current_stream(pool.device.index))) as lane, pool.device:
+            checked = lane.fast_path(TensorFastPath).check(tensors)
+        if not checked:
+            return None
+        layout, narrowed = checked
+        if (narrowed and not is_guarded) or layout.total - layout.split > LARGEST_PREALLOCATION:
+            return None
+        return cls(pool, layout, narrowed, tensors)
+
+    def preallocate(self) -> None:
+        """Allocates the next call's results, unless memory is short."""
+        stream, device = torch_gpu.current_stream(self._gpu), torch_gpu.device(self._gpu)
+        with suppress(torch.cuda.OutOfMemoryError):
+            outputs = [torch_gpu.empty(shape, dtype=dtype, device=device) for shape, dtype in self._outputs]
+            self._preallocated = [(stream, _in_inference_mode(), outputs, [output.data_ptr() for output in outputs])]
+
+    def launch(self, tensors: Sequence[Tensor]) -> list[Tensor] | None:
+        """Launches the engine and returns its outputs, or None if this call differs. It runs no operator of torch's."""
+        try:
+            stream, is_inference, outputs, output_addresses = self._preallocated.pop()
+        except IndexError:
+            return None
+        addresses = []
+        for tensor, (shape, dtype, gpu, sign) in zip(tensors, self._inputs):
+            if type(tensor) is not _Tensor or tensor.dtype is not dtype or tensor.shape != shape:
+                return None
+            if tensor.get_device() != gpu or not tensor.is_contiguous() or tensor.is_neg():
+                return None
+            addresses.append(sign * tensor.data_ptr())
+        if torch_gpu.current_stream(self._gpu) != stream or (stream and torch_gpu.is_capturing()):
+            return None
+        if self._get_context(self._context_pointer) or self._context.value != self._primary:
+            return None
+        pool = self._pool
+        try:
+            lane = pool.take(stream)
+            try:
+                lane.run_in_place(self._layout, (*addresses, *output_addresses), stream)
+            except BaseException as error:
+                pool.abandon(lane, error)
+                raise
+            pool.give(lane)
+        except BaseException as error:
+            lane = None
+            release_lanes_in_traceback(error)
+            raise
+        return outputs if _in_inference_mode() == is_inference else None
