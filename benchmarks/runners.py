@@ -135,27 +135,11 @@ def in_threads(engine, batches, count):
         yield from threads.map(work, range(count))
 
 
-def ways_to_call(engine, x, model, stream, calls):
-    name, out = engine.inputs[0].name, engine(x)
-    ways = {
-        "plain": lambda x: engine(x),
-        "by name": lambda x: engine(**{name: x}),
-        "out=": lambda x: engine(x, out=out),
-    }
-    figures = medians(ways, [x], model, stream, calls)
-    with torch.cuda.stream(torch.cuda.default_stream()):
-        return {**figures, **medians({"default stream": ways["plain"]}, [x], model, torch.cuda.default_stream(), calls)}
-
-
 def measure(name, stream, level):
     create, shape = MODELS[name]
     torch.manual_seed(0)
     model, x = create().eval().cuda(), torch.randn(shape, device="cuda")
-    builds = {}
-    for attempt in ("first", "second"):
-        start = time.perf_counter()
-        engine = trtsafe.build(model, [x], precision="fp16", optimization_level=level)
-        builds[attempt] = round(time.perf_counter() - start, 2)
+    engine = trtsafe.build(model, [x], precision="fp16", optimization_level=level)
 
     calls, array = 1000 if x.numel() < 1e6 else 250, x.cpu().numpy()
     tensors = {"trtsafe": engine, "bare graph replay": bare_replay(engine, x, stream)}
@@ -169,7 +153,6 @@ def measure(name, stream, level):
     if find_spec("polygraphy"):
         tensors["Polygraphy"], arrays["Polygraphy"] = polygraphy(engine, copy_outputs_to_host=False), polygraphy(engine)
     figures = {
-        "build, seconds": builds,
         "GPU tensors": medians(
             {key: run for key, run in tensors.items() if key != "Polygraphy"}, [x], model, stream, calls
         ),
@@ -182,7 +165,6 @@ def measure(name, stream, level):
         ),
         "NumPy": medians(arrays, [array], model, stream, calls, on_gpu=False),
     }
-    figures["ways to call"] = ways_to_call(engine, x, model, stream, calls)
     count = 4000 if name == "MLP" else 512 if x.numel() < 1e6 else 96
     on_host, on_gpu = [array.copy() for _ in range(8)] * (count // 8), [x.clone() for _ in range(8)] * (count // 8)
     loops = {
