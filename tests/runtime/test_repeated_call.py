@@ -1,5 +1,7 @@
 """A repeated call launches only what an ordinary call would have run the same way."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import trtsafe
 from trtsafe.runtime import driver
 from trtsafe.runtime.repeated_call import RepeatedCall
@@ -73,6 +75,26 @@ def test_nothing_is_launched_into_a_capture_or_from_another_context(prepared):
     gpu.local.rival = stream
     assert call.launch([x]) is None
     gpu.local.rival = None
+
+
+def test_a_thread_in_another_context_is_refused_while_a_second_thread_launches(prepared):
+    gpu, engine, _, x = prepared
+    get_context, interleaved = gpu.library.cuCtxGetCurrentWithGil, []
+
+    def get_context_and_switch_threads(result):
+        code = get_context(result)
+        if getattr(gpu.local, "rival", None):
+            with ThreadPoolExecutor(1) as thread:
+                thread.submit(call.preallocate).result()
+                interleaved.extend(thread.submit(call.launch, [x]).result())
+        return code
+
+    gpu.library.cuCtxGetCurrentWithGil = get_context_and_switch_threads
+    call = RepeatedCall.like(engine.open(), [x], is_guarded=False)
+    call.preallocate()
+    gpu.local.rival = gpu.new_stream()
+    outputs, gpu.local.rival = call.launch([x]), None
+    assert (outputs, len(interleaved)) == (None, 1)
 
 
 def test_an_unloaded_engine_is_not_launched(prepared):

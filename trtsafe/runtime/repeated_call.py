@@ -33,8 +33,7 @@ class RepeatedCall:
         self._outputs = list(zip(layout.carried[layout.input_count :], stored))
         # At most one entry, which `pop` gives to one thread: a stream, inference mode, the results and their addresses.
         self._preallocated: list[tuple[int, bool, list[Tensor], list[int]]] = []
-        self._context, self._primary = c_void_p(), pool.device.context
-        self._context_pointer, self._get_context = byref(self._context), driver.library().cuCtxGetCurrentWithGil
+        self._get_context = driver.library().cuCtxGetCurrentWithGil
 
     @classmethod
     def like(cls, pool: Pool, tensors: Sequence[Tensor], is_guarded: bool) -> RepeatedCall | None:
@@ -72,9 +71,9 @@ class RepeatedCall:
             addresses.append(sign * tensor.data_ptr())
         if torch_gpu.current_stream(self._gpu) != stream or (stream and torch_gpu.is_capturing()):
             return None
-        if self._get_context(self._context_pointer) or self._context.value != self._primary:
+        pool, context = self._pool, c_void_p()
+        if self._get_context(byref(context)) or context.value != pool.device.context:
             return None
-        pool = self._pool
         try:
             lane = pool.take(stream)
             try:
