@@ -26,6 +26,7 @@ NAMES = {
 }
 CALLS = [f"{name}:{batch}" for name in NAMES for batch in (1, 32)]
 TURNS, SECONDS_PER_TURN = 10, 0.12
+CHECKSUM_BYTES = 32  # at the start of each file in trtsafe's cache
 
 
 def pretrained(name):
@@ -91,38 +92,29 @@ def until_an_engine_serves(fast, arguments):
     raise RuntimeError(trtsafe.report(fast))
 
 
-def plan_file(name, batch):
-    return workers.cache_for(name, batch) / "model.engine"
-
-
 def ours(name, batch, wait):
-    model, arguments = pretrained(name), inputs(name, batch, 0)
+    model, arguments, unseen = pretrained(name), inputs(name, batch, 0), inputs(name, batch, 1)
     is_timed, start = wait(), time.perf_counter()
     fast = trtsafe.compile(model, precision="fp16", progress=False)
     seconds_of(lambda: until_an_engine_serves(fast, arguments))
-    seconds = round(time.perf_counter() - start, 2)
-    if not is_timed:
-        trtsafe.engines(fast)[""].save(plan_file(name, batch))
-    return {"first result, s": seconds, **figures_of(fast, model, inputs(name, batch, 1), is_timed, wait)}
-
-
-def other(name, batch, wait):
-    """Another version of trtsafe gets this one's plan, as two builds of one graph can differ by several percent."""
-    from trtsafe.runtime import tensorrt
-
-    model, arguments, plan = pretrained(name), inputs(name, batch, 0), plan_file(name, batch).read_bytes()
-    with mock.patch.object(tensorrt.bindings().Builder, "build_serialized_network", lambda *_: plan):
-        fast = trtsafe.compile(model, arguments, precision="fp16", progress=False, cache=False)
-    until_an_engine_serves(fast, arguments)
-    return figures_of(fast, model, inputs(name, batch, 1), wait(), wait)
-
-
-def figures_of(fast, model, unseen, is_timed, wait):
-    engine = trtsafe.engines(fast)[""]
-    figures = {"error": error(fast(**unseen), model(**unseen)), "kept_fp32": len(engine.check.kept_fp32)}
+    engine, figures = trtsafe.engines(fast)[""], {"first result, s": round(time.perf_counter() - start, 2)}
+    figures.update(error=error(fast(**unseen), model(**unseen)), kept_fp32=len(engine.check.kept_fp32))
     if is_timed:
         figures.update(microseconds({"us": lambda: fast(**unseen), "us, its engine": lambda: engine(unseen)}, wait))
     return {**figures, "precision": engine.signature.precision, "calls in torch": trtsafe.report(fast).torch_calls}
+
+
+def other(name, batch, wait):
+    """Another version builds from this one's timing cache, so that TensorRT picks the same tactics for equal layers."""
+    from trtsafe.runtime import tensorrt
+
+    os.environ["TRTSAFE_CACHE"] = str(workers.cache_for("other", name, batch))
+    files = workers.cache_for(name, batch).rglob("*.timing")
+    timings = b"".join(file.read_bytes()[CHECKSUM_BYTES:] for file in files)
+    config_class = tensorrt.bindings().IBuilderConfig
+    create = config_class.create_timing_cache
+    with mock.patch.object(config_class, "create_timing_cache", lambda config, _: create(config, timings)):
+        return ours(name, batch, wait)
 
 
 def peer(name, batch, wait):

@@ -69,9 +69,10 @@ def main(description, kinds, entries):
         return [*checkout, python, sys.argv[0], entry, "--worker", stage]
 
     print(torch.cuda.get_device_name(), trtsafe.status().versions(), flush=True)
-    to_fill = [entry for entry in options.entries if options.jobs and not entry.startswith("other")]
-    with ThreadPoolExecutor(options.jobs or 1) as pool:
-        list(pool.map(subprocess.run, (command(entry, "cold") for entry in to_fill)))
+    for is_other in (False, True) if options.jobs else ():  # the other checkout needs this one's timing cache
+        to_fill = (entry for entry in options.entries if entry.startswith("other") == is_other)
+        with ThreadPoolExecutor(options.jobs) as pool:
+            list(pool.map(subprocess.run, (command(entry, "cold") for entry in to_fill)))
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     workers = [subprocess.Popen(command(entry, "timed"), **pipes) for entry in options.entries]
     waiting = list(filter(is_ready, workers))
