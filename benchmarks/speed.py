@@ -1,7 +1,7 @@
 """`trtsafe.compile` without examples, beside `torch.compile` with `reduce-overhead` and fixed shapes, in fp16.
 
 It gives the seconds until the first compiled result, and the median microseconds of a call with its wait. Besides the
-default entries, `other:vit:1` times another version of trtsafe, and `weights:vit:1` times refits.
+default entries, `other:vit:1` times a checkout of version 0.3.0, and `weights:vit:1` times refits.
 """
 
 import copy
@@ -10,7 +10,6 @@ import os
 import statistics
 import tempfile
 import time
-from unittest import mock
 
 import trtsafe
 
@@ -105,16 +104,14 @@ def ours(name, batch, wait):
 
 
 def other(name, batch, wait):
-    """Another version builds from this one's timing cache, so that TensorRT picks the same tactics for equal layers."""
-    from trtsafe.runtime import tensorrt
+    """Version 0.3.0 builds from this one's timing cache, so that TensorRT picks the same tactics for equal layers."""
+    from trtsafe.builder import cache
+    from trtsafe.runtime import driver
 
     os.environ["TRTSAFE_CACHE"] = str(workers.cache_for("other", name, batch))
-    files = workers.cache_for(name, batch).rglob("*.timing")
-    timings = b"".join(file.read_bytes()[CHECKSUM_BYTES:] for file in files)
-    config_class = tensorrt.bindings().IBuilderConfig
-    create = config_class.create_timing_cache
-    with mock.patch.object(config_class, "create_timing_cache", lambda config, _: create(config, timings)):
-        return ours(name, batch, wait)
+    for file in workers.cache_for(name, batch).rglob("*.timing"):
+        cache.write(cache.key(driver.device(0), []) + ".timing", file.read_bytes()[CHECKSUM_BYTES:])
+    return ours(name, batch, wait)
 
 
 def peer(name, batch, wait):

@@ -56,7 +56,7 @@ def main(description, kinds, entries):
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("entries", nargs="*", default=entries)
     parser.add_argument("--peer-python", default=sys.executable, help="the Python for torch.compile")
-    parser.add_argument("--other", default="", help="another checkout of trtsafe, for the entries that begin `other:`")
+    parser.add_argument("--other", default="", help="a checkout of version 0.3.0, for the entries that begin `other:`")
     parser.add_argument("--jobs", type=int, default=1, help="how many fill the caches at once; 0 if they are full")
     parser.add_argument("--worker", choices=("cold", "timed"), help=argparse.SUPPRESS)
     options = parser.parse_args()

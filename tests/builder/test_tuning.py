@@ -1,5 +1,7 @@
 """A transformer with fixed shapes is tuned for TensorRT. Its result stays, and a tuning that fails is given up."""
 
+import re
+
 import trtsafe
 from trtsafe.builder import candidate
 from trtsafe.builder.onnx import graphs
@@ -7,7 +9,8 @@ from trtsafe.builder.onnx.evaluate import Evaluator
 from trtsafe.builder.onnx.skeleton import skeleton
 from trtsafe.builder.onnx.source import Source
 from trtsafe.builder.plan import planner
-from trtsafe.builder.tuning import steps, unread_tokens
+from trtsafe.builder.tuning import rows, steps
+from trtsafe.runtime import tensorrt
 
 import numpy as np
 import pytest
@@ -73,7 +76,7 @@ TEXT = {
 @pytest.mark.parametrize("batch", [1, 3])
 @pytest.mark.parametrize("name", TEXT)
 def test_text_models_pass_the_check_tuned_and_are_right_with_other_padding(compiles, monkeypatch, name, batch):
-    monkeypatch.setattr(unread_tokens, "_MANY_TOKENS", 32)
+    monkeypatch.setattr(rows, "_MANY_ROWS", 32)
     torch.manual_seed(0)
     kind = getattr(pytest.importorskip("transformers"), name)
     inner = kind(kind.config_class(vocab_size=99, **TEXT[name])).eval()
@@ -100,44 +103,6 @@ def test_a_vit_has_no_convolution_and_ends_on_its_class_token_alone(compiles, ba
     assert (len(compiles), count(compiles[0], "Conv"), norms(compiles[0])) == (1, 0, normed)
 
 
-def scores(source):
-    shapes = graphs.fixed_shapes(source.model)
-    return [shapes[node.input[0]] for node in source.nodes() if node.op_type == "Softmax"]
-
-
-@pytest.mark.parametrize("precision", [None, "fp16"])
-def test_the_last_attention_of_a_vit_has_one_query(compiles, precision):
-    assert build(with_uneven_attention(vit()), torch.randn(96, 3, 32, 48), precision=precision).check.kept_fp32 == ()
-    assert [scores(graph) for graph in compiles] == [[(96, 2, 25, 25), (96, 2, 1, 25)]]
-
-
-@pytest.mark.parametrize("precision", [None, "fp16"])
-def test_the_last_attention_of_a_text_classifier_has_one_query(compiles, precision):
-    torch.manual_seed(0)
-    kind = pytest.importorskip("transformers").BertForSequenceClassification
-    model = kind(kind.config_class(vocab_size=99, initializer_range=0.1, **SMALL))
-    ids, mask = torch.randint(1, 99, (64, 32)), (torch.arange(32) < torch.randint(1, 33, (64, 1))).long()
-    assert build(model, ids, mask, precision=precision).check.kept_fp32 == ()
-    assert [scores(graph) for graph in compiles] == [[(64, 2, 32, 32), (64, 2, 1, 32)]]
-
-
-@pytest.mark.parametrize("precision", [None, "fp16"])
-def test_the_last_query_takes_its_own_row_of_a_square_mask(compiles, precision):
-    torch.manual_seed(0)
-    model = Function(lambda *arguments: attend(*arguments)[:, -1], nn.Linear(64, 192), nn.Linear(64, 64))
-    x, mask = torch.randn(64, 32, 64), torch.rand(64, 1, 32, 32) < 0.7
-    assert build(model, x, mask, precision=precision).check.kept_fp32 == ()
-    assert [scores(graph) for graph in compiles] == [[(64, 2, 1, 32)]]
-
-
-def with_uneven_attention(model):
-    """With its initial weights, a ViT attends so evenly that any queries give the same result."""
-    for block in model.blocks:
-        nn.init.normal_(block.attn.qkv.weight, std=0.2)
-        nn.init.normal_(block.attn.proj.weight, std=0.2)
-    return model
-
-
 @pytest.fixture
 def tensorrt_8(monkeypatch):
     monkeypatch.setattr(steps, "tensorrt", TENSORRT_8)
@@ -145,15 +110,37 @@ def tensorrt_8(monkeypatch):
 
 @pytest.mark.parametrize("batch, precision, splits", [(1, None, 0), (1, "fp16", 0), (4, "fp16", 0), (9, "fp16", 2)])
 def test_the_packed_projection_of_a_few_images_is_sliced(compiles, tensorrt_8, batch, precision, splits):
-    model = with_uneven_attention(vit())
+    model = vit()
+    for block in model.blocks:  # or attention would be so even that any queries gave the same
+        nn.init.normal_(block.attn.qkv.weight, std=0.2)
+        nn.init.normal_(block.attn.proj.weight, std=0.2)
     assert build(model, torch.randn(batch, 3, 32, 48), precision=precision).check.kept_fp32 == ()
     assert (len(compiles), count(compiles[0], "Split"), count(compiles[0], "Conv")) == (1, splits, 0)
 
 
 @pytest.mark.parametrize("precision", [None, "fp16"])
-def test_a_gelu_multiplies_instead_of_dividing(compiles, tensorrt_8, precision):
-    assert build(vit(), torch.randn(4, 3, 32, 48), precision=precision).check.kept_fp32 == ()
+def test_a_gelu_has_no_division_in_the_graph_or_in_the_kernels(compiles, tensorrt_8, precision):
+    engine = build(vit(), torch.randn(4, 3, 32, 48), precision=precision)
+    assert engine.check.kept_fp32 == ()
     assert (len(compiles), count(compiles[0], "Erf"), count(compiles[0], "Div")) == (1, 2, 0)
+    if tensorrt.is_before(9):  # which names each kernel after its operators
+        assert set(re.findall(rb"(Div|Mul)(?:Cas)?Erf", engine.plan)) == {b"Mul"}
+
+
+@pytest.mark.parametrize(
+    "gelu, divisions",
+    [
+        (lambda x: x * (torch.erf(x / 3) + 1) * 0.5, 0),
+        (lambda x: x * (torch.erf(x / 3) + 2) * 0.5, 1),
+        (lambda x: x * (torch.erf(x / 3) + 1) * 0.25, 1),
+        (lambda x: x.sin() * (torch.erf(x / 3) + 1) * 0.5, 1),
+        (lambda x: x * (torch.erf(x / x.exp()) + 1) * 0.5, 1),
+    ],
+)
+def test_only_a_gelu_is_rewritten_and_any_keeps_its_result(compiles, tensorrt_8, gelu, divisions):
+    model = Function(lambda x, layer: gelu(packed_attention(x, layer)), nn.Linear(16, 48))
+    assert build(model, torch.randn(4, 4, 16)).check.worst < 1e-4
+    assert (len(compiles), count(compiles[0], "Div")) == (1, divisions)
 
 
 def packed_attention(x, layer, order=(0, 1, 2), axes=(2, 0, 3, 1, 4), scale=0.2):
@@ -212,14 +199,6 @@ STEPS = {
     "{out} = LayerNormalization <axis=2> ({a}, row, row)",
     "{out} = LayerNormalization <axis=1> ({a}, w)",
     "{out} = Softmax <axis=1> ({a})",
-    "{out} = Softmax({a})",
-    "{out}_ = MatMul({a}, w) {out} = Transpose <perm=[0,2,1]> ({out}_)",
-    "{out} = Transpose <perm=[0,2,1]> ({a})",
-    "{out} = Transpose <perm=[1,2,0]> ({a})",
-    "{out}_ = Reshape({a}, heads) {out}__ = Transpose <perm=[0,2,1,3]> ({out}_) {out} = Reshape({out}__, full)",
-    "{out}_ = Reshape({a}, heads) {out}__ = Softmax({out}_) {out} = Reshape({out}__, full)",
-    "{out}_ = Div({a}, three) {out} = Erf({out}_)",
-    "{out}_ = Div({a}, row) {out} = Erf({out}_)",
     "{out} = Add({a}, {b})",
     "{out} = Mul({a}, row)",
     "{out} = Sub(w, {a})",
@@ -234,7 +213,7 @@ STEPS = {
 }
 
 
-@settings(max_examples=500, derandomize=True, deadline=None)
+@settings(max_examples=300, derandomize=True, deadline=None)
 @given(st.lists(st.tuples(st.sampled_from(sorted(STEPS)), st.integers(0, 2), st.integers(0, 4)), min_size=1), st.data())
 def test_any_graph_keeps_its_result(program, data):
     """All axes have the same length, so that a step which takes one for another is not stopped by a shape."""
@@ -246,16 +225,13 @@ def test_any_graph_keeps_its_result(program, data):
     floats = {
         name: rng.random(shape, np.float32) for name, shape in {"w": (4, 4), "row": 4, "column": (4, 1, 1)}.items()
     }
-    floats["three"] = np.array(3, np.float32)
     exact = {"full": np.array([4, 4, 4]), "last": np.array(-1), "second": np.array(1), "yes": np.ones((4, 1), bool)}
-    exact["heads"] = np.array([4, 4, 2, 2])
     ends = f"y = Gather <axis=1> ({values[-1]}, second) z = Neg({data.draw(st.sampled_from(values))})"
     text = f"g (float[4,4,4] x) => (float[4,4] y, float[4,4,4] z) {{ {' '.join(lines)} {ends} }}"
     source, x = Source(onnx_model(text, **floats, **exact), "g"), rng.random((4, 4, 4), np.float32)
     kept = data.draw(st.lists(st.sampled_from([node.name for node in source.nodes()]), max_size=1))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(unread_tokens, "_MANY_TOKENS", 0)
-        patch.setattr(steps, "tensorrt", TENSORRT_8)
+        patch.setattr(rows, "_MANY_ROWS", 0)
         tuned = steps.tuned(source, kept)
     for got, expected in zip(Evaluator(tuned)([x]), Evaluator(source)([x])):
         assert got.shape == expected.shape

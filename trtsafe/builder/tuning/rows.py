@@ -5,8 +5,11 @@ from __future__ import annotations
 from math import prod
 
 from ...foreign import NodeProto
+from ..onnx import graphs
 from ..onnx.graphs import attribute
 from .graph_pass import ELEMENTWISE, GraphPass
+
+_MANY_ROWS = 2048  # with fewer, a layer takes about as long for all as for one
 
 
 def embed_patches(graph_pass: GraphPass) -> None:
@@ -58,6 +61,49 @@ def _operands(graph_pass: GraphPass, node: NodeProto) -> list[int]:
     return (
         [position for position, rank in enumerate(ranks) if rank > 1] if is_norm or node.op_type in ELEMENTWISE else []
     )
+
+
+def drop_unread(graph_pass: GraphPass) -> None:
+    """Computes only one token in the last layers if only that one is read, such as a classifier's class token."""
+    tokens = _sole_tokens(graph_pass)
+    for node in graph_pass.each_node():
+        inputs = list(node.input)
+        for position in _operands(graph_pass, node) if node.output[0] in tokens else ():
+            if inputs[position] not in tokens and graph_pass.shapes[inputs[position]][-2] > 1:
+                axis = len(graph_pass.shapes[inputs[position]]) - 2
+                inputs[position] = graph_pass.add(
+                    "Gather", inputs[position], graph_pass.constant([tokens[node.output[0]]]), axis=axis
+                )
+        if node.op_type == "Gather" and inputs[0] in tokens:
+            inputs[1] = graph_pass.constant(0)
+        graph_pass.keep(node).input[:] = inputs
+
+
+def _sole_tokens(graph_pass: GraphPass) -> dict[str, int]:
+    """Finds the values of which only one token has to be computed, each with that token."""
+    needs: dict[str, set[int | None]] = {value.name: {None} for value in graph_pass.graph.output}  # None stands for all
+    tokens: dict[str, int] = {}
+    for node in reversed(graph_pass.graph.node):
+        token, positions = _picked_token(graph_pass, node), [0]
+        if token is None:
+            token, *others = needs.get(node.output[0], {None})
+            positions = [] if others or token is None else _operands(graph_pass, node)
+            if positions and token is not None:
+                tokens[node.output[0]] = token
+        for position, name in enumerate(graphs.reads(node)):
+            needs.setdefault(name, set()).add(
+                token if position in positions and graph_pass.shapes[name][-2] > 1 else None
+            )
+    return tokens
+
+
+def _picked_token(graph_pass: GraphPass, node: NodeProto) -> int | None:
+    """Returns `i`, if the node is `x[:, i]` on a large batch of tokens."""
+    if node.op_type != "Gather" or not graph_pass.may_change(node) or attribute(node, "axis") != 1:
+        return None
+    shape, index = graph_pass.shapes[node.input[0]], graph_pass.flow.scalar(node.input[1])
+    is_large = len(shape) == 3 and shape[0] * shape[1] >= _MANY_ROWS
+    return int(index) % shape[1] if is_large and index is not None else None
 
 
 def flatten(graph_pass: GraphPass) -> None:

@@ -6,7 +6,7 @@ from typing import Collection
 
 from ...runtime import tensorrt
 from ..onnx.source import Source
-from . import attention, dynamic_attention, folding, gelu, masks, rows, unread_tokens
+from . import attention, dynamic_attention, folding, gelu, masks, rows
 from .graph_pass import GraphPass
 
 
@@ -35,8 +35,8 @@ def tuned(source: Source, kept: Collection[str]) -> Source:
     folding.fold_shapes(source)
     steps = [masks.leave_out_repeats, masks.zero_rows_after_the_projection]
     if tensorrt.is_before(9):
-        steps += [attention.unpack, gelu.multiply_by_reciprocal]
-    steps += [rows.embed_patches, unread_tokens.drop, rows.flatten]
+        steps += [attention.unpack, gelu.avoid_division]
+    steps += [rows.embed_patches, rows.drop_unread, rows.flatten]
     for step in steps:
         graph_pass = GraphPass(source, kept)
         step(graph_pass)
