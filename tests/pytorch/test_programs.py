@@ -132,6 +132,31 @@ def test_a_fork_during_a_build(tmp_path):
     assert output_of(script(tmp_path, START + BUILDING + textwrap.dedent(code))).splitlines()[-1] == "[]"
 
 
+@posix
+def test_a_fork_while_the_builder_is_being_started_does_not_hold_it_up(tmp_path):
+    code = """
+        import threading
+        from trtsafe.builder.subprocesses import Subprocess
+
+        pipes, make_pipe, has_all_pipes = [], os.pipe, threading.Event()
+
+        def pipe():
+            pipes.append(make_pipe())
+            if len(pipes) == 3:  # Popen reads this one until every process has closed it
+                has_all_pipes.set(), time.sleep(0.5)
+            return pipes[-1]
+
+        os.pipe, starter = pipe, threading.Thread(target=lambda: Subprocess(None).close())
+        starter.start(), has_all_pipes.wait()
+        if not (pid := os.fork()):
+            time.sleep(300)
+        starter.join(20)
+        print("held up" if starter.is_alive() else "started")
+        os.kill(pid, signal.SIGKILL)
+    """
+    assert output_of(script(tmp_path, START + textwrap.dedent(code))).splitlines()[-1] == "started"
+
+
 def test_a_restart_needs_no_subprocess_unless_the_code_has_changed(tmp_path):
     code = """
         from trtsafe.builder import subprocesses

@@ -18,6 +18,7 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import IO, Any, Callable, NoReturn, TypeVar
 
+from .. import forks
 from ..errors import BuildError, TrtsafeError
 from ..runtime import cache, driver, emulation, tensorrt
 from .transient import OutOfMemory, TransientFailure, raise_if_transient
@@ -58,12 +59,13 @@ class Subprocess:
         command = [sys.executable, *["-O"] * sys.flags.optimize, "-c", _CHILD, self.folder, *map(str, sys.path)]
         pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._log}
         try:
-            self._process = subprocess.Popen(command, **pipes, **_in_its_own_group())
+            with forks.lock:  # a process that was forked now would keep the pipes open, and `Popen` would wait for it
+                self._process = subprocess.Popen(command, **pipes, **_in_its_own_group())
+                _running.add(self)
         except OSError as error:
             self._remove_files()
             raise_if_transient(error)
             raise Unavailable(f"{sys.executable} cannot be started: {error}") from error
-        _running.add(self)
         threading.Thread(target=_read_all, args=(self._process.stdout, self._answers), daemon=True).start()
 
     def call(self, function: Callable[..., Result], *arguments: object) -> Result:
@@ -120,10 +122,10 @@ class Subprocess:
         """Kills the child, and removes its files."""
         assert self._process.stdin
         self.kill()
+        _running.discard(self)  # first, as a forked process cannot disown a closed pipe
         with suppress(OSError):
             self._process.stdin.close()
         self._process.wait()
-        _running.discard(self)
         logging.getLogger("trtsafe").debug("The builder's subprocess says: %s", self._output())
         self._remove_files()
 

@@ -5,19 +5,14 @@ Writers hold it, and readers do not. It is never held while a model's code or a 
 
 from __future__ import annotations
 
-import os
-import threading
 from typing import TypeVar
+
+from ... import forks
 
 Key = TypeVar("Key")
 Value = TypeVar("Value")
 MOST_KEYS = 8192
-lock = threading.RLock()
-
-if hasattr(os, "register_at_fork"):
-    # The child's thread has another identity than the owner's, so it cannot release the lock.
-    _renew = getattr(lock, "_at_fork_reinit", lock.release)
-    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=_renew)
+lock = forks.lock
 
 
 def remember(table: dict[Key, Value], key: Key, value: Value, most: int = MOST_KEYS) -> Value:
