@@ -16,7 +16,7 @@ _DTYPES = {ONNX_TYPES["float32"]: np.float32, ONNX_TYPES["float16"]: np.float16}
 
 
 def avoid_division(graph_pass: GraphPass) -> None:
-    """Turns `x * (erf(x / c) + 1) * 0.5` into `x * (erf(x * (1 / c)) * 0.5 + 0.5)`."""
+    """Turns `x * (erf(x / c) + 1) * 0.5` into `h + h * erf(x * (1 / c))`, where `h` is `x * 0.5`."""
     flow, add = graph_pass.flow, graph_pass.add
     for node in graph_pass.each_node():
         division = _division_of(graph_pass, node)
@@ -25,8 +25,9 @@ def avoid_division(graph_pass: GraphPass) -> None:
             graph_pass.keep(node)
             continue
         x, dtype = division.input[0], _DTYPES[flow.known[division.input[1]].data_type]
-        half, erf = node.input[1], add("Erf", add("Mul", x, graph_pass.constant(1 / divisor, dtype)))
-        add("Mul", x, add("Add", add("Mul", erf, half), half), output=node.output[0])
+        half_of_x = add("Mul", x, node.input[1])
+        erf = add("Erf", add("Mul", x, graph_pass.constant(1 / divisor, dtype)))
+        add("Add", half_of_x, add("Mul", half_of_x, erf), output=node.output[0])
 
 
 def _division_of(graph_pass: GraphPass, node: NodeProto) -> NodeProto | None:
