@@ -106,6 +106,17 @@ def test_fork_is_explained(program):
     assert output_of(program(code)) == "True\n0 [-1.0, -2.0]\n"
 
 
+def test_a_forked_child_exits_cleanly_while_the_guards_hold_a_buffer(tmp_path):
+    code = """
+        import trtsafe, os
+        from trtsafe.runtime import scan
+        scan.scanner_for(0)
+        if os.fork():
+            print(os.wait()[1])
+    """
+    assert output_of(script(tmp_path, code)) == "0\n"
+
+
 def test_an_engine_pickles_and_works_in_spawn_workers(program):
     x = rows()
     assert_right(pickle.loads(pickle.dumps(zoo.load("static")))(x), x)

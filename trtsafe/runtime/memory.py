@@ -14,6 +14,8 @@ from ..foreign import Array
 from . import driver, tensorrt
 
 MOST_LENT = 512 << 20  # pinned bytes that one engine's results may hold
+# pycuda's allocations by address. Python must never destroy one that is not freed: in a forked child, that aborts.
+_allocations: dict[int, Any] = tensorrt.keep_forever({})
 
 
 @lru_cache(maxsize=None)
@@ -47,7 +49,6 @@ class Memory:
     def __init__(self, device: driver.Device, pinned: bool = False) -> None:
         self.address = self.size = 0
         self._device, self._pinned = device, pinned
-        self._owner: Any = None
 
     def reserve(self, size: int) -> int:
         """Makes room, and returns the address.
@@ -65,25 +66,26 @@ class Memory:
         if not cuda:
             return driver.create("cuMemAllocHost_v2" if self._pinned else "cuMemAlloc_v2", size)
         try:
-            if not self._pinned:
-                self._owner = cuda.mem_alloc(size)
-                return int(self._owner)
-            array = cuda.pagelocked_empty(size, np.uint8)
+            if self._pinned:
+                array = cuda.pagelocked_empty(size, np.uint8)
+                address, allocation = array.ctypes.data, array.base
+            else:
+                allocation = cuda.mem_alloc(size)
+                address = int(allocation)
         except cuda.MemoryError as error:
             raise driver.out_of_memory(f"allocating {size >> 20} MiB") from error
-        self._owner = array.base
-        return array.ctypes.data
+        _allocations[address] = allocation
+        return address
 
     def free(self) -> None:
-        address, owner, self.address, self.size, self._owner = self.address, self._owner, 0, 0, None
-        if address and (driver.forked() or sys.is_finalizing()):  # the parent's, or the system takes it back
-            tensorrt.keep_forever(owner)
-        elif address:
-            with suppress(EngineError), _allocating(self._device):  # without it, pycuda leaks on any other thread
-                if owner is None:
-                    driver.call("cuMemFreeHost" if self._pinned else "cuMemFree_v2", address)
-                else:
-                    owner.free()
+        address, self.address, self.size = self.address, 0, 0
+        if not address or driver.forked() or sys.is_finalizing():  # the parent's, or the system takes it back
+            return
+        with suppress(EngineError), _allocating(self._device) as cuda:  # without it, pycuda leaks on any other thread
+            if cuda:
+                _allocations.pop(address).free()
+            else:
+                driver.call("cuMemFreeHost" if self._pinned else "cuMemFree_v2", address)
 
     def __del__(self) -> None:
         with suppress(Exception):  # after a fault on the GPU, or as Python exits
