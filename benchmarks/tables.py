@@ -38,10 +38,11 @@ def ratio(time, baseline):
 
 
 def by_model(results, ours, theirs):
-    """Yields each model and batch size, with the figures of two of `speed.py`'s entries."""
+    """Yields each measured model and batch size, with the figures of two of `speed.py`'s entries."""
     for name, title in MODELS.items():
         for batch in BATCHES:
-            yield title, batch, results[f"{ours}:{name}:{batch}"], results[f"{theirs}:{name}:{batch}"]
+            if figures := results.get(f"{ours}:{name}:{batch}"):
+                yield title, batch, figures, results[f"{theirs}:{name}:{batch}"]
 
 
 def headline(results):
@@ -59,9 +60,11 @@ def speed(results):
 
 
 def guards(results):
-    yield "Model", "Batch", "With the guards, µs", "Its engine alone, µs", "0.3.0, µs", "Time over 0.3.0's"
+    alone = "Its engine alone, µs"
+    yield "Model", "Batch", "With the guards, µs", alone, "0.3.0, µs", alone, "Time over 0.3.0's"
     for title, batch, ours, other in by_model(results, "trtsafe", "other"):
-        yield title, batch, ours["us"], ours["us, its engine"], other["us"], ratio(ours["us"], other["us"])
+        times = (version[key] for version in (ours, other) for key in ("us", "us, its engine"))
+        yield title, batch, *times, ratio(ours["us"], other["us"])
 
 
 def traffic(results):
