@@ -109,7 +109,8 @@ def test_fork_is_explained(program):
 def test_a_forked_child_exits_cleanly_while_the_guards_hold_a_buffer(tmp_path):
     code = """
         import trtsafe, os
-        from trtsafe.runtime import scan
+        from trtsafe.runtime import driver, scan
+        driver.device(0)  # initialises CUDA, as torch has before any scan
         scan.scanner_for(0)
         if os.fork():
             print(os.wait()[1])
