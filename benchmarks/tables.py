@@ -38,11 +38,10 @@ def ratio(time, baseline):
 
 
 def by_model(results, ours, theirs):
-    """Yields each measured model and batch size, with the figures of two of `speed.py`'s entries."""
+    """Yields each model and batch size, with the figures of two of `speed.py`'s entries."""
     for name, title in MODELS.items():
         for batch in BATCHES:
-            if figures := results.get(f"{ours}:{name}:{batch}"):
-                yield title, batch, figures, results[f"{theirs}:{name}:{batch}"]
+            yield title, batch, results[f"{ours}:{name}:{batch}"], results[f"{theirs}:{name}:{batch}"]
 
 
 def headline(results):
