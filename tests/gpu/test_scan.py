@@ -36,10 +36,21 @@ def test_values(tensor, extent, others, on_the_side):
     checks = [(1, Extent().bounds(zeros.dtype))] * others + [(2, extent.bounds(tensor.dtype))]
     given = [zeros] * others + [tensor]
     addresses, counts = [each.data_ptr() for each in given], [each.numel() for each in given]
+    scanner.mark(stream)
     scanner.start(
-        scan.Scan(checks, scan.SampleTable()), scanner.mark(stream) if on_the_side else stream, addresses, counts
+        scan.Scan(checks, scan.SampleTable()), scanner.side_stream if on_the_side else stream, addresses, counts
     )
     assert scanner.first_flag() == (-1 if extent.covers(Extent.of(tensor)) else 2)
+
+
+def test_the_wait_for_a_scan_leaves_out_what_is_queued_after_it():
+    scanner, stream = scan.scanner_for(0), torch.cuda.current_stream()
+    tensor, checks = torch.full((9,), math.nan, device="cuda"), [(2, Extent().bounds(torch.float32))]
+    torch.cuda._sleep(1)  # a kernel's first launch may wait for the GPU
+    scanner.start(scan.Scan(checks, scan.SampleTable()), stream.cuda_stream, [tensor.data_ptr()], [tensor.numel()])
+    torch.cuda._sleep(2_000_000_000)
+    assert (scanner.first_flag(), stream.query()) == (2, False)
+    stream.synchronize()
 
 
 def test_samples():

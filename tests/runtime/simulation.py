@@ -131,7 +131,7 @@ class Gpu:
         pass
 
     cuDeviceGet = cuDeviceGetName = cuDeviceGetAttribute = cuInit
-    cuThreadExchangeStreamCaptureMode = cuGetErrorString = cuGraphDestroy = cuDeviceGetDevResource = cuInit
+    cuThreadExchangeStreamCaptureModeWithGil = cuGetErrorString = cuGraphDestroy = cuDeviceGetDevResource = cuInit
     cuDevResourceGenerateDesc = cuPointerGetAttribute = cuStreamGetCaptureInfo_v2 = cuInit
 
     def cuCtxGetDevice(self, result):

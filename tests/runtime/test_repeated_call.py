@@ -40,6 +40,7 @@ def test_each_preallocation_allows_one_launch_with_results_of_its_own(prepared):
     "change",
     [
         lambda x: x[:2],
+        lambda x: x.view(SHAPE[::-1]),
         lambda x: x.view(torch.int32),
         lambda x: x.t().contiguous().t(),
         lambda x: x[:1].expand(SHAPE),
@@ -48,9 +49,21 @@ def test_each_preallocation_allows_one_launch_with_results_of_its_own(prepared):
         torch.Tensor.numpy,
     ],
 )
-def test_another_kind_of_tensor_is_not_launched(prepared, change):
+def test_another_kind_of_tensor_gets_no_results(prepared, change):
     _, _, call, x = prepared
     assert call.launch([change(x)]) is None
+
+
+@pytest.mark.parametrize("change", [lambda x: x[:2], lambda x: x.half(), lambda x: x[:1].expand(SHAPE)])
+def test_a_tensor_with_less_memory_is_not_launched(prepared, change):
+    gpu, _, call, x = prepared
+    gpu.drain()
+    gpu.eagerness = 0
+    call.launch([change(x)])
+    assert not any(gpu.streams.values())
+    call.preallocate()
+    call.launch([x])
+    assert any(gpu.streams.values())
 
 
 def test_results_from_another_stream_or_inference_mode_are_not_returned(prepared):

@@ -33,7 +33,7 @@ _SIGNATURES = """
     cuMemsetD8Async:pisp cuPointerGetAttribute:pip
     cuStreamCreate:pi cuStreamDestroy_v2:p cuStreamSynchronize:p cuStreamWaitEvent:ppi cuStreamIsCapturing:pp
     cuEventCreate:pi cuEventDestroy_v2:p cuEventRecord:pp cuEventQuery:p cuEventSynchronize:p cuEventElapsedTime:ppp
-    cuStreamBeginCapture_v2:pi cuStreamEndCapture:pp cuThreadExchangeStreamCaptureMode:p
+    cuStreamBeginCapture_v2:pi cuStreamEndCapture:pp
     cuStreamGetCaptureInfo_v2:pppppp cuStreamUpdateCaptureDependencies:ppsi cuGraphGetNodes:ppp cuGraphNodeGetType:pp
     cuGraphMemsetNodeGetParams:pp cuGraphNodeGetDependencies:ppp cuGraphNodeGetDependentNodes:ppp
     cuGraphAddDependencies:ppps cuGraphDestroyNode:p
@@ -57,7 +57,8 @@ def library() -> SimpleNamespace:
                 {"p": c_void_p, "s": c_size_t, "i": c_int}[letter] for letter in letters
             ]
     # These keep the GIL. For work of microseconds, handing it round between threads costs more than the work.
-    for name, count in (("cuGraphLaunch", 2), ("cuStreamQuery", 1), ("cuCtxGetCurrent", 0)):
+    counts = {"cuGraphLaunch": 2, "cuStreamQuery": 1, "cuCtxGetCurrent": 0, "cuThreadExchangeStreamCaptureMode": 0}
+    for name, count in counts.items():
         if hasattr(driver, name):
             setattr(functions, f"{name}WithGil", ctypes.PYFUNCTYPE(c_int, *[c_void_p] * count)((name, driver)))
     return functions
@@ -267,7 +268,7 @@ class beside_capture:
     """A context in which this thread may allocate, and wait on other streams, while a CUDA graph is being captured."""
 
     def __enter__(self) -> None:
-        self._exchange, self._mode = library().cuThreadExchangeStreamCaptureMode, byref(c_uint(_RELAXED))
+        self._exchange, self._mode = library().cuThreadExchangeStreamCaptureModeWithGil, byref(c_uint(_RELAXED))
         if code := self._exchange(self._mode):
             raise failure("cuThreadExchangeStreamCaptureMode", code)
 

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 from contextlib import suppress
 from ctypes import byref, c_void_p
-from typing import Sequence
+from operator import attrgetter
+from typing import List, Sequence, Tuple
 
 from ..foreign import Tensor
 from ..optional import torch
@@ -17,7 +18,9 @@ from .pool import Pool, release_lanes_in_traceback
 from .tensors import LARGEST_PREALLOCATION, TensorFastPath
 
 _Tensor = torch.Tensor
-_in_inference_mode = torch.is_inference_mode_enabled
+_in_inference_mode, _shape_of = torch.is_inference_mode_enabled, attrgetter("shape")
+# A stream, inference mode, the results and their addresses, and a place for the current context with its pointer.
+_Preallocated = Tuple[int, bool, List[Tensor], List[int], c_void_p, object]
 
 
 class RepeatedCall:
@@ -25,14 +28,15 @@ class RepeatedCall:
 
     def __init__(self, pool: Pool, layout: Layout, narrowed: Sequence[int], tensors: Sequence[Tensor]) -> None:
         self._pool, self._layout, self._gpu = pool, layout, pool.device.index
+        self._shapes = list(map(_shape_of, tensors))
         self._inputs = [
-            (tensor.shape, tensor.dtype, tensor.get_device(), -1 if position in narrowed else 1)
+            (tensor.numel(), tensor.dtype, tensor.get_device(), -1 if position in narrowed else 1)
             for position, tensor in enumerate(tensors)
         ]
         stored = (dtypes.for_torch(spec.stored) for spec in pool.signature.outputs)
         self._outputs = list(zip(layout.carried[layout.input_count :], stored))
-        # At most one entry, which `pop` gives to one thread: a stream, inference mode, the results and their addresses.
-        self._preallocated: list[tuple[int, bool, list[Tensor], list[int]]] = []
+        self._device = torch_gpu.device(self._gpu)
+        self._preallocated: list[_Preallocated] = []  # at most one, which `pop` gives to one thread
         self._get_context = driver.library().cuCtxGetCurrentWithGil
 
     @classmethod
@@ -51,28 +55,32 @@ class RepeatedCall:
 
     def preallocate(self) -> None:
         """Allocates the next call's results, unless memory is short."""
-        stream, device = torch_gpu.current_stream(self._gpu), torch_gpu.device(self._gpu)
+        stream, context = torch_gpu.current_stream(self._gpu), c_void_p()
         with suppress(torch.cuda.OutOfMemoryError):
-            outputs = [torch_gpu.empty(shape, dtype=dtype, device=device) for shape, dtype in self._outputs]
-            self._preallocated = [(stream, _in_inference_mode(), outputs, [output.data_ptr() for output in outputs])]
+            outputs = [torch_gpu.empty(shape, dtype=dtype, device=self._device) for shape, dtype in self._outputs]
+            addresses = [output.data_ptr() for output in outputs]
+            self._preallocated = [(stream, _in_inference_mode(), outputs, addresses, context, byref(context))]
 
     def launch(self, tensors: Sequence[Tensor]) -> list[Tensor] | None:
-        """Launches the engine and returns its outputs, or None if this call differs. It runs no operator of torch's."""
+        """Launches the engine and returns its outputs, or None if this call differs. It runs no operator of torch's.
+
+        Only what keeps the launch safe is checked before it.
+        """
         try:
-            stream, is_inference, outputs, output_addresses = self._preallocated.pop()
+            stream, is_inference, outputs, output_addresses, context, context_pointer = self._preallocated.pop()
         except IndexError:
             return None
         addresses = []
-        for tensor, (shape, dtype, gpu, sign) in zip(tensors, self._inputs):
-            if type(tensor) is not _Tensor or tensor.dtype is not dtype or tensor.shape != shape:
+        for tensor, (count, dtype, gpu, sign) in zip(tensors, self._inputs):
+            if type(tensor) is not _Tensor or tensor.dtype is not dtype or tensor.numel() != count:
                 return None
-            if tensor.get_device() != gpu or not tensor.is_contiguous() or tensor.is_neg():
+            if tensor.get_device() != gpu or not tensor.is_contiguous():
                 return None
             addresses.append(sign * tensor.data_ptr())
         if torch_gpu.current_stream(self._gpu) != stream or (stream and torch_gpu.is_capturing()):
             return None
-        pool, context = self._pool, c_void_p()
-        if self._get_context(byref(context)) or context.value != pool.device.context:
+        pool = self._pool
+        if self._get_context(context_pointer) or context.value != pool.device.context:
             return None
         try:
             lane = pool.take(stream)
@@ -86,4 +94,5 @@ class RepeatedCall:
             lane = None
             release_lanes_in_traceback(error)
             raise
-        return outputs if _in_inference_mode() == is_inference else None
+        are_alike = list(map(_shape_of, tensors)) == self._shapes and not any(map(_Tensor.is_neg, tensors))
+        return outputs if are_alike and _in_inference_mode() == is_inference else None

@@ -74,7 +74,11 @@ class Scan:
 
 
 class Scanner:
-    """One thread's stream, event and flags for scans, within one CUDA context."""
+    """One thread's stream, events and flags for scans, within one CUDA context.
+
+    Attributes:
+        side_stream: A scan on this stream waits only for the latest `mark`.
+    """
 
     def __init__(self, device: driver.Device, is_current: bool) -> None:
         """With `is_current`, the current context is on that device, and torch and the scans both use it."""
@@ -86,20 +90,18 @@ class Scanner:
         self._cuda, self._beside_capture = driver.library(), driver.beside_capture()
         with self._context, self._beside_capture:
             self._kernel = driver.kernel(driver.current_context(), PTX, b"scan")
-            self._side_stream, self._mark = driver.create_stream(), driver.create_event()
-        self._stream = 0  # of the latest scan
+            self.side_stream = driver.create_stream()
+            self._mark, self._scanned = driver.create_event(), driver.create_event()
 
-    def mark(self, stream: int) -> int:
-        """Records an event on a stream. Returns the stream for a scan that waits only for that event."""
+    def mark(self, stream: int) -> None:
         with self._context:
             driver.call("cuEventRecord", self._mark, stream)
-        return self._side_stream
 
     def start(self, scan: Scan, stream: int, addresses: Sequence[int] = (), counts: Sequence[int] = ()) -> None:
         """Queues a scan of the tensors at these addresses."""
-        self._flags.raw, self._stream = _NO_FLAGS, stream
+        self._flags.raw = _NO_FLAGS
         with self._context:
-            if stream == self._side_stream:
+            if stream == self.side_stream:
                 driver.call("cuStreamWaitEvent", stream, self._mark, 0)
             for positions, checks, least_blocks in scan.launches:
                 own = counts[positions]
@@ -110,11 +112,12 @@ class Scanner:
                     self._kernel, *grid, _THREADS, 1, 1, 0, stream, self._parameters, None
                 ):
                     raise driver.failure("scanning a call's values", code)
+            driver.call("cuEventRecord", self._scanned, stream)
 
     def first_flag(self) -> int:
-        """Waits for the scan, and returns the lowest flag that it has set, or -1."""
-        with self._context, self._beside_capture:
-            code = self._cuda.cuStreamSynchronize(self._stream)
+        """Waits for the scan, but not for later work on its stream. Returns the lowest flag that is set, or -1."""
+        with self._beside_capture:
+            code = self._cuda.cuEventSynchronize(self._scanned)
         if code:
             raise driver.failure("waiting for the GPU", code)
         return self._flags.raw.find(1)

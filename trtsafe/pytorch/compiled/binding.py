@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from operator import itemgetter
 from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
 from ... import trees
@@ -40,11 +41,16 @@ def quick_reader(interface: Interface, count: int) -> Bound:
     read = input_reader(interface, count)
     slots = {name: tree.position for name, tree in interface.arguments.items() if isinstance(tree, trees.Slot)}
     flat = sorted(slots, key=slots.__getitem__) if len(slots) == len(interface.arguments) else None
-    by_position, by_name = count if flat == list(interface.positions[:count]) else None, set(slots)
+    if not flat:
+        return read
+    by_position, by_name = count if flat == list(interface.positions[:count]) else None, itemgetter(*flat)
 
     def tensors_of(args: Args, kwargs: Kwargs) -> Sequence[Any]:
-        if not args and flat and kwargs.keys() == by_name:
-            return [*map(kwargs.__getitem__, flat)]
+        if not args and len(kwargs) == count:
+            try:
+                return by_name(kwargs) if count > 1 else (by_name(kwargs),)
+            except KeyError:
+                pass
         return args if len(args) == by_position and not kwargs else read(args, kwargs)
 
     return tensors_of

@@ -28,7 +28,7 @@ from .calls import Autocast, Call
 from .value_guard import Launch, ValueGuard
 from .views import Views
 
-EngineCall = Tuple[Sequence[Tensor], int, List[Tensor]]  # the engine's inputs, the stream for their scan, its outputs
+EngineCall = Tuple[Sequence[Tensor], List[Tensor]]  # the engine's inputs and outputs
 
 
 class Inputs(NamedTuple):
@@ -169,14 +169,14 @@ class CacheEntry:
     def launch(self, args: Args, kwargs: Kwargs, running: EngineCall | None = None) -> Launch:
         """Launches the engine, unless it is `running`. The result must not be returned before the guards pass."""
         given = self.tensors_in(args, kwargs)
-        inputs, stream, outputs = running or self._run(given)
+        inputs, outputs = running or self._run(given)
         results = outputs if self._are_results_plain else self.views.arrange(self.cast(outputs), given, self._weights)
-        return Launch(self._fill(results), self.gpu, stream, inputs, outputs)
+        return Launch(self._fill(results), self.gpu, inputs, outputs)
 
     def _run(self, given: Sequence[Tensor]) -> EngineCall:
         inputs, guard = given if self.are_inputs_plain else self.as_engine_inputs(given), self.compiled.guard
-        stream = guard.stream_for_scan(self.gpu)
-        return inputs, stream, unpack(self.compiled.engine(*inputs, _is_guarded=bool(guard.inputs.extents)))
+        guard.mark_inputs(self.gpu)
+        return inputs, unpack(self.compiled.engine(*inputs, _is_guarded=bool(guard.inputs.extents)))
 
     def cast(self, outputs: Sequence[Tensor]) -> Sequence[Tensor]:
         """Casts the outputs to the dtypes of the model's results."""
@@ -189,14 +189,14 @@ class CacheEntry:
     def launch_at_new_shapes(self, call: Call) -> Launch | None:
         """Launches the engine, and adapts this entry to the call's shapes, or returns None if it cannot."""
         given, count = self.tensors_in(call.args, call.kwargs), len(self._axes_of_one)
-        inputs, stream, outputs = self._run(given)
+        inputs, outputs = self._run(given)
         results = self.cast(outputs)
         views = self.views.for_shapes_of(results) if _axes_of_one(outputs[:count]) == self._axes_of_one else None
         if views is None:
             return None
         self.views = views
         result = self._fill(views.arrange(results, given, self._weights))
-        return Launch(result, self.gpu, stream, inputs, outputs, call.key)
+        return Launch(result, self.gpu, inputs, outputs, call.key)
 
     def _weights(self) -> Sequence[Tensor]:
         guards = self.after.guards

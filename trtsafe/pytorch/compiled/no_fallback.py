@@ -84,7 +84,7 @@ class _Caller:
             results = (next(same, None) or self._views[0].for_any_layout()).arrange(results, inputs, tuple)
         outputs = list(map(torch.as_tensor, outputs)) if self.guard.is_lowered else outputs
         gpu = outputs[0].get_device() if torch.is_tensor(outputs[0]) else -1
-        return Launch(self._fill(results), gpu, torch_gpu.current_stream(gpu) if gpu >= 0 else 0, (), outputs)
+        return Launch(self._fill(results), gpu, (), outputs)
 
 
 class EnginesOnly(objects.ForwardWrapper):

@@ -28,9 +28,10 @@ class Predictor:
         if predicted := self._predicted:
             entry, repeated = predicted
             try:
-                inputs, stream = entry.tensors_in(args, kwargs), entry.compiled.guard.stream_for_scan(entry.gpu)
+                inputs = entry.tensors_in(args, kwargs)
+                entry.compiled.guard.mark_inputs(entry.gpu)
                 if outputs := repeated.launch(inputs):
-                    return entry, (inputs, stream, outputs)
+                    return entry, (inputs, outputs)
             except Exception:  # it is another kind of call
                 self.reset()
         return None, None

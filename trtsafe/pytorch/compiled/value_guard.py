@@ -25,7 +25,7 @@ _address_of, _count_of = torch.Tensor.data_ptr, torch.Tensor.numel
 
 
 class Launch(NamedTuple):
-    """A launched engine call. Its tensors are contiguous, and `stream` is the stream for their scan.
+    """A launched engine call. Its tensors are contiguous.
 
     Attributes:
         new_key: The call's key, if its shapes are new, so that the shape guards among its outputs have to be read.
@@ -33,7 +33,6 @@ class Launch(NamedTuple):
 
     result: object
     gpu: int
-    stream: int
     inputs: Sequence[Tensor]
     outputs: Sequence[Tensor]
     new_key: CallKey | None = None
@@ -103,22 +102,20 @@ class ValueGuard:
         """Drops the reference to the weight samples."""
         self._prepared = _Prepared((), None, False)
 
-    def stream_for_scan(self, gpu: int) -> int:
-        """Returns the stream for the scan.
+    def mark_inputs(self, gpu: int) -> None:
+        """Lets a scan that needs no outputs run beside the engine.
 
         Call it just before launching the engine. `gpu` is -1 for tensors on the host.
         """
-        if gpu < 0:
-            return 0
-        stream = torch_gpu.current_stream(gpu)
-        return stream if self.is_lowered else scanner_for(gpu).mark(stream)
+        if not self.is_lowered and gpu >= 0:
+            scanner_for(gpu).mark(torch_gpu.current_stream(gpu))
 
     def start(self, launch: Launch, samples: Samples) -> Scanner | Reason | None:
         """Starts a call's scan, and returns its scanner.
 
         Where no scan is needed, it returns the failed guard's reason or None.
         """
-        _, gpu, stream, inputs, outputs, _ = launch
+        _, gpu, inputs, outputs, _ = launch
         of_inputs, of_outputs, prepared = self.inputs, self.outputs, self._prepared
         if prepared.terms != (gpu, samples, of_inputs, of_outputs):
             prepared = self._prepared = _prepare(gpu, samples, of_inputs, of_outputs)
@@ -131,6 +128,7 @@ class ValueGuard:
         if prepared.scan is None:
             return None
         tensors, scanner = (*inputs[: len(of_inputs.extents)], *outputs[: len(of_outputs.extents)]), scanner_for(gpu)
+        stream = torch_gpu.current_stream(gpu) if self.is_lowered else scanner.side_stream
         scanner.start(prepared.scan, stream, [*map(_address_of, tensors)], [*map(_count_of, tensors)])
         return scanner
 
