@@ -124,11 +124,13 @@ def test_new_int64_tokens_for_each_call_among_other_inputs():
     assert torch.equal(engine(a, x, b), (b - a) * x)
 
 
-@pytest.mark.parametrize("count", [1, 255, 256, 257, 100_003])
-def test_the_kernel_that_narrows_writes_each_value_and_no_more(count):
-    wide, target = torch.randint(-(2**31), 2**31, (count,), device="cuda"), torch.full((count + 1,), 7).int().cuda()
-    narrowing.narrow(driver.device(0), target.data_ptr(), wide.data_ptr(), 4 * count, 0)
-    assert target.tolist() == [*wide.tolist(), 7]
+@pytest.mark.parametrize("counts", [[1], [256], [255, 100_003, 1, 257], range(250, 258), range(1, 20)], ids=str)
+def test_the_kernel_that_narrows_writes_each_value_and_no_more(counts):
+    sources = [torch.randint(-(2**31), 2**31, (count,), device="cuda") for count in counts]
+    targets = [torch.full((count + 1,), 7).int().cuda() for count in counts]
+    copies = [(target.data_ptr(), source.data_ptr(), 4 * len(source)) for target, source in zip(targets, sources)]
+    narrowing.narrow(driver.device(0), copies, 0)
+    assert [target.tolist() for target in targets] == [[*source.tolist(), 7] for source in sources]
 
 
 def test_int64_tokens_that_are_rewritten_in_place():

@@ -206,11 +206,11 @@ class Gpu:
     cuModuleLoadData = cuModuleGetFunction = cuDevicePrimaryCtxRetain
 
     def cuLaunchKernel(self, _, blocks, *others):
-        """Runs the kernel that narrows int64."""
+        """Runs the kernel that narrows int64, for the one input that its engines have."""
         threads, stream, parameters = others[2], *others[-3:-1]
-        target, source, count = floats(ctypes.cast(parameters, ctypes.POINTER(ctypes.c_void_p))[0], 3, ctypes.c_uint64)
+        target, source, size = floats(ctypes.cast(parameters, ctypes.POINTER(ctypes.c_void_p))[0], 3, ctypes.c_uint64)
         narrow, wide = (
-            floats(int(address), min(int(count), blocks * threads), kind)
+            floats(int(address), min(int(size) // 4, blocks * threads), kind)
             for address, kind in ((target, ctypes.c_int32), (source, ctypes.c_int64))
         )
         self.queue(stream, lambda: self.usable(target, source) and np.copyto(narrow, wide, "unsafe"))

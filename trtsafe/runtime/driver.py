@@ -215,10 +215,10 @@ def kernel(context: int, ptx: bytes, name: bytes) -> int:
         return create("cuModuleGetFunction", create("cuModuleLoadData", ptx), name)
 
 
-def launch_elementwise(kernel: int, count: int, parameters: bytes, stream: int) -> None:
-    """Queues a kernel with a thread for each of `count` elements. Its one parameter is a packed struct."""
+def launch_elementwise(kernel: int, count: int, parameters: bytes, stream: int, rows: int = 1) -> None:
+    """Queues a kernel with a thread for each of `count` elements in each row. Its one parameter is a packed struct."""
     blocks, pointers = -(-count // _THREADS_PER_BLOCK), (ctypes.c_char_p * 1)(parameters)
-    call("cuLaunchKernel", kernel, blocks, 1, 1, _THREADS_PER_BLOCK, 1, 1, 0, stream, pointers, None)
+    call("cuLaunchKernel", kernel, blocks, rows, 1, _THREADS_PER_BLOCK, 1, 1, 0, stream, pointers, None)
 
 
 def create_stream() -> int:

@@ -234,11 +234,22 @@ class Lane:
         return own[:count] + tuple(ours if given < 0 else given for ours, given in zip(own[count:], theirs))
 
     def copy_in(self, layout: Layout, addresses: Sequence[int], stream: int) -> None:
+        if min(addresses, default=0) < 0:
+            self._narrow(layout, addresses, stream)
         for position, offset, size in layout.input_spans:
-            if addresses[position] < 0:
-                narrow(self.device, self._staging.address + offset, -addresses[position], size, stream)
-            elif code := self._copy(self._staging.address + offset, addresses[position], size, stream):
+            source = addresses[position]
+            if source >= 0 and (code := self._copy(self._staging.address + offset, source, size, stream)):
                 raise driver.failure("copying on the GPU", code)
+
+    def _narrow(self, layout: Layout, addresses: Sequence[int], stream: int) -> None:
+        """Narrows the int64 inputs, whose addresses are negative, into the staging memory."""
+        staging = self._staging.address
+        copies = [
+            (staging + offset, -addresses[position], size)
+            for position, offset, size in layout.input_spans
+            if addresses[position] < 0
+        ]
+        narrow(self.device, copies, stream)
 
     def copy_out(self, layout: Layout, addresses: Sequence[int], stream: int) -> None:
         for position, offset, size in layout.output_spans:
@@ -255,9 +266,8 @@ class Lane:
             finally:
                 self._hand_over(self.stream, stream)
         (layout, pinned, theirs), addresses = key, self._addresses(key)
-        for position in range(len(theirs)) if addresses is not theirs else ():
-            if theirs[position] < 0:
-                narrow(self.device, addresses[position], -theirs[position], layout.sizes[position], stream)
+        if min(theirs, default=0) < 0:
+            self._narrow(layout, theirs, stream)
         if pinned:
             driver.copy(addresses[0], pinned, layout.split, stream)
         writes_to_host = pinned and layout.total - layout.split <= TINY

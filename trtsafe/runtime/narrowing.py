@@ -6,24 +6,31 @@ A two-dimensional copy can do that too, but takes longer with each row.
 from __future__ import annotations
 
 import struct
+from itertools import starmap
+from typing import Sequence
 
 from . import driver
 
-_PARAMETERS = struct.Struct("3Q")  # the target, the source, and the count of values
+_MOST_TENSORS = 8  # in one launch, whose grid has a row for each
+_TENSOR = struct.Struct("3Q")  # the target, the source, and the target's count of bytes
 PTX = b"""
 .version 6.0
 .target sm_50
 .address_size 64
 
-.visible .entry narrow(.param .align 8 .b8 parameters[24])
+.visible .entry narrow(.param .align 8 .b8 parameters[192])
 {
     .reg .pred %done;
-    .reg .u32 %block, %width, %thread, %value;
-    .reg .u64 %target, %source, %count, %index;
+    .reg .u32 %row, %block, %width, %thread, %value;
+    .reg .u64 %entry, %target, %source, %count, %index;
 
-    ld.param.u64 %target, [parameters];
-    ld.param.u64 %source, [parameters+8];
-    ld.param.u64 %count, [parameters+16];
+    mov.u32 %row, %ctaid.y;
+    mov.u64 %entry, parameters;
+    mad.wide.u32 %entry, %row, 24, %entry;
+    ld.param.u64 %target, [%entry];
+    ld.param.u64 %source, [%entry+8];
+    ld.param.u64 %count, [%entry+16];
+    shr.u64 %count, %count, 2;
     mov.u32 %block, %ctaid.x;
     mov.u32 %width, %ntid.x;
     mov.u32 %thread, %tid.x;
@@ -40,8 +47,13 @@ PTX = b"""
 """
 
 
-def narrow(device: driver.Device, target: int, source: int, size: int, stream: int) -> None:
-    """Queues a copy to `size` bytes of int32, of each value's lower half. The device's context must be current."""
-    if count := size // 4:
-        kernel, parameters = driver.kernel(device.context, PTX, b"narrow"), _PARAMETERS.pack(target, source, count)
-        driver.launch_elementwise(kernel, count, parameters, stream)
+def narrow(device: driver.Device, copies: Sequence[tuple[int, int, int]], stream: int) -> None:
+    """Queues copies of each value's lower half. The device's context must be current.
+
+    Each copy has a target, a source, and the target's count of bytes, which is not 0.
+    """
+    for start in range(0, len(copies), _MOST_TENSORS):
+        own = copies[start : start + _MOST_TENSORS]
+        parameters = b"".join(starmap(_TENSOR.pack, own)).ljust(_MOST_TENSORS * _TENSOR.size, b"\0")
+        kernel, count = driver.kernel(device.context, PTX, b"narrow"), max(size for _, _, size in own) // 4
+        driver.launch_elementwise(kernel, count, parameters, stream, rows=len(own))
