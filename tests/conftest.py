@@ -26,11 +26,13 @@ def pytest_xdist_auto_num_workers():
     return min(os.cpu_count(), 8)
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(items):
-    on_gpu = [item for item in items if item.get_closest_marker("gpu")]
-    if on_gpu and not trtsafe.has_gpu():
-        for item in on_gpu:
+    for item in items:
+        if item.get_closest_marker("gpu") and not trtsafe.has_gpu():
             item.add_marker(pytest.mark.skip(reason=NO_GPU))
+        if item.get_closest_marker("gpu_if_any") and trtsafe.has_gpu():
+            item.add_marker("gpu")
 
 
 def _fail_if_skipped(report, config):

@@ -12,6 +12,7 @@ from models import Function
 from support import relative_error
 from torch import nn
 
+pytestmark = pytest.mark.gpu_if_any
 DEVICE = "cuda" if trtsafe.has_gpu() else "cpu"
 FREQUENCIES = 10000 ** -(torch.arange(16) / 16)
 

@@ -232,6 +232,7 @@ def test_torchs_own_samples(patterns, dtype, least_right):
     assert sum(state == "right" for state, _ in verdicts.values()) >= least_right
 
 
+@pytest.mark.gpu_if_any
 @pytest.mark.parametrize("types", operators.TYPES)
 def test_pointwise_operators_follow_torchs_type_promotion(types):
     pytest.importorskip("expecttest")

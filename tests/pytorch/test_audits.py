@@ -12,7 +12,7 @@ from models import Function
 from torch import nn
 from twins import assert_agree, compiled, fallback_calls, in_range, mlp, rows, served, settle
 
-pytestmark = pytest.mark.usefixtures("no_speed_test")
+pytestmark = [pytest.mark.usefixtures("no_speed_test"), pytest.mark.gpu_if_any]
 GAIN = 1.0
 
 

@@ -13,7 +13,7 @@ from models import Function
 from torch import nn
 from twins import DEVICE, Scaled, assert_agree, compiled, in_range, mlp, reloaded, rows, served, settle
 
-pytestmark = pytest.mark.usefixtures("no_speed_test")
+pytestmark = [pytest.mark.usefixtures("no_speed_test"), pytest.mark.gpu_if_any]
 
 
 def convolutions():

@@ -13,7 +13,7 @@ from support import relative_error
 from torch import nn
 from twins import DEVICE, assert_agree, served
 
-pytestmark = pytest.mark.child
+pytestmark = [pytest.mark.child, pytest.mark.gpu_if_any]
 os.environ["YOLO_OFFLINE"] = "true"
 WORDS = "the quick brown fox jumps over a lazy dog while engines run on any graphics card that is near".split()  # noqa: SIM905
 OPTIONS = {"precision": "fp16", "optimization_level": int(os.environ.get("TRTSAFE_TEST_LEVEL", "0"))}

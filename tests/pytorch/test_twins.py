@@ -11,6 +11,8 @@ from hypothesis import strategies as st
 from torch import nn
 from twins import DEVICE, Scaled, assert_agree, compiled, mlp, reloaded
 
+pytestmark = pytest.mark.gpu_if_any
+
 
 class Model(nn.Module):
     def __init__(self):

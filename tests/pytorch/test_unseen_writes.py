@@ -7,9 +7,9 @@ import trtsafe
 
 import pytest
 import torch
-from twins import DEVICE, GPU_IF_THERE_IS_ONE, assert_agree, compiled, mlp, rows, served, settle, warmed_up
+from twins import DEVICE, assert_agree, compiled, mlp, rows, served, settle, warmed_up
 
-pytestmark = [pytest.mark.usefixtures("no_speed_test"), *GPU_IF_THERE_IS_ONE]
+pytestmark = [pytest.mark.usefixtures("no_speed_test"), pytest.mark.gpu_if_any]
 
 
 def moving_average(weights, others):

@@ -14,7 +14,6 @@ from models import Function
 from torch import nn
 from twins import (
     DEVICE,
-    GPU_IF_THERE_IS_ONE,
     assert_agree,
     compiled,
     fallback_calls,
@@ -25,7 +24,7 @@ from twins import (
     settle,
 )
 
-pytestmark = [pytest.mark.usefixtures("no_speed_test"), *GPU_IF_THERE_IS_ONE]
+pytestmark = [pytest.mark.usefixtures("no_speed_test"), pytest.mark.gpu_if_any]
 FP16 = {"precision": "fp16"}
 
 

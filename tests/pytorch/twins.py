@@ -6,13 +6,10 @@ from contextlib import contextmanager
 import trtsafe
 from trtsafe import trees
 
-import pytest
 import torch
 from torch import nn
 
 DEVICE = "cuda" if trtsafe.has_gpu() else "cpu"
-# For tests that run anywhere, but have cases that go wrong only on a GPU. There, `-m gpu` selects them.
-GPU_IF_THERE_IS_ONE = [pytest.mark.gpu] if DEVICE == "cuda" else []
 
 
 def rows(*shape):
