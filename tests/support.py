@@ -94,3 +94,15 @@ class Emulating:
 
     def run(self, engine, inputs):
         return self._function(inputs[0])
+
+
+def insist_on_fp16(network, config, layer_type="MATRIX_MULTIPLY"):
+    """A hook that lowers the unconstrained layers of a type. With precision flags, TensorRT may find fp32 faster."""
+    from trtsafe.runtime import tensorrt
+
+    trt = tensorrt.bindings()
+    for layer in map(network.get_layer, range(network.num_layers) if tensorrt.has_precision_flags() else ()):
+        if layer.type.name == layer_type and not layer.precision_is_set:
+            layer.precision = trt.float16
+            layer.set_output_type(0, trt.float16)
+            config.set_flag(trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)

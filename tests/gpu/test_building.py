@@ -1,11 +1,13 @@
 """Built engines beside their sources."""
 
+from functools import partial
+
 import trtsafe
 from trtsafe.runtime import tensorrt
 
 import numpy as np
 import pytest
-from support import onnx_model, relative_error
+from support import insist_on_fp16, onnx_model, relative_error
 
 torch = pytest.importorskip("torch")
 models = pytest.importorskip("models")
@@ -33,10 +35,11 @@ def test_fp32_is_not_tf32():
 
 def test_an_overflow_in_fp16_is_caught_and_mended():
     model, x = models.Overflowing().cuda(), torch.randn(512, 1024, device="cuda")
-    assert not relative_error(build(model, [x], precision="fp16", check=False)(x), model(x)) < 0.5
-    engine = build(model, [x], precision="fp16")
+    in_fp16 = partial(build, model, [x], precision="fp16", hook=partial(insist_on_fp16, layer_type="ELEMENTWISE"))
+    assert not relative_error(in_fp16(check=False)(x), model(x)) < 0.5
+    engine = in_fp16()
     assert (engine.check.kept_fp32, relative_error(engine(x), model(x)) < 1e-2) == (("norm",), True)
-    assert relative_error(build(model, [x], precision="fp16", keep_fp32=["norm"])(x), model(x)) < 1e-2
+    assert relative_error(in_fp16(keep_fp32=["norm"])(x), model(x)) < 1e-2
 
 
 def test_a_linear_layer_in_fp32_without_the_relu_after_it():

@@ -10,7 +10,8 @@ from trtsafe.builder.plan import planner
 import pytest
 import torch
 from models import Function
-from test_parts import Filtering, chaotic, insist_on_fp16
+from support import insist_on_fp16
+from test_parts import Filtering, chaotic
 from torch import nn
 from twins import DEVICE, Scaled, assert_agree, compiled, mlp, reloaded, rows, settle
 

@@ -7,6 +7,7 @@ import trtsafe
 import pytest
 import torch
 from models import Function
+from support import insist_on_fp16
 from torch import nn
 from twins import Scaled, assert_agree, compiled, in_range, mlp, reloaded, rows, served, settle
 
@@ -85,15 +86,6 @@ def test_errors_that_add_up_over_the_parts_are_seen(with_examples, finish):
         assert_agree(torch.as_tensor(fast(x)), torch.as_tensor(model(x)), 0.03)
     assert [engine.check.worst < 0.003 for engine in trtsafe.engines(fast).values()] == [True] * 12
     assert "the accuracy check" in str(trtsafe.report(fast))
-
-
-def insist_on_fp16(network, config):
-    """With precision flags, TensorRT is free to stay in fp32."""
-    if trtsafe.runtime.tensorrt.has_precision_flags():
-        trt = trtsafe.runtime.tensorrt.bindings()
-        config.set_flag(trt.BuilderFlag.PREFER_PRECISION_CONSTRAINTS)
-        for layer in network:
-            layer.precision = trt.float16 if layer.type.name == "MATRIX_MULTIPLY" else layer.precision
 
 
 def test_an_error_that_the_code_after_the_parts_magnifies_is_seen():

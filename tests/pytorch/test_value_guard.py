@@ -6,11 +6,11 @@ from functools import partial
 import trtsafe
 from trtsafe.pytorch.compiled import comparison
 from trtsafe.pytorch.compiled.value_guard import ValueGuard
-from trtsafe.runtime import tensorrt
 
 import pytest
 import torch
 from models import Function
+from support import insist_on_fp16
 from torch import nn
 from twins import (
     DEVICE,
@@ -35,16 +35,6 @@ def holed(x, value):
 def assert_same(got, expected, tolerance=0.01):
     assert torch.equal(got.isfinite(), expected.isfinite())
     assert_agree(got.nan_to_num(0, 0, 0), expected.nan_to_num(0, 0, 0), tolerance)
-
-
-def insist_on_fp16(network, config):
-    """With flags, TensorRT may find fp32 faster for so small a model."""
-    trt = tensorrt.bindings()
-    for layer in map(network.get_layer, range(network.num_layers) if tensorrt.has_precision_flags() else ()):
-        if layer.type == trt.LayerType.MATRIX_MULTIPLY:
-            layer.precision = trt.float16
-            layer.set_output_type(0, trt.float16)
-            config.set_flag(trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)
 
 
 def normed():
