@@ -5,7 +5,7 @@ from contextlib import nullcontext
 from functools import partial
 
 import trtsafe
-from trtsafe.builder.onnx import integers
+from trtsafe.builder.onnx import angles, integers
 from trtsafe.builder.onnx.evaluate import Evaluator
 from trtsafe.builder.onnx.source import Source
 from trtsafe.runtime import inputs, tensorrt
@@ -240,3 +240,30 @@ def test_pointwise_operators_follow_torchs_type_promotion(types):
     verdicts = {name: operators.verdict(name, types=types) for name in names}
     assert {name: reason for name, (state, reason) in verdicts.items() if state == "wrong"} == {}
     assert verdicts["clamp"][0] == verdicts["clamp_min"][0] == "right"
+
+
+@pytest.mark.gpu_if_any
+@pytest.mark.parametrize(
+    ("name", "types", "state"),
+    [
+        *((name, "integers", "right") for name in ("sin", "cos", "tan", "char")),
+        ("char", "half", "right"),
+        ("float_power", "integers and floats", "refused"),
+    ],
+)
+def test_operators_whose_kernels_are_wrong_on_large_values(name, types, state):
+    pytest.importorskip("expecttest")
+    verdict = operators.verdict(name, types=types)
+    assert verdict[0] == state, verdict
+
+
+def test_whole_turns_are_taken_off_large_angles_only():
+    source = Source.of(onnx_model("g (float[N] x) => (float[N] y) { y = Sin(x) }"))
+    angles.reduce(source)
+    source.model.graph.node[-1].op_type = "Identity"
+    rng, reduced = np.random.default_rng(0), Evaluator(source)
+    small, large = (rng.uniform(-most, most, 10_000).astype(np.float32) for most in (350, 2**24))
+    assert np.array_equal(reduced([small])[0], small)
+    (rest,) = reduced([large])
+    assert abs(rest).max() < 360
+    assert abs(np.sin(rest.astype(float)) - np.sin(large.astype(float))).max() < 2e-5

@@ -16,7 +16,7 @@ from .source import ONNX_TYPES, Source
 _SMALLEST_HALF = 2.0**-14  # the smallest normal fp16 value. Kernels may flush smaller ones to zero
 _MASKED = -1e4  # an additive attention mask has values this low
 _ALWAYS_LAYERS = ("Conv", "ConvTranspose", *graphs.RECURRENT)
-_PERIODIC = ("Cos", "Sin", "Tan")
+PERIODIC = ("Cos", "Sin", "Tan")
 _SUMS = ("Add", "AveragePool", "GlobalAveragePool", "ReduceMean", "ReduceSum")
 _UNBOUNDED = (
     *("CumSum", "Exp", "LpNormalization", "ReduceL1", "ReduceL2"),
@@ -94,7 +94,7 @@ class Values:
 
 
 def _angles(values: Values) -> list[str]:
-    return [node.output[0] for node in values.nodes if node.op_type in _PERIODIC]
+    return [node.output[0] for node in values.nodes if node.op_type in PERIODIC]
 
 
 def _before_the_first_layer(values: Values) -> set[str]:

@@ -10,12 +10,12 @@ import numpy as np
 from ...errors import BuildError
 from ...foreign import GraphProto, NodeProto
 from ...runtime import tensorrt
-from . import graphs, integers
+from . import angles, graphs, integers
 from .graphs import Editor, attribute
 from .source import ONNX_TYPES, Source
 
 LONGEST_TOP_K = 3840
-_FLOAT, _UINT8, _INT32, _BOOL = (ONNX_TYPES[name] for name in ("float32", "uint8", "int32", "bool"))
+_FLOAT, _UINT8, _INT8, _INT32, _BOOL = (ONNX_TYPES[name] for name in ("float32", "uint8", "int8", "int32", "bool"))
 _COMPLEX128 = 15
 _DYNAMICALLY_QUANTIZED = {"ConvInteger", "DynamicQuantizeLinear", "DynamicQuantizeMatMul", "MatMulInteger"}
 
@@ -40,6 +40,9 @@ def rewrite(source: Source) -> None:
         attribute(node, "to") == _UINT8 for node in graph.node
     ):
         _carry_bytes_as_int32(source)
+    if any(attribute(node, "to") == _INT8 for node in graph.node) and not source.is_quantized():
+        _wrap_before_int8(source)
+    angles.reduce(source)
     if any(node.op_type in _RULES for node in graph.node):
         editor = Editor(graph)
         for node in graph.node:
@@ -153,6 +156,20 @@ def _carry_bytes_as_int32(source: Source) -> None:
                 editor.add("Cast", editor.add("Cast", carried[name], to=_FLOAT), to=_UINT8, output=name)
     editor.finish()
     del graph.value_info[:]
+
+
+def _wrap_before_int8(source: Source) -> None:
+    """Makes a cast to int8 truncate and wrap around. TensorRT 8 takes it for a quantization, and saturates."""
+    graph, types = source.model.graph, graphs.types(source.model)
+    editor = Editor(graph)
+    for node in graph.node:
+        editor.beside, inputs = node.name, list(node.input)
+        if attribute(node, "to") == _INT8 and types.get(inputs[0]) not in (_BOOL, _INT8):
+            offset, whole = editor.constant(128, np.int32), editor.add("Cast", inputs[0], to=_INT32)
+            wrapped = editor.add("Sub", _modulo_256(editor, editor.add("Add", whole, offset)), offset)
+            inputs = [editor.add("Cast", wrapped, to=_FLOAT)]
+        editor.keep(node).input[:] = inputs
+    editor.finish()
 
 
 def _widen_attributes(node: NodeProto, source: Source) -> None:

@@ -311,5 +311,6 @@ DECOMPOSITIONS: dict[str, Decomposition] = {
         name: _refused(name, "large values")
         for name in ("logcumsumexp", "binary_cross_entropy_with_logits", "special_log_ndtr", "special_erfcx")
     },
+    "float_power": _refused("float_power", "results beyond fp32"),
     "_unsafe_masked_index": _refused("_unsafe_masked_index", "negative indices"),
 }
