@@ -15,6 +15,7 @@ from ...runtime.memory import Memory
 from ...runtime.signature import LONGEST_NAME, Profile, Signature, TensorSpec
 from ..config import BuildConfig
 from ..inputs import calibration
+from ..onnx import foreign_nodes
 from ..onnx.source import Source
 from . import networks, precision, profiles, progress
 
@@ -80,6 +81,8 @@ class _Planning:
 
     def __init__(self, source: Source, request: Request, device: driver.Device | None) -> None:
         self._source, self._request, config = source, request, request.config
+        if request.kept and precision.may_round_fp32_values(source, config):
+            source = foreign_nodes.separate(source, request.kept)
         self._builder = networks.create_builder()
         self._network = networks.parse(self._builder, source)
         # Only now: a parser whose network inherited a recorder crashes when it is destroyed.

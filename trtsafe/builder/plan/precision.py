@@ -86,6 +86,11 @@ def lowers_to_fp16(source: Source, config: BuildConfig) -> bool:
     return config.precision == "fp16" and not source.is_half()
 
 
+def may_round_fp32_values(source: Source, config: BuildConfig) -> bool:
+    """Whether TensorRT may round to fp16 what a layer with an fp32 constraint reads."""
+    return tensorrt.is_before(10) and (config.precision == "fp16" or "float16" in source.float_types())
+
+
 def loosest(source: Source, config: BuildConfig) -> str:
     if config.precision == "int8" or source.is_quantized():
         return "int8"
