@@ -247,6 +247,7 @@ def test_pointwise_operators_follow_torchs_type_promotion(types):
     ("name", "types", "state"),
     [
         *((name, "integers", "right") for name in ("sin", "cos", "tan", "char")),
+        ("tan", None, "right"),
         ("char", "half", "right"),
         ("float_power", "integers and floats", "refused"),
     ],
@@ -262,8 +263,8 @@ def test_whole_turns_are_taken_off_large_angles_only():
     angles.reduce(source)
     source.model.graph.node[-1].op_type = "Identity"
     rng, reduced = np.random.default_rng(0), Evaluator(source)
-    small, large = (rng.uniform(-most, most, 10_000).astype(np.float32) for most in (350, 2**24))
+    small, large = (rng.uniform(-most, most, 10_000).astype(np.float32) for most in (21.9, 2**24))
     assert np.array_equal(reduced([small])[0], small)
     (rest,) = reduced([large])
-    assert abs(rest).max() < 360
-    assert abs(np.sin(rest.astype(float)) - np.sin(large.astype(float))).max() < 2e-5
+    assert abs(rest).max() < 24
+    assert abs(np.sin(rest.astype(float)) - np.sin(large.astype(float))).max() < 2e-6

@@ -10,9 +10,8 @@ from .autocast import PERIODIC, Values
 from .graphs import Editor
 from .source import ONNX_TYPES, Source
 
-# It is very nearly 113 turns, and has so few bits that its multiples are exact in fp32 up to 2**24 and beyond.
-_PERIOD = 710
-_EXCESS = _PERIOD - 113 * math.tau
+# These are very nearly 113 and 7 turns. They have so few bits that taking them off an angle up to 2**24 is exact.
+_PERIODS = (710, 44)
 
 
 def reduce(source: Source) -> None:
@@ -33,10 +32,14 @@ def reduce(source: Source) -> None:
 
 
 def _reduced(editor: Editor, angle: str) -> str:
-    """Takes whole turns off an angle. One within half a period stays as it is."""
+    """Takes whole turns off an angle. One below 22 stays as it is."""
 
     def times(value: str, factor: float) -> str:
         return editor.add("Mul", value, editor.constant(factor, np.float32))
 
-    periods = editor.add("Round", times(angle, 1 / _PERIOD))
-    return editor.add("Add", editor.add("Sub", angle, times(periods, _PERIOD)), times(periods, _EXCESS))
+    excesses = []
+    for period in _PERIODS:
+        count = editor.add("Round", times(angle, 1 / period))
+        angle = editor.add("Sub", angle, times(count, period))
+        excesses.append(times(count, math.remainder(period, math.tau)))
+    return editor.add("Add", angle, editor.add("Add", *excesses))  # which rounds only once the angle is small

@@ -159,7 +159,7 @@ def _carry_bytes_as_int32(source: Source) -> None:
 
 
 def _wrap_before_int8(source: Source) -> None:
-    """Makes a cast to int8 truncate and wrap around. TensorRT 8 takes it for a quantization, and saturates."""
+    """Makes a cast to int8 truncate and wrap around. TensorRT 8's own does neither as torch does."""
     graph, types = source.model.graph, graphs.types(source.model)
     editor = Editor(graph)
     for node in graph.node:
