@@ -39,11 +39,16 @@ def check(source: Source, config: BuildConfig, device: driver.Device | None) -> 
             f"{source.label} has {min(clashing, default='quantized')} weights or values, so it cannot be built in "
             f"{precision}. Leave precision= out to keep its own types, or start from the fp32 model."
         )
-    _check_machine(config, precision == "bf16" or "bfloat16" in narrow, device)
+    _check_machine(config, _uses("bf16", source, config), device)
     if source.select(config.keep_fp32) and narrow and is_strongly_typed(source):
         raise BuildError(
             f"keep_fp32 needs an fp32 model with {tensorrt.title()}, and {source.label} has {min(narrow)} in it."
         )
+
+
+def _uses(precision: str, source: Source, config: BuildConfig) -> bool:
+    """Whether a build has fp16 or bf16 in it, by request or from the model's own types."""
+    return config.precision == precision or _DTYPES[precision] in source.float_types()
 
 
 def has_bf16() -> bool:
@@ -88,7 +93,7 @@ def lowers_to_fp16(source: Source, config: BuildConfig) -> bool:
 
 def may_round_fp32_values(source: Source, config: BuildConfig) -> bool:
     """Whether TensorRT may round to fp16 what a layer with an fp32 constraint reads."""
-    return tensorrt.is_before(10) and (config.precision == "fp16" or "float16" in source.float_types())
+    return tensorrt.is_before(10) and _uses("fp16", source, config)
 
 
 def loosest(source: Source, config: BuildConfig) -> str:
@@ -113,10 +118,9 @@ def configure(
         return
     nodes = (node for node in source.model.graph.node if node.name in kept and not _casts_from_fp32(node))
     in_fp32 = [name for node in nodes for name in node.output]
-    types = source.float_types()
     wanted = {
-        "FP16": config.precision == "fp16" or "float16" in types,
-        "BF16": config.precision == "bf16" or "bfloat16" in types,
+        "FP16": _uses("fp16", source, config),
+        "BF16": _uses("bf16", source, config),
         "INT8": config.precision == "int8" or source.is_quantized(),
     }
     for name in wanted:
