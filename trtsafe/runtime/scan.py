@@ -94,6 +94,7 @@ class Scanner:
             self._mark, self._scanned = driver.create_event(), driver.create_event()
 
     def mark(self, stream: int) -> None:
+        """Records an event on a stream, for the next scan on `side_stream`."""
         with self._context:
             driver.call("cuEventRecord", self._mark, stream)
 
