@@ -1,9 +1,10 @@
 """Layers that stay in fp32 read exact values, also where TensorRT 8 would fuse them with a transformer."""
 
 import trtsafe
-from trtsafe.builder.onnx import foreign_nodes, graphs
+from trtsafe.builder.onnx import foreign_nodes
 from trtsafe.builder.onnx.evaluate import Evaluator
-from trtsafe.builder.plan import planner
+from trtsafe.builder.onnx.exact_values import ExactValues
+from trtsafe.builder.plan import foreign_formats, planner
 from trtsafe.runtime import tensorrt
 
 import models
@@ -20,85 +21,171 @@ WIDTH = 64 * HEADS
 
 
 class Transformer(nn.Module):
-    """One block, after a function that embeds a series in fp32."""
+    """One block, within a function that takes a series in fp32."""
 
-    def __init__(self, embed):
+    def __init__(self, around):
         super().__init__()
         torch.manual_seed(0)
-        self.embed, self.table, self.norm = embed, nn.Embedding(64, WIDTH), nn.LayerNorm(WIDTH)
+        self.around, self.table, self.norm = around, nn.Embedding(64, WIDTH), nn.LayerNorm(WIDTH)
         self.first, self.query, self.key, self.value, self.merge = (nn.Linear(WIDTH, WIDTH) for _ in range(5))
         self.feed = nn.Sequential(nn.Linear(WIDTH, 4 * WIDTH), nn.ReLU(), nn.Linear(4 * WIDTH, WIDTH))
 
     def project(self, values):
         return self.first(values.to(self.first.weight.dtype))
 
-    def forward(self, series):
-        hidden, layers = self.embed(self, series), (self.query, self.key, self.value)
-        query, key, value = (layer(hidden).reshape(BATCH, LENGTH, HEADS, 64).transpose(1, 2) for layer in layers)
+    def block(self, hidden):
+        layers = (self.query, self.key, self.value)
+        query, key, value = (layer(hidden).reshape(-1, LENGTH, HEADS, 64).transpose(1, 2) for layer in layers)
         attended = (query @ key.transpose(2, 3) / 8).softmax(-1) @ value
-        hidden = self.norm(hidden + self.merge(attended.transpose(1, 2).reshape(BATCH, LENGTH, WIDTH)))
+        hidden = self.norm(hidden + self.merge(attended.transpose(1, 2).reshape(-1, LENGTH, WIDTH)))
         return hidden + self.feed(hidden)
+
+    def encode(self, values):
+        return self.block(self.project(values))
+
+    def forward(self, series):
+        return self.around(self, series)
 
 
 def change(series):
     return series - series[:, :1]
 
 
-EMBEDDINGS = {
-    "an offset": lambda net, series: net.project(change(series)),
-    "a threshold": lambda net, series: net.project(change(series)).masked_fill(change(series) > 0, 0),
-    "an index": lambda net, series: net.table((change(series)[..., 0].abs() * 2).long()),
-    "a sine": lambda net, series: net.project(change(series + series.sin())),
+def thresholded(net, series):
+    return net.block(net.project(change(series)).masked_fill(series > series[:, :1], 0))
+
+
+def masked(net, series):
+    return net.encode(change(series.masked_fill(series > series[:, :1] + 1, 0).maximum(series[:, :1])))
+
+
+def scaled(net, series):
+    hidden = net.project(change(series))
+    return net.encode(hidden * (series[0, 1, 0] - series[0, 0, 0]).to(hidden.dtype))
+
+
+def restored(net, series):
+    start = series[:, :1] * 2
+    return net.encode(series * 2 - start) + start
+
+
+def counted(net, series):
+    hidden = net.encode(change(series))
+    return series + hidden[:, :1], hidden
+
+
+def residual(net, series):
+    series = series + net.project(change(series))
+    hidden = net.encode(change(series))
+    return series + hidden, hidden
+
+
+def largest(net, series):
+    without_ties = series[..., :8] + torch.arange(8, device=series.device) / 1024
+    return net.block(net.table(without_ties.argmax(-1)))
+
+
+# In these, the transformer itself needs no fp32.
+SEPARATED = {
+    "an offset": lambda net, series: net.encode(change(series)),
+    "a threshold": thresholded,
+    "a mask": masked,
+    "a sine": lambda net, series: net.encode(change(series + series.sin())),
+    "a scalar": scaled,
+    "an offset that is added back": restored,
+    "a state beside a second output": counted,
+    "a sum beyond fp16": lambda net, series: (net.encode(change(series)).abs() * 100).float().sum((1, 2)),
 }
+OTHERS = {
+    "an index": lambda net, series: net.block(net.table((series[..., 0] * 8).long() % 64)),
+    "an argmax": largest,
+    "a residual": residual,
+}
+CASES = {**SEPARATED, **OTHERS}
 each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
-each_embedding = pytest.mark.parametrize("name", EMBEDDINGS)
 
 
 def first_and_later(name, dtype):
     """Returns a model, its example, and a series that is too large for fp16 to tell its steps."""
-    model = Transformer(EMBEDDINGS[name]).eval().to(DEVICE, dtype).requires_grad_(False)
+    model = Transformer(CASES[name]).eval().to(DEVICE, dtype).requires_grad_(False)
     series = torch.randn(BATCH, LENGTH, WIDTH, device=DEVICE).mul(64).round().div(64)
     return model, series, series + 3000
 
 
-def build(model, examples, **options):
-    return trtsafe.build(model, examples, precision="fp16", optimization_level=1, check=False, cache=False, **options)
-
-
-def error_later(name, dtype):
-    """Builds with fp16 inputs for each foreign node for which TensorRT offers them, so that no timing decides."""
-    trt = tensorrt.bindings()
+@pytest.fixture
+def on_tensorrt_8():
     if not tensorrt.is_before(9):
         pytest.skip("this is about TensorRT 8")
 
+
+def build(model, examples, level=1, **options):
+    return trtsafe.build(model, examples, precision="fp16", optimization_level=level, check=False, **options)
+
+
+def preferring_fp16(lowered):
+    """Makes a hook that gives each foreign node fp16 tensors if it can, so that no timing decides.
+
+    `lowered` gets the names of those nodes in the last build.
+    """
+    trt = tensorrt.bindings()
+
     class Selector(trt.IAlgorithmSelector):
         def select_algorithms(self, context, choices):
-            def takes_fp16(choice):
-                return trt.float16 in (choice.get_algorithm_io_info(index).dtype for index in range(context.num_inputs))
-
-            every = list(range(len(choices)))
-            is_foreign = context.name.startswith("{ForeignNode")
-            return [index for index in every if is_foreign and takes_fp16(choices[index])] or every
+            every, tensors = list(range(len(choices))), range(context.num_inputs + context.num_outputs)
+            if not context.name.startswith("{ForeignNode"):
+                return every
+            lowered.append(context.name)
+            dtypes = [[choice.get_algorithm_io_info(index).dtype for index in tensors] for choice in choices]
+            return [max(every, key=lambda index: dtypes[index].count(trt.float16))]
 
         def report_algorithms(self, contexts, choices):
             pass
 
-    selector, (model, first, later) = Selector(), first_and_later(name, dtype)
-    engine = build(model, [first], hook=lambda _, config: setattr(config, "algorithm_selector", selector))
-    return relative_error(engine(later), model(later))
+    def hook(network, config):
+        lowered.clear()
+        config.algorithm_selector = Selector()
+
+    return hook
+
+
+def error_later(name, dtype, **options):
+    """Returns the largest error of any output, without the offset that the first may carry on."""
+    model, first, later = first_and_later(name, dtype)
+    offset = {"an offset that is added back": 6000, "a state beside a second output": 3000, "a residual": 3000}
+    results = [run(later) for run in (build(model, [first], **options), model)]
+    got, wanted = ([result] if torch.is_tensor(result) else list(result) for result in results)
+    got[0], wanted[0] = got[0] - offset.get(name, 0), wanted[0] - offset.get(name, 0)
+    return max(map(relative_error, got, wanted))
 
 
 @pytest.mark.gpu
 @each_dtype
-@each_embedding
-def test_later_values(name, dtype):
-    assert error_later(name, dtype) < 0.005
+@pytest.mark.parametrize("name", CASES)
+def test_later_values(on_tensorrt_8, name, dtype):
+    lowered = []
+    assert error_later(name, dtype, hook=preferring_fp16(lowered)) < 0.005
+    assert lowered or name not in SEPARATED
 
 
 @pytest.mark.gpu
-def test_without_the_separation_the_input_is_rounded(monkeypatch):
-    monkeypatch.setattr(foreign_nodes, "separate", lambda source, _: source)
-    assert error_later("an offset", torch.float32) > 0.1
+def test_the_formats_alone_prevent_the_rounding(on_tensorrt_8, monkeypatch):
+    monkeypatch.setattr(foreign_nodes, "separate", lambda source, kept, exact: (source, kept))
+    assert error_later("an offset", torch.float32, hook=preferring_fp16([])) < 0.005
+    monkeypatch.setattr(foreign_formats, "needing_fp32", lambda *_: [])
+    assert error_later("an offset", torch.float32, hook=preferring_fp16([])) > 0.1
+
+
+@pytest.mark.gpu
+def test_several_profiles_at_the_lowest_optimization_level(on_tensorrt_8):
+    shapes = [{"series": [(size, LENGTH, WIDTH) for size in sizes]} for sizes in ((1, 1, 1), (2, BATCH, BATCH))]
+    assert error_later("an index", torch.float32, level=0, shapes=shapes) < 0.005
+
+
+@pytest.mark.gpu
+def test_a_plan_that_still_rounds_is_refused(on_tensorrt_8, monkeypatch):
+    monkeypatch.setattr(foreign_formats, "select_fp32", lambda *_: None)
+    with pytest.raises(trtsafe.BuildError, match="rounds a value of Transformer to fp16"):
+        error_later("a residual", torch.float32, hook=preferring_fp16([]))
 
 
 @pytest.fixture
@@ -107,31 +194,52 @@ def graph_of(monkeypatch):
     built = record_builds(monkeypatch, planner, lambda source, request: (source, request.kept))
 
     def graph(model, examples):
-        build(model, examples)
+        build(model, examples, level=0, cache=False)
         return built[-1]
 
     return graph
 
 
+def rounds_if_one_foreign_node(source, kept):
+    """Whether an exact value enters or leaves the part that holds the attention, and ends at each `LeakyRelu`."""
+    nodes = list(source.model.graph.node)
+    outside = {name for node in nodes if node.op_type == "LeakyRelu" for name in (*node.input, *node.output)}
+    inside = {node.output[0] for node in nodes if node.op_type == "Softmax"}
+    for node in nodes:
+        if node.op_type != "LeakyRelu" and not inside.isdisjoint(node.input):
+            inside.update(node.output)
+    stored = outside | {spec.name for spec in source.inputs + source.outputs}
+    return ExactValues(source, kept).enter_or_leave(inside & stored, stored)
+
+
 @each_dtype
-@each_embedding
-def test_the_separated_graph_gives_the_same_results_and_no_layer_is_reached_around_it(graph_of, name, dtype):
+@pytest.mark.parametrize("name", SEPARATED)
+def test_the_separated_graph_gives_the_same_results_and_its_transformer_needs_no_fp32(graph_of, name, dtype):
     model, first, later = first_and_later(name, dtype)
     source, kept = graph_of(model, [first])
-    separated, arrays = foreign_nodes.separate(source, kept), [later.cpu().numpy()]
-    assert np.array_equal(Evaluator(separated)(arrays)[0], Evaluator(source)(arrays)[0])
-    for each, is_reached in ((source, True), (separated, False)):
-        reached = graphs.derived(each.model.graph, [each.inputs[0].name], lambda node: node.op_type == "LeakyRelu")
-        assert (each.outputs[0].name in reached) == is_reached
+    separated, more = foreign_nodes.separate(source, kept, ExactValues(source, kept).names)
+    results = (Evaluator(each)([later.cpu().numpy()]) for each in (separated, source))
+    assert all(map(np.array_equal, *results))
+    assert rounds_if_one_foreign_node(source, kept)
+    assert not rounds_if_one_foreign_node(separated, more)
 
 
-def test_a_graph_whose_layers_in_fp32_cannot_be_rounded_stays_as_it_is(graph_of):
-    ids, x, layer = torch.randint(99, (2, 8)), torch.randn(4, 32), nn.Linear(32, 32)
-    for model, examples in (
-        (models.Encoder(), [ids, torch.ones_like(ids)]),
-        (models.Function(lambda x, layer: nn.functional.normalize(layer(x)), layer), [x]),
-        (models.Function(lambda x, layer: (doubled := x * 2) + layer(doubled), layer), [x]),
-    ):
-        source, kept = graph_of(model, examples)
-        assert kept
-        assert foreign_nodes.separate(source, kept) is source
+def pooled(ids, mask, encoder):
+    weights = mask[..., None].float()
+    return nn.functional.normalize((encoder(ids, mask) * weights).sum(1) / weights.sum(1).clamp(min=1e-9))
+
+
+def test_a_sentence_embedding_needs_neither(graph_of):
+    ids = torch.randint(99, (2, 8))
+    source, kept = graph_of(models.Function(pooled, models.Encoder()), [ids, torch.ones_like(ids)])
+    exact = ExactValues(source, kept).names
+    assert exact
+    assert foreign_nodes.separate(source, kept, exact)[0] is source
+    assert not rounds_if_one_foreign_node(source, kept)
+
+
+def test_a_residual_in_fp32_is_not_cut_up(graph_of):
+    model, first, _ = first_and_later("a residual", torch.float32)
+    source, kept = graph_of(model, [first])
+    assert foreign_nodes.separate(source, kept, ExactValues(source, kept).names)[0] is source
+    assert rounds_if_one_foreign_node(source, kept)

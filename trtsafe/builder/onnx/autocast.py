@@ -23,7 +23,7 @@ _UNBOUNDED = (
     *("ReduceLogSumExp", "ReduceProd", "ReduceSum", "ReduceSumSquare"),
 )
 # For these, rounding the operands gives the same as rounding the result.
-_MOVES = (
+MOVES = (
     *("Concat", "Expand", "Flatten", "Gather", "Identity", "Pad", "ReduceMax", "ReduceMin"),
     *("Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"),
 )
@@ -106,7 +106,7 @@ def _before_the_first_layer(values: Values) -> set[str]:
 
 
 def _computes(node: NodeProto) -> bool:
-    return attribute(node, "to") in _INTEGERS if node.op_type == "Cast" else node.op_type not in _MOVES
+    return attribute(node, "to") in _INTEGERS if node.op_type == "Cast" else node.op_type not in MOVES
 
 
 def _attention_masks(values: Values) -> set[str]:
@@ -119,7 +119,8 @@ def _attention_masks(values: Values) -> set[str]:
 def _carried_state(values: Values) -> set[str]:
     """Finds the paths from a float input to an output that pass no layer with weights, such as a counter's."""
     inputs = (spec.name for spec in values.source.inputs if "float" in spec.dtype)
-    carried = values.after(inputs, values.is_a_layer)
+    masks = {name for name, kind in values.types.items() if kind == ONNX_TYPES["bool"]}
+    carried = values.after(inputs, lambda node: values.is_a_layer(node) or node.output[0] in masks)
     outputs = carried.intersection(spec.name for spec in values.source.outputs)
     return carried & values.before(outputs)
 

@@ -1,76 +1,108 @@
-"""Keeps TensorRT 8 from rounding the values that layers in fp32 read.
+"""Moves the arithmetic in fp32 at the two ends of a transformer out of Myelin's foreign node, in TensorRT 8.
 
-It hands most of a transformer to Myelin as one foreign node. The float inputs and outputs of that are either all fp32
-or all fp16, whichever is faster, even if a layer with an fp32 constraint reads them.
+A foreign node that such a value enters or leaves must have fp32 inputs and outputs, and then runs its matmuls in TF32.
+So this is for speed. `plan.foreign_formats` sees to it that no value is rounded.
 """
 
 from __future__ import annotations
 
 from typing import Collection
 
-from ...foreign import NodeProto
+import numpy as np
+
 from . import graphs
+from .autocast import MOVES, Values
 from .graphs import Editor
-from .source import ONNX_TYPES, Source
+from .source import FLOATS, ONNX_TYPES, Source
 
 # The results of any other operator may come from outside.
 _WITHIN_MYELIN = (
+    *MOVES,
     *("Abs", "Add", "Clip", "Div", "Erf", "Exp", "Max", "Min", "Mul", "Neg", "Pow", "Reciprocal", "Sqrt", "Sub"),
-    *("Gemm", "LayerNormalization", "MatMul", "ReduceL2", "ReduceMax", "ReduceMean", "ReduceSum"),
-    *("Relu", "Sigmoid", "Softmax", "Tanh", "Where"),
-    *("Cast", "Concat", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split", "Squeeze"),
-    *("Transpose", "Unsqueeze"),
+    *("Gemm", "LayerNormalization", "MatMul", "ReduceL2", "ReduceMean", "ReduceSum"),
+    *("Cast", "Relu", "Sigmoid", "Softmax", "Tanh", "Where"),
 )
+_FLOAT, _BOOL = ONNX_TYPES["float32"], ONNX_TYPES["bool"]
 
 
-def separate(source: Source, kept: Collection[str]) -> Source:
-    """Returns an equivalent graph in which the `kept` nodes that read from outside end in an operator outside Myelin.
+def separate(source: Source, kept: Collection[str], exact: set[str]) -> tuple[Source, set[str]]:
+    """Returns an equivalent graph, and its nodes in fp32, with a `LeakyRelu` of slope 1 around the `kept` nodes.
 
-    That is a `LeakyRelu` with a slope of 1. TensorRT fuses it with the arithmetic before it, so it needs no kernel.
+    Myelin does not take that operator. TensorRT fuses it with the arithmetic beside it.
     """
-    types = graphs.types(source.model)
-    in_fp32 = {name for name in source.derived() if types.get(name) == ONNX_TYPES["float32"]}
-    exposed = _exposed_nodes(source, kept, in_fp32)
-    ends = _ends(source, exposed) & in_fp32
-    if not ends:
-        return source
-    source = source.copy()
+    values = Values(source)
+    leading, trailing = _leading_nodes(values, kept), _trailing_nodes(values, kept, exact)
+    outer = leading | trailing
+    made = {name for node in values.nodes if node.name in outer for name in node.output}
+    others = [node for node in values.nodes if node.name not in outer and node.op_type not in ("Shape", "Size")]
+    read_by_others = {name for node in others for name in graphs.reads(node)}
+    results = {name for name in made & read_by_others & values.derived if values.types.get(name) in (_FLOAT, _BOOL)}
+    from_myelin = {name for node in others if node.op_type in _WITHIN_MYELIN for name in node.output}
+    read_at_the_end = {name for node in values.nodes if node.name in trailing for name in node.input}
+    operands = {name for name in from_myelin & read_at_the_end & values.activations if values.types.get(name) in FLOATS}
+    if not results | operands or _has_a_residual_in_fp32(values, trailing):
+        return source, set(kept)
+    return _separated(source, kept, outer, {name: values.types[name] for name in results}, operands)
+
+
+def _leading_nodes(values: Values, kept: Collection[str]) -> set[str]:
+    """Finds the kept nodes that compute from an fp32 input, or from the result of a kept node outside Myelin."""
+    in_fp32 = {name for name in values.derived if values.types.get(name) == _FLOAT}
+    from_outside, found = in_fp32.intersection(spec.name for spec in values.source.inputs), set()
+    for node in values.nodes:
+        if node.name in kept and values.types.get(node.output[0]) in (_FLOAT, _BOOL):
+            if not from_outside.isdisjoint(node.input):
+                found.add(node.name)
+            if node.name in found or node.op_type not in _WITHIN_MYELIN:
+                from_outside.update(in_fp32.intersection(node.output))
+    return found
+
+
+def _trailing_nodes(values: Values, kept: Collection[str], exact: set[str]) -> set[str]:
+    """Finds the kept nodes from which an `exact` output follows through kept nodes alone."""
+    leading_out, found = exact.intersection(spec.name for spec in values.source.outputs), set()
+    for node in reversed(values.nodes):
+        leads_out = not leading_out.isdisjoint(node.output) and values.types.get(node.output[0]) == _FLOAT
+        if leads_out and node.name in kept:
+            found.add(node.name)
+        if leads_out and (node.name in kept or node.op_type in MOVES):
+            leading_out.update(node.input)
+    return found
+
+
+def _has_a_residual_in_fp32(values: Values, trailing: set[str]) -> bool:
+    """Whether trailing nodes lie between layers. To move those out would cut the transformer into many small pieces."""
+    operands = (name for node in values.nodes if values.is_a_layer(node) for name in node.input)
+    between_layers = values.activations & values.before(operands)
+    return any(node.name in trailing and node.output[0] in between_layers for node in values.nodes)
+
+
+def _separated(
+    source: Source, kept: Collection[str], outer: set[str], results: dict[str, int], operands: set[str]
+) -> tuple[Source, set[str]]:
+    """Adds the operator after the `results` of the `outer` nodes, and before their `operands`."""
+    source, kept = source.copy(), set(kept)
     editor = Editor(source.model.graph)
     renamed: dict[str, str] = {}
     for original in editor.graph.node:
         editor.beside, node = original.name, editor.keep(original)
-        if original.name in exposed:
+        if original.name in outer:
             node.input[:] = [renamed.get(name, name) for name in node.input]
         for index, name in enumerate(original.output):
-            if name in ends:
+            if name in operands:
+                renamed[name] = editor.add("LeakyRelu", name, alpha=1.0)
+            elif name in results:
                 node.output[index] = renamed[name] = editor.new_name("end")
-                editor.add("LeakyRelu", renamed[name], alpha=1.0, output=name)
+                kept.add(_pass_on(editor, renamed[name], name, results[name]))
     editor.finish()
-    return source
+    return source, kept
 
 
-def _exposed_nodes(source: Source, kept: Collection[str], in_fp32: set[str]) -> dict[str, NodeProto]:
-    """Finds the kept nodes that compute floats from an fp32 input, or from the result of a kept node outside Myelin."""
-    values, found = in_fp32.intersection(spec.name for spec in source.inputs), {}
-    for node in source.model.graph.node:
-        if node.name in kept and node.output[0] in in_fp32:
-            if not values.isdisjoint(node.input):
-                found[node.name] = node
-            if node.name in found or node.op_type not in _WITHIN_MYELIN:
-                values.update(node.output)
-    return found
-
-
-def _ends(source: Source, exposed: dict[str, NodeProto]) -> set[str]:
-    """Finds the results of exposed nodes that other nodes read.
-
-    Those that lead on to an output are left out, as a foreign node that ends in an fp32 layer has fp32 inputs.
-    """
-    graph = source.model.graph
-    leading_out = {value.name for value in graph.output}
-    for node in reversed(exposed.values()):
-        if not leading_out.isdisjoint(node.output):
-            leading_out.update(node.input)
-    others = (node for node in graph.node if node.name not in exposed and node.op_type not in ("Shape", "Size"))
-    read = {name for node in others for name in graphs.reads(node)}
-    return read.intersection(name for node in exposed.values() for name in node.output) - leading_out
+def _pass_on(editor: Editor, value: str, output: str, kind: int) -> str:
+    """Passes a float or a boolean through the operator. Returns the name of the node that reads it."""
+    if kind == _FLOAT:
+        editor.add("LeakyRelu", value, alpha=1.0, output=output)
+        return editor.nodes[-1].name
+    number = editor.add("Cast", value, to=_FLOAT)
+    editor.add("Greater", editor.add("LeakyRelu", number, alpha=1.0), editor.constant(0.5, np.float32), output=output)
+    return number

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import traceback
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Collection, Mapping, NamedTuple, Sequence
 
 from ...errors import BuildError
@@ -16,8 +17,10 @@ from ...runtime.signature import LONGEST_NAME, Profile, Signature, TensorSpec
 from ..config import BuildConfig
 from ..inputs import calibration
 from ..onnx import foreign_nodes
+from ..onnx.exact_values import ExactValues
 from ..onnx.source import Source
-from . import networks, precision, profiles, progress
+from . import foreign_formats, networks, precision, profiles, progress
+from .foreign_formats import ForeignNode
 
 # NVIDIA's plugins that take a library's handle from TensorRT.
 _HANDLE_USERS = {
@@ -40,18 +43,42 @@ class Request(NamedTuple):
     kept: Collection[str]  # nodes in fp32
     precision: str  # the lowest one in the plan
     refittable: bool = False
+    foreign_nodes_in_fp32: Collection[str] = ()
 
 
 def make_plan(source: Source, request: Request, device: driver.Device | None) -> bytes:
     """Parses a graph, and builds its plan."""
     try:
-        return _compile(source, request, device)
+        return _compile_without_rounding(source, request, device)
     except BaseException as error:
         traceback.clear_frames(error.__traceback__)  # or it would keep the parser, with the weights and their files
         raise
 
 
-def _compile(source: Source, request: Request, device: driver.Device | None) -> bytes:
+def _compile_without_rounding(source: Source, request: Request, device: driver.Device | None) -> bytes:
+    """Builds again if a foreign node of TensorRT 8 may round a value that must stay in fp32."""
+    plan, foreign = _compile(source, request, device)
+    while any(node.may_have_fp16 and node.name not in request.foreign_nodes_in_fp32 for node in foreign):
+        request = _with_fp32_in(foreign, request)
+        plan, foreign = _compile(source, request, device)
+    if any(node.has_fp16 for node in foreign):
+        raise BuildError(
+            f"{tensorrt.title()} rounds a value of {source.label} to fp16 that must stay in fp32. Build it in fp32, "
+            "or use TensorRT 10 or later."
+        )
+    return plan
+
+
+def _with_fp32_in(foreign: Sequence[ForeignNode], request: Request) -> Request:
+    config = request.config
+    if config.optimization_level == 0:  # at which an algorithm selector leaves pointwise layers without a kernel
+        config = replace(config, optimization_level=1)
+    names = {*request.foreign_nodes_in_fp32, *(node.name for node in foreign)}
+    return request._replace(config=config, foreign_nodes_in_fp32=names)
+
+
+def _compile(source: Source, request: Request, device: driver.Device | None) -> tuple[bytes, list[ForeignNode]]:
+    """Returns a plan, and those of its foreign nodes that need fp32 inputs and outputs."""
     with ExitStack() as stack:
         stack.enter_context(no_warnings(DeprecationWarning))  # TensorRT 10 on the flags that it still has
         if device:
@@ -61,16 +88,17 @@ def _compile(source: Source, request: Request, device: driver.Device | None) -> 
             memory = Memory(device)
             stack.callback(memory.free)
             planning.calibrate_in(memory)
-        # TensorRT-RTX times nothing, and cannot even attach a cache without a GPU.
-        has_timings = request.config.cache and device and not tensorrt.is_rtx()
+        # TensorRT-RTX times nothing, and cannot even attach a cache without a GPU. An algorithm selector excludes one.
+        has_timings = request.config.cache and device and not (tensorrt.is_rtx() or request.foreign_nodes_in_fp32)
         timing_name = cache.key(device, []) + ".timing" if has_timings else None
         timings = _attach_timings(planning.builder_config, timing_name) if timing_name else None
         planning.run_hook()
         planning.note_signature()
+        planning.prepare_foreign_nodes()
         plan = planning.build()
         if timing_name and timings:
             _store_timings(planning.builder_config, timings, timing_name)
-        return plan
+        return plan, planning.foreign_nodes_needing_fp32(plan, device) if device else []
 
 
 class _Planning:
@@ -80,16 +108,18 @@ class _Planning:
     """
 
     def __init__(self, source: Source, request: Request, device: driver.Device | None) -> None:
-        self._source, self._request, config = source, request, request.config
-        if request.kept and precision.may_round_fp32_values(source, config):
-            source = foreign_nodes.separate(source, request.kept)
+        config, kept, self._exact = request.config, request.kept, None
+        if kept and precision.may_round_fp32_values(source, config) and (exact := ExactValues(source, kept).names):
+            source, kept = foreign_nodes.separate(source, kept, exact)
+            self._exact = ExactValues(source, kept)
+        self._source, self._request = source, request
         self._builder = networks.create_builder()
         self._network = networks.parse(self._builder, source)
         # Only now: a parser whose network inherited a recorder crashes when it is destroyed.
         self._builder.error_recorder = tensorrt.error_recorder()
         self.builder_config = builder_config = self._builder.create_builder_config()
         self._calibrator: IInt8Calibrator | None = None
-        precision.configure(self._network, builder_config, source, config, request.kept)
+        precision.configure(self._network, builder_config, source, config, kept)
         _apply_settings(builder_config, config)
         set_gpus(builder_config, config.portable, device)
         if request.refittable:
@@ -140,6 +170,19 @@ class _Planning:
         if len(name.encode()) > LONGEST_NAME:
             raise BuildError(f"{label} has too many inputs and outputs: their description must compress to 3 kB.")
         network.name = name
+
+    def prepare_foreign_nodes(self) -> None:
+        """Has the plan describe its tensors if any may be rounded, and applies the request's formats."""
+        if self._exact:
+            self.builder_config.profiling_verbosity = tensorrt.bindings().ProfilingVerbosity.DETAILED
+        if self._request.foreign_nodes_in_fp32:
+            foreign_formats.select_fp32(self.builder_config, self._request.foreign_nodes_in_fp32)
+
+    def foreign_nodes_needing_fp32(self, plan: bytes, device: driver.Device) -> list[ForeignNode]:
+        if not self._exact:
+            return []
+        layers = foreign_formats.layers_of(plan, self._source.label, device)
+        return foreign_formats.needing_fp32(layers, self._network, self._source, self._exact)
 
     def build(self) -> bytes:
         """Runs the builder.

@@ -149,9 +149,9 @@ def _keep_in_fp32(network: INetworkDefinition, source: Source, names: list[str])
         if layer is None:
             continue
         outputs = [layer.get_output(index) for index in range(layer.num_outputs)]
-        if all(output.dtype == trt.float32 for output in outputs):
-            layer.precision = trt.float32
-            for index in range(len(outputs)):
+        for index, output in enumerate(outputs):
+            if output.dtype == trt.float32:
+                layer.precision = trt.float32
                 layer.set_output_type(index, trt.float32)
         taken = (layer.get_input(index) for index in range(layer.num_inputs))
         pending += [tensor.name for tensor in taken if tensor is not None and tensor.name not in values]
