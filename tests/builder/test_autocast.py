@@ -3,13 +3,14 @@
 import trtsafe
 from trtsafe.builder.onnx import autocast
 from trtsafe.builder.onnx.evaluate import Evaluator
+from trtsafe.builder.plan import planner
 from trtsafe.runtime.results import unpack
 
 import models
 import pytest
 import torch
 from models import Function
-from support import relative_error
+from support import record_builds, relative_error
 from torch import nn
 
 pytestmark = pytest.mark.gpu_if_any
@@ -47,6 +48,7 @@ def first_and_later(name):
         "a counter": (counted, [x, torch.rand(1)], [x, torch.full((1,), 4096.0)], 4096),
         "a running total": (accumulated, [x, zeros + x], [x, zeros + 4096], 4096),
         "an offset": (lambda x, layer: layer(x - x[..., :1]), [x], [x + 3000], 0),
+        "float64 angles": (lambda x, layer: layer((x * 1.5).cos().float()), [x.double()], [x.double() + 3000], 0),
         "a residual with an offset": (normed_residual, [x], [x + 3000], 0),
         "an RMSNorm": (root_mean_square, [x], [x * 2000], 0),
         "normalize": (lambda x, layer: nn.functional.normalize(layer(x), dim=-1), [x], [x * 2000], 0),
@@ -81,7 +83,7 @@ NAMES = [
 ]
 
 
-@pytest.mark.parametrize("name", [*NAMES, "an exponential", "a long sum", "normalize"])
+@pytest.mark.parametrize("name", [*NAMES, "float64 angles", "an exponential", "a long sum", "normalize"])
 def test_later_values(compiles, monkeypatch, name):
     torch.manual_seed(0)
     function, *given = first_and_later(name)
@@ -113,6 +115,15 @@ def test_qwen3_at_a_late_position(compiles, dtype):
     ids, steps = torch.randint(3, 90, (1, 16)), torch.arange(16)[None]
     given = [ids, torch.ones_like(ids)]
     assert error_later(compiles, model, [*given, steps], [*given, steps + 8000], level=3, precision="fp16") < 0.005
+
+
+def test_arithmetic_in_float64_is_not_lowered(monkeypatch):
+    built = record_builds(monkeypatch, planner, lambda source, request: (source, request.kept))
+    function, examples, *_ = first_and_later("float64 angles")
+    options = {"precision": "fp16", "check": False, "cache": False, "optimization_level": 0}
+    trtsafe.build(Function(function, nn.Linear(32, 32)), examples, **options)
+    source, kept = built[-1]
+    assert {node.op_type for node in source.model.graph.node if node.name in kept} >= {"Mul", "Round", "Cos"}
 
 
 def test_an_encoder_and_a_convolution_are_lowered_but_for_a_raw_input(compiles, monkeypatch):

@@ -88,6 +88,7 @@ def largest(net, series):
 # In these, the transformer itself needs no fp32.
 SEPARATED = {
     "an offset": lambda net, series: net.encode(change(series)),
+    "an offset in float64": lambda net, series: net.encode(change(series.double())),
     "a threshold": thresholded,
     "a mask": masked,
     "a sine": lambda net, series: net.encode(change(series + series.sin())),
@@ -182,6 +183,12 @@ def test_several_profiles_at_the_lowest_optimization_level(on_tensorrt_8):
 
 
 @pytest.mark.gpu
+def test_a_name_with_quotes(on_tensorrt_8):
+    options = {"input_names": ['the "raw" series\\x'], "hook": preferring_fp16([])}
+    assert error_later("a residual", torch.float32, **options) < 0.005
+
+
+@pytest.mark.gpu
 def test_a_plan_that_still_rounds_is_refused(on_tensorrt_8, monkeypatch):
     monkeypatch.setattr(foreign_formats, "select_fp32", lambda *_: None)
     with pytest.raises(trtsafe.BuildError, match="rounds a value of Transformer to fp16"):
@@ -236,6 +243,20 @@ def test_a_sentence_embedding_needs_neither(graph_of):
     assert exact
     assert foreign_nodes.separate(source, kept, exact)[0] is source
     assert not rounds_if_one_foreign_node(source, kept)
+
+
+def test_a_rotary_embedding_in_fp32_needs_neither(graph_of):
+    def rotated(net, series):
+        return net.block((net.project(series).float() * series.cos()).half())
+
+    model, first, _ = first_and_later("an offset", torch.float16)
+    model.around = rotated
+    source, kept = graph_of(model, [first])
+    cosine = next(node.output[0] for node in source.model.graph.node if node.op_type == "Cos")
+    exact = ExactValues(source, kept).names
+    assert "series" in exact
+    assert cosine not in exact
+    assert foreign_nodes.separate(source, kept, exact)[0] is source
 
 
 def test_a_residual_in_fp32_is_not_cut_up(graph_of):

@@ -24,18 +24,19 @@ def reduce(source: Source) -> None:
     for node in graph.node:
         editor.beside, angle = node.name, node.input[0] if node.op_type in PERIODIC else ""
         if values.types.get(angle) == ONNX_TYPES["float32"] and angle not in values.activations:
-            reduced[angle] = reduced.get(angle) or _reduced(editor, angle)
+            dtype = np.float64 if angle in values.doubles else np.float32
+            reduced[angle] = reduced.get(angle) or _reduced(editor, angle, dtype)
             editor.keep(node).input[0] = reduced[angle]
         else:
             editor.keep(node)
     editor.finish()
 
 
-def _reduced(editor: Editor, angle: str) -> str:
+def _reduced(editor: Editor, angle: str, dtype: type) -> str:
     """Takes whole turns off an angle. One below 22 stays as it is."""
 
     def times(value: str, factor: float) -> str:
-        return editor.add("Mul", value, editor.constant(factor, np.float32))
+        return editor.add("Mul", value, editor.constant(factor, dtype))
 
     excesses = []
     for period in _PERIODS:

@@ -25,7 +25,7 @@ _UNBOUNDED = (
 # For these, rounding the operands gives the same as rounding the result.
 MOVES = (
     *("Concat", "Expand", "Flatten", "Gather", "Identity", "Pad", "ReduceMax", "ReduceMin"),
-    *("Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"),
+    *("Reshape", "Slice", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"),
 )
 _INTEGERS = {ONNX_TYPES[name] for name in ("int8", "uint8", "int32", "int64")}
 
@@ -45,12 +45,15 @@ class Values:
     Attributes:
         derived: Those that depend on the values of the inputs.
         activations: Those that depend on a layer with weights.
+        doubles: Those in float64. TensorRT computes them in fp32, so that is their type in `types`.
     """
 
     def __init__(self, source: Source) -> None:
         graph = source.model.graph
         self.source, self.nodes, self.derived = source, list(graph.node), source.derived()
         self.types, self._known = graphs.types(source.model), graphs.constants(graph)
+        self.doubles = {name for name, kind in self.types.items() if kind == ONNX_TYPES["float64"]}
+        self.types.update(dict.fromkeys(self.doubles, ONNX_TYPES["float32"]))
         matrices = (name for name, tensor in self._known.items() if sum(size > 1 for size in tensor.dims) > 1)
         self._from_matrices = graphs.derived(graph, matrices)
         self._layers = {node.name for node in self.nodes if self._has_weights(node)}

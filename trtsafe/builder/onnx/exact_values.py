@@ -24,12 +24,17 @@ class ExactValues:
         self._values = values = Values(source)
         self._nodes = [node for node in values.nodes if node.op_type not in ("Shape", "Size")]
         self._readers: set[str] = set()
-        needed = self._in_fp32(spec.name for spec in source.outputs) - self._normalized()
+        # The quotient of an activation, such as a mean, is back in fp16's range. It has fp16's noise already.
+        quotients = self._moved(values.activations & self._results_of("Div"))
+        # So has the product of an activation and a sine, as in a rotary embedding.
+        sines, products = self._moved(self._results_of("Sin", "Cos")), values.activations & self._results_of("Mul")
+        needed = self._in_fp32(spec.name for spec in source.outputs) - quotients
         for node in reversed(self._nodes):
             needs_its_operands = not needed.isdisjoint(node.output) if self._moves(node) else node.name in kept
             if needs_its_operands:
                 self._readers.add(node.name)
-                needed |= self._in_fp32(graphs.reads(node))
+                operands = self._in_fp32(graphs.reads(node))
+                needed |= operands - sines if node.output[0] in products else operands
         precise = self._in_fp32(spec.name for spec in source.inputs)
         for node in self._nodes:
             is_precise = not precise.isdisjoint(node.input) if self._moves(node) else node.name in kept
@@ -40,10 +45,12 @@ class ExactValues:
     def _in_fp32(self, names: Iterable[str]) -> set[str]:
         return {name for name in names if self._values.types.get(name) == _FLOAT}
 
-    def _normalized(self) -> set[str]:
-        """Finds the quotients of activations, such as a mean. They are back in fp16's range, and have its noise."""
-        quotients = (node.output[0] for node in self._nodes if node.op_type == "Div")
-        return self._values.after(self._values.activations.intersection(quotients), lambda node: not self._moves(node))
+    def _results_of(self, *operators: str) -> set[str]:
+        return {node.output[0] for node in self._nodes if node.op_type in operators}
+
+    def _moved(self, names: set[str]) -> set[str]:
+        """Returns these values, and those that only moves make of them."""
+        return self._values.after(names, lambda node: not self._moves(node))
 
     def _moves(self, node: NodeProto) -> bool:
         """Whether rounding a node's operands to fp16 gives the same as rounding its result."""

@@ -11,50 +11,45 @@ from typing import Collection
 import numpy as np
 
 from . import graphs
-from .autocast import MOVES, Values
+from .autocast import MOVES, PERIODIC, Values
 from .graphs import Editor
 from .source import FLOATS, ONNX_TYPES, Source
 
-# The results of any other operator may come from outside.
-_WITHIN_MYELIN = (
-    *MOVES,
-    *("Abs", "Add", "Clip", "Div", "Erf", "Exp", "Max", "Min", "Mul", "Neg", "Pow", "Reciprocal", "Sqrt", "Sub"),
-    *("Gemm", "LayerNormalization", "MatMul", "ReduceL2", "ReduceMean", "ReduceSum"),
-    *("Cast", "Relu", "Sigmoid", "Softmax", "Tanh", "Where"),
-)
 _FLOAT, _BOOL = ONNX_TYPES["float32"], ONNX_TYPES["bool"]
 
 
 def separate(source: Source, kept: Collection[str], exact: set[str]) -> tuple[Source, set[str]]:
     """Returns an equivalent graph, and its nodes in fp32, with a `LeakyRelu` of slope 1 around the `kept` nodes.
 
-    Myelin does not take that operator. TensorRT fuses it with the arithmetic beside it.
+    Myelin takes neither that operator nor a sine. TensorRT fuses it with the arithmetic beside it. A graph without
+    attention stays as it is.
     """
     values = Values(source)
-    leading, trailing = _leading_nodes(values, kept), _trailing_nodes(values, kept, exact)
+    if not any(node.op_type == "Softmax" for node in values.nodes):
+        return source, set(kept)
+    leading, trailing = _leading_nodes(values, kept, exact), _trailing_nodes(values, kept, exact)
     outer = leading | trailing
-    made = {name for node in values.nodes if node.name in outer for name in node.output}
+    made = {node.output[0] for node in values.nodes if node.name in outer and node.op_type not in PERIODIC}
     others = [node for node in values.nodes if node.name not in outer and node.op_type not in ("Shape", "Size")]
     read_by_others = {name for node in others for name in graphs.reads(node)}
     results = {name for name in made & read_by_others & values.derived if values.types.get(name) in (_FLOAT, _BOOL)}
-    from_myelin = {name for node in others if node.op_type in _WITHIN_MYELIN for name in node.output}
+    activations = values.activations.intersection(name for node in others for name in node.output)
     read_at_the_end = {name for node in values.nodes if node.name in trailing for name in node.input}
-    operands = {name for name in from_myelin & read_at_the_end & values.activations if values.types.get(name) in FLOATS}
+    operands = {name for name in activations & read_at_the_end if values.types.get(name) in FLOATS}
     if not results | operands or _has_a_residual_in_fp32(values, trailing):
         return source, set(kept)
     return _separated(source, kept, outer, {name: values.types[name] for name in results}, operands)
 
 
-def _leading_nodes(values: Values, kept: Collection[str]) -> set[str]:
-    """Finds the kept nodes that compute from an fp32 input, or from the result of a kept node outside Myelin."""
-    in_fp32 = {name for name in values.derived if values.types.get(name) == _FLOAT}
-    from_outside, found = in_fp32.intersection(spec.name for spec in values.source.inputs), set()
+def _leading_nodes(values: Values, kept: Collection[str], exact: set[str]) -> set[str]:
+    """Finds the kept nodes before the first layer that compute from `exact` inputs, or from sines and cosines."""
+    from_outside, found = exact.intersection(spec.name for spec in values.source.inputs), set()
     for node in values.nodes:
-        if node.name in kept and values.types.get(node.output[0]) in (_FLOAT, _BOOL):
-            if not from_outside.isdisjoint(node.input):
-                found.add(node.name)
-            if node.name in found or node.op_type not in _WITHIN_MYELIN:
-                from_outside.update(in_fp32.intersection(node.output))
+        is_early = node.name in kept and node.output[0] not in values.activations
+        if is_early and values.types.get(node.output[0]) in (_FLOAT, _BOOL) and not from_outside.isdisjoint(node.input):
+            found.add(node.name)
+        if node.name in found or node.op_type in PERIODIC:
+            from_outside.update(exact.intersection(node.output))
     return found
 
 

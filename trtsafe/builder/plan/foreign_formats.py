@@ -32,15 +32,23 @@ class ForeignNode(NamedTuple):
         return self.has_fp16 or "N/A" in self.formats  # the format of each tensor with a dynamic shape
 
 
-def layers_of(plan: bytes, label: str, device: driver.Device) -> list[dict[str, Any]]:
+def layers_of(plan: bytes, source: Source, device: driver.Device) -> list[dict[str, Any]]:
     """Returns what the engine inspector tells about the layers of all profiles. It needs detailed verbosity."""
     runtime = tensorrt.create_runtime(allow_host_code=True)
     try:
-        engine = plans.deserialize(runtime, plan, f"The engine for {label}", device)
+        engine = plans.deserialize(runtime, plan, f"The engine for {source.label}", device)
     except EngineError as error:
         raise BuildError(str(error)) from error
     text = engine.create_engine_inspector().get_engine_information(tensorrt.bindings().LayerInformationFormat.JSON)
-    return json.loads(re.sub(r" \[profile \d+\]", "", text), strict=False)["Layers"]
+    return json.loads(_escaped(re.sub(r" \[profile \d+\]", "", text), source), strict=False)["Layers"]
+
+
+def _escaped(text: str, source: Source) -> str:
+    """Escapes the quotes and backslashes of the graph's names, where the inspector has written them as they are."""
+    graph = source.model.graph
+    names = [name for name in (*graphs.used_names(graph), *(node.name for node in graph.node)) if {*name} & {*'"\\'}]
+    pattern = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
+    return re.sub(pattern, lambda found: json.dumps(found[0])[1:-1], text) if names else text
 
 
 def needing_fp32(

@@ -181,7 +181,7 @@ class _Planning:
     def foreign_nodes_needing_fp32(self, plan: bytes, device: driver.Device) -> list[ForeignNode]:
         if not self._exact:
             return []
-        layers = foreign_formats.layers_of(plan, self._source.label, device)
+        layers = foreign_formats.layers_of(plan, self._source, device)
         return foreign_formats.needing_fp32(layers, self._network, self._source, self._exact)
 
     def build(self) -> bytes:

@@ -132,8 +132,8 @@ def configure(
 
 
 def _casts_from_fp32(node: NodeProto) -> bool:
-    """Whether a node casts to another dtype than fp32. TensorRT 8 reports such a result as fp32 until it builds."""
-    return node.op_type == "Cast" and attribute(node, "to") != ONNX_TYPES["float32"]
+    """Whether a node casts to less than fp32. TensorRT 8 reports such a result as fp32 until it builds."""
+    return node.op_type == "Cast" and attribute(node, "to") not in (ONNX_TYPES["float32"], ONNX_TYPES["float64"])
 
 
 def _keep_in_fp32(network: INetworkDefinition, source: Source, names: list[str]) -> None:
