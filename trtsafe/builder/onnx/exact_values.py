@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Collection, Iterable
+from typing import Collection, Iterable, NamedTuple
 
 from ...foreign import NodeProto
 from . import graphs
@@ -11,6 +11,11 @@ from .source import ONNX_TYPES, Source
 
 _FLOAT, _HALF = ONNX_TYPES["float32"], ONNX_TYPES["float16"]
 _HELD_BY_FP16 = {ONNX_TYPES[name] for name in ("bool", "int8", "uint8", "float16")}
+
+
+class Edge(NamedTuple):
+    value: str
+    reader: str  # a node's name
 
 
 class ExactValues:
@@ -58,6 +63,20 @@ class ExactValues:
             return node.op_type in MOVES
         before, after = self._values.types.get(node.input[0]), self._values.types.get(node.output[0])
         return before in _HELD_BY_FP16 or (before == _FLOAT and after in (_FLOAT, _HALF))
+
+    def edges_with_fp16(self) -> dict[str, set[Edge]]:
+        """Finds the edges over which other layers read each value, or write a part of it.
+
+        TensorRT may store the value in fp16 to suit those layers.
+        """
+        found: dict[str, set[Edge]] = {}
+        for node in self._nodes:
+            for name in self._in_fp32(node.input):
+                if name in self.names and node.name not in self._readers:
+                    found.setdefault(name, set()).add(Edge(name, node.name))
+                elif name not in self.names and node.op_type == "Concat" and node.output[0] in self.names:
+                    found.setdefault(node.output[0], set()).add(Edge(name, node.name))
+        return found
 
     def enter_or_leave(self, outputs: set[str], stored: set[str]) -> bool:
         """Whether one of the values enters or leaves the part that computes `outputs` from other `stored` tensors.

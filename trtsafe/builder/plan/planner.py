@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import traceback
 from contextlib import ExitStack
-from dataclasses import replace
 from typing import Collection, Mapping, NamedTuple, Sequence
 
 from ...errors import BuildError
@@ -16,11 +15,9 @@ from ...runtime.memory import Memory
 from ...runtime.signature import LONGEST_NAME, Profile, Signature, TensorSpec
 from ..config import BuildConfig
 from ..inputs import calibration
-from ..onnx import foreign_nodes
 from ..onnx.exact_values import ExactValues
 from ..onnx.source import Source
-from . import foreign_formats, networks, precision, profiles, progress
-from .foreign_formats import ForeignNode
+from . import networks, precision, profiles, progress, rounding
 
 # NVIDIA's plugins that take a library's handle from TensorRT.
 _HANDLE_USERS = {
@@ -43,7 +40,7 @@ class Request(NamedTuple):
     kept: Collection[str]  # nodes in fp32
     precision: str  # the lowest one in the plan
     refittable: bool = False
-    foreign_nodes_in_fp32: Collection[str] = ()
+    protected: Collection[str] = ()  # foreign nodes and values that an earlier build may have rounded
 
 
 def make_plan(source: Source, request: Request, device: driver.Device | None) -> bytes:
@@ -56,29 +53,17 @@ def make_plan(source: Source, request: Request, device: driver.Device | None) ->
 
 
 def _compile_without_rounding(source: Source, request: Request, device: driver.Device | None) -> bytes:
-    """Builds again if a foreign node of TensorRT 8 may round a value that must stay in fp32."""
-    plan, foreign = _compile(source, request, device)
-    while any(node.may_have_fp16 and node.name not in request.foreign_nodes_in_fp32 for node in foreign):
-        request = _with_fp32_in(foreign, request)
-        plan, foreign = _compile(source, request, device)
-    if any(node.has_fp16 for node in foreign):
-        raise BuildError(
-            f"{tensorrt.title()} rounds a value of {source.label} to fp16 that must stay in fp32. Build it in fp32, "
-            "or use TensorRT 10 or later."
-        )
+    """Builds again for as long as a plan may round another value that must stay in fp32."""
+    plan, formats = _compile(source, request, device)
+    while rounding.unprotected(formats, request.protected):
+        request = request._replace(protected={*request.protected, *formats})
+        plan, formats = _compile(source, request, device)
+    rounding.require_none(formats, source.label)
     return plan
 
 
-def _with_fp32_in(foreign: Sequence[ForeignNode], request: Request) -> Request:
-    config = request.config
-    if config.optimization_level == 0:  # at which an algorithm selector leaves pointwise layers without a kernel
-        config = replace(config, optimization_level=1)
-    names = {*request.foreign_nodes_in_fp32, *(node.name for node in foreign)}
-    return request._replace(config=config, foreign_nodes_in_fp32=names)
-
-
-def _compile(source: Source, request: Request, device: driver.Device | None) -> tuple[bytes, list[ForeignNode]]:
-    """Returns a plan, and those of its foreign nodes that need fp32 inputs and outputs."""
+def _compile(source: Source, request: Request, device: driver.Device | None) -> tuple[bytes, dict[str, str]]:
+    """Returns a plan, and the formats of the places in it that need fp32."""
     with ExitStack() as stack:
         stack.enter_context(no_warnings(DeprecationWarning))  # TensorRT 10 on the flags that it still has
         if device:
@@ -89,16 +74,17 @@ def _compile(source: Source, request: Request, device: driver.Device | None) -> 
             stack.callback(memory.free)
             planning.calibrate_in(memory)
         # TensorRT-RTX times nothing, and cannot even attach a cache without a GPU. An algorithm selector excludes one.
-        has_timings = request.config.cache and device and not (tensorrt.is_rtx() or request.foreign_nodes_in_fp32)
+        takes_timings = not (tensorrt.is_rtx() or rounding.needs_a_selector(request.protected))
+        has_timings = request.config.cache and device and takes_timings
         timing_name = cache.key(device, []) + ".timing" if has_timings else None
         timings = _attach_timings(planning.builder_config, timing_name) if timing_name else None
         planning.run_hook()
         planning.note_signature()
-        planning.prepare_foreign_nodes()
+        planning.take_precautions()
         plan = planning.build()
         if timing_name and timings:
             _store_timings(planning.builder_config, timings, timing_name)
-        return plan, planning.foreign_nodes_needing_fp32(plan, device) if device else []
+        return plan, planning.inspect(plan, device)
 
 
 class _Planning:
@@ -108,10 +94,10 @@ class _Planning:
     """
 
     def __init__(self, source: Source, request: Request, device: driver.Device | None) -> None:
-        config, kept, self._exact = request.config, request.kept, None
+        config, kept, self._precautions = request.config, request.kept, None
         if kept and precision.may_round_fp32_values(source, config) and (exact := ExactValues(source, kept).names):
-            source, kept = foreign_nodes.separate(source, kept, exact)
-            self._exact = ExactValues(source, kept)
+            self._precautions = rounding.Precautions(source, kept, exact, request.protected)
+            source, kept = self._precautions.source, self._precautions.kept
         self._source, self._request = source, request
         self._builder = networks.create_builder()
         self._network = networks.parse(self._builder, source)
@@ -171,18 +157,12 @@ class _Planning:
             raise BuildError(f"{label} has too many inputs and outputs: their description must compress to 3 kB.")
         network.name = name
 
-    def prepare_foreign_nodes(self) -> None:
-        """Has the plan describe its tensors if any may be rounded, and applies the request's formats."""
-        if self._exact:
-            self.builder_config.profiling_verbosity = tensorrt.bindings().ProfilingVerbosity.DETAILED
-        if self._request.foreign_nodes_in_fp32:
-            foreign_formats.select_fp32(self.builder_config, self._request.foreign_nodes_in_fp32)
+    def take_precautions(self) -> None:
+        if self._precautions:
+            self._precautions.configure(self.builder_config)
 
-    def foreign_nodes_needing_fp32(self, plan: bytes, device: driver.Device) -> list[ForeignNode]:
-        if not self._exact:
-            return []
-        layers = foreign_formats.layers_of(plan, self._source, device)
-        return foreign_formats.needing_fp32(layers, self._network, self._source, self._exact)
+    def inspect(self, plan: bytes, device: driver.Device | None) -> dict[str, str]:
+        return self._precautions.inspect(plan, self._network, device) if self._precautions and device else {}
 
     def build(self) -> bytes:
         """Runs the builder.

@@ -1,10 +1,10 @@
-"""Layers that stay in fp32 read exact values, also where TensorRT 8 would fuse them with a transformer."""
+"""Layers that stay in fp32 read exact values, also where TensorRT 8 would choose fp16 for their tensors."""
 
 import trtsafe
-from trtsafe.builder.onnx import foreign_nodes
+from trtsafe.builder.onnx import separation
 from trtsafe.builder.onnx.evaluate import Evaluator
 from trtsafe.builder.onnx.exact_values import ExactValues
-from trtsafe.builder.plan import foreign_formats, planner
+from trtsafe.builder.plan import planner, rounding
 from trtsafe.runtime import tensorrt
 
 import models
@@ -170,9 +170,9 @@ def test_later_values(on_tensorrt_8, name, dtype):
 
 @pytest.mark.gpu
 def test_the_formats_alone_prevent_the_rounding(on_tensorrt_8, monkeypatch):
-    monkeypatch.setattr(foreign_nodes, "separate", lambda source, kept, exact: (source, kept))
+    monkeypatch.setattr(separation, "around_transformer", lambda *_: set())
     assert error_later("an offset", torch.float32, hook=preferring_fp16([])) < 0.005
-    monkeypatch.setattr(foreign_formats, "needing_fp32", lambda *_: [])
+    monkeypatch.setattr(rounding.Precautions, "inspect", lambda *_: {})
     assert error_later("an offset", torch.float32, hook=preferring_fp16([])) > 0.1
 
 
@@ -190,9 +190,36 @@ def test_a_name_with_quotes(on_tensorrt_8):
 
 @pytest.mark.gpu
 def test_a_plan_that_still_rounds_is_refused(on_tensorrt_8, monkeypatch):
-    monkeypatch.setattr(foreign_formats, "select_fp32", lambda *_: None)
+    monkeypatch.setattr(rounding, "_select_fp32", lambda *_: None)
     with pytest.raises(trtsafe.BuildError, match="rounds a value of Transformer to fp16"):
         error_later("a residual", torch.float32, hook=preferring_fp16([]))
+
+
+class Branches(nn.Module):
+    """Convolutions, which share a tensor with arithmetic that stays in fp32."""
+
+    def __init__(self, name):
+        super().__init__()
+        torch.manual_seed(0)
+        self.name, self.branches = name, nn.ModuleList(nn.Conv2d(64, 64, 3, padding=1) for _ in range(4))
+
+    def forward(self, x):
+        shared = x * 2 if self.name == "a result" else x
+        if self.name == "a concatenation":
+            return change(torch.cat([x, *(branch(change(x)) for branch in self.branches)], 1))[:, :64]
+        return change(shared), torch.cat([branch(shared) for branch in self.branches], 1)
+
+
+each_shared_tensor = pytest.mark.parametrize("name", ["an input", "a result", "a concatenation"])
+
+
+@pytest.mark.gpu
+@each_shared_tensor
+@pytest.mark.parametrize("shapes", [None, {"x": [(size, 64, 64, 64) for size in (1, 8, 8)]}], ids=["fixed", "dynamic"])
+def test_a_tensor_that_layers_in_fp16_share(on_tensorrt_8, name, shapes):
+    model, x = Branches(name).to(DEVICE).requires_grad_(False), torch.randn(8, 64, 64, 64, device=DEVICE)
+    engine = build(model, [x], shapes=shapes)
+    assert relative_error(engine(x + 3000)[0], model(x + 3000)[0]) < 0.005
 
 
 @pytest.fixture
@@ -224,7 +251,8 @@ def rounds_if_one_foreign_node(source, kept):
 def test_the_separated_graph_gives_the_same_results_and_its_transformer_needs_no_fp32(graph_of, name, dtype):
     model, first, later = first_and_later(name, dtype)
     source, kept = graph_of(model, [first])
-    separated, more = foreign_nodes.separate(source, kept, ExactValues(source, kept).names)
+    edges = separation.around_transformer(source, kept, ExactValues(source, kept).names)
+    separated, more = separation.separated(source, kept, edges)
     results = (Evaluator(each)([later.cpu().numpy()]) for each in (separated, source))
     assert all(map(np.array_equal, *results))
     assert rounds_if_one_foreign_node(source, kept)
@@ -241,7 +269,7 @@ def test_a_sentence_embedding_needs_neither(graph_of):
     source, kept = graph_of(models.Function(pooled, models.Encoder()), [ids, torch.ones_like(ids)])
     exact = ExactValues(source, kept).names
     assert exact
-    assert foreign_nodes.separate(source, kept, exact)[0] is source
+    assert not separation.around_transformer(source, kept, exact)
     assert not rounds_if_one_foreign_node(source, kept)
 
 
@@ -256,11 +284,23 @@ def test_a_rotary_embedding_in_fp32_needs_neither(graph_of):
     exact = ExactValues(source, kept).names
     assert "series" in exact
     assert cosine not in exact
-    assert foreign_nodes.separate(source, kept, exact)[0] is source
+    assert not separation.around_transformer(source, kept, exact)
 
 
 def test_a_residual_in_fp32_is_not_cut_up(graph_of):
     model, first, _ = first_and_later("a residual", torch.float32)
     source, kept = graph_of(model, [first])
-    assert foreign_nodes.separate(source, kept, ExactValues(source, kept).names)[0] is source
+    assert not separation.around_transformer(source, kept, ExactValues(source, kept).names)
     assert rounds_if_one_foreign_node(source, kept)
+
+
+@each_shared_tensor
+def test_a_protected_value_is_no_longer_shared(graph_of, name):
+    x = torch.randn(1, 64, 4, 4)
+    source, kept = graph_of(Branches(name), [x])
+    exact = ExactValues(source, kept)
+    shared = exact.edges_with_fp16()
+    assert shared
+    precautions = rounding.Precautions(source, kept, exact.names, shared)
+    assert shared.keys().isdisjoint(ExactValues(precautions.source, precautions.kept).edges_with_fp16())
+    assert all(map(np.array_equal, *(Evaluator(each)([x.numpy()]) for each in (precautions.source, source))))
