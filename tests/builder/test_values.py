@@ -233,6 +233,12 @@ def test_torchs_own_samples(patterns, dtype, least_right):
 
 
 @pytest.mark.gpu_if_any
+def test_sinc_near_zero(later):
+    x = torch.cat([torch.zeros(1), torch.logspace(-8, 0, 31)])
+    np.testing.assert_allclose(later(Function(lambda x: x.sinc()), [torch.randn(32)], [x]), x.sinc(), atol=1e-4)
+
+
+@pytest.mark.gpu_if_any
 @pytest.mark.parametrize("types", operators.TYPES)
 def test_pointwise_operators_follow_torchs_type_promotion(types):
     pytest.importorskip("expecttest")

@@ -171,6 +171,13 @@ def _atan2(input: Tensor, other: Tensor) -> Tensor:
     return torch.where(_signbit(other), angle + turn.to(angle.dtype), angle)
 
 
+def _sinc(input: Tensor) -> Tensor:
+    """Uses the series near zero, where the error of TensorRT's sine is large beside the angle that divides it."""
+    dtype = torch.result_type(input, 1.0)
+    angle = input.to(torch.promote_types(dtype, torch.float32)) * math.pi
+    return torch.where(angle.abs() < 0.05, 1 - angle * angle / 6, angle.sin() / angle).to(dtype)
+
+
 def _log_sigmoid(input: Tensor) -> Tensor:
     return input.clamp(max=0) - torch.log1p(torch.exp(-input.abs()))
 
@@ -301,6 +308,8 @@ DECOMPOSITIONS: dict[str, Decomposition] = {
     "__rpow__": lambda exponent, base: _power(base, exponent),
     "signbit": _signbit,
     **dict.fromkeys(("atan2", "arctan2"), _atan2),
+    **dict.fromkeys(("sinc", "special_sinc"), _sinc),
+    "sinc_": _in_place(_sinc),
     "softplus": _softplus,
     "log_sigmoid": _log_sigmoid,
     "logaddexp": _log_add_exp(math.e),

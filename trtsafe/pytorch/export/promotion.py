@@ -10,7 +10,7 @@ from ...optional import torch
 
 _PROMOTED_BY_THE_EXPORTER = ("add", "sub", "mul", "div", "true_divide", "pow", "where", "masked_fill", "clone")
 # The exporter decomposes these, some with fp32 constants. torch rounds only once, at the end.
-_SEVERAL_STEPS = ("addcdiv", "addcmul", "log10", "round", "sinc", "special_sinc", "softplus")
+_SEVERAL_STEPS = ("addcdiv", "addcmul", "log10", "round", "softplus")
 _UNTAGGED = ("clamp", "clamp_max", "clamp_min", "clip", *_SEVERAL_STEPS)  # in some versions of torch
 _NARROW = {torch.float16, torch.bfloat16}
 
