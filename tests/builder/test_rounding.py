@@ -251,8 +251,8 @@ def rounds_if_one_foreign_node(source, kept):
 def test_the_separated_graph_gives_the_same_results_and_its_transformer_needs_no_fp32(graph_of, name, dtype):
     model, first, later = first_and_later(name, dtype)
     source, kept = graph_of(model, [first])
-    edges = separation.around_transformer(source, kept, ExactValues(source, kept).names)
-    separated, more = separation.separated(source, kept, edges)
+    precautions = rounding.Precautions(ExactValues(source, kept), ())
+    separated, more = precautions.source, precautions.kept
     results = (Evaluator(each)([later.cpu().numpy()]) for each in (separated, source))
     assert all(map(np.array_equal, *results))
     assert rounds_if_one_foreign_node(source, kept)
@@ -267,9 +267,9 @@ def pooled(ids, mask, encoder):
 def test_a_sentence_embedding_needs_neither(graph_of):
     ids = torch.randint(99, (2, 8))
     source, kept = graph_of(models.Function(pooled, models.Encoder()), [ids, torch.ones_like(ids)])
-    exact = ExactValues(source, kept).names
-    assert exact
-    assert not separation.around_transformer(source, kept, exact)
+    exact = ExactValues(source, kept)
+    assert exact.names
+    assert not separation.around_transformer(exact)
     assert not rounds_if_one_foreign_node(source, kept)
 
 
@@ -281,16 +281,16 @@ def test_a_rotary_embedding_in_fp32_needs_neither(graph_of):
     model.around = rotated
     source, kept = graph_of(model, [first])
     cosine = next(node.output[0] for node in source.model.graph.node if node.op_type == "Cos")
-    exact = ExactValues(source, kept).names
-    assert "series" in exact
-    assert cosine not in exact
-    assert not separation.around_transformer(source, kept, exact)
+    exact = ExactValues(source, kept)
+    assert "series" in exact.names
+    assert cosine not in exact.names
+    assert not separation.around_transformer(exact)
 
 
 def test_a_residual_in_fp32_is_not_cut_up(graph_of):
     model, first, _ = first_and_later("a residual", torch.float32)
     source, kept = graph_of(model, [first])
-    assert not separation.around_transformer(source, kept, ExactValues(source, kept).names)
+    assert not separation.around_transformer(ExactValues(source, kept))
     assert rounds_if_one_foreign_node(source, kept)
 
 
@@ -301,6 +301,6 @@ def test_a_protected_value_is_no_longer_shared(graph_of, name):
     exact = ExactValues(source, kept)
     shared = exact.edges_with_fp16()
     assert shared
-    precautions = rounding.Precautions(source, kept, exact.names, shared)
+    precautions = rounding.Precautions(exact, shared)
     assert shared.keys().isdisjoint(ExactValues(precautions.source, precautions.kept).edges_with_fp16())
     assert all(map(np.array_equal, *(Evaluator(each)([x.numpy()]) for each in (precautions.source, source))))

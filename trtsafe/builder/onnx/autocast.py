@@ -120,7 +120,10 @@ def _attention_masks(values: Values) -> set[str]:
 
 
 def _carried_state(values: Values) -> set[str]:
-    """Finds the paths from a float input to an output that pass no layer with weights, such as a counter's."""
+    """Finds the paths from a float input to an output that pass no layer with weights, such as a counter's.
+
+    A path ends at a boolean, which carries no precision.
+    """
     inputs = (spec.name for spec in values.source.inputs if "float" in spec.dtype)
     masks = {name for name, kind in values.types.items() if kind == ONNX_TYPES["bool"]}
     carried = values.after(inputs, lambda node: values.is_a_layer(node) or node.output[0] in masks)

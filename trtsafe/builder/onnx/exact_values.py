@@ -23,10 +23,13 @@ class ExactValues:
 
     Attributes:
         names: The names of those values.
+        values: All values of the graph.
+        kept: Its nodes in fp32.
     """
 
     def __init__(self, source: Source, kept: Collection[str]) -> None:
-        self._values = values = Values(source)
+        self.values = values = Values(source)
+        self.kept = kept
         self._nodes = [node for node in values.nodes if node.op_type not in ("Shape", "Size")]
         self._readers: set[str] = set()
         # The quotient of an activation, such as a mean, is back in fp16's range. It has fp16's noise already.
@@ -48,20 +51,20 @@ class ExactValues:
         self.names = needed & precise
 
     def _in_fp32(self, names: Iterable[str]) -> set[str]:
-        return {name for name in names if self._values.types.get(name) == _FLOAT}
+        return {name for name in names if self.values.types.get(name) == _FLOAT}
 
     def _results_of(self, *operators: str) -> set[str]:
         return {node.output[0] for node in self._nodes if node.op_type in operators}
 
     def _moved(self, names: set[str]) -> set[str]:
         """Returns these values, and those that only moves make of them."""
-        return self._values.after(names, lambda node: not self._moves(node))
+        return self.values.after(names, lambda node: not self._moves(node))
 
     def _moves(self, node: NodeProto) -> bool:
         """Whether rounding a node's operands to fp16 gives the same as rounding its result."""
         if node.op_type != "Cast":
             return node.op_type in MOVES
-        before, after = self._values.types.get(node.input[0]), self._values.types.get(node.output[0])
+        before, after = self.values.types.get(node.input[0]), self.values.types.get(node.output[0])
         return before in _HELD_BY_FP16 or (before == _FLOAT and after in (_FLOAT, _HALF))
 
     def edges_with_fp16(self) -> dict[str, set[Edge]]:
@@ -83,7 +86,7 @@ class ExactValues:
 
         It is taken to, if an output is not in the graph.
         """
-        if not outputs <= graphs.used_names(self._values.source.model.graph):
+        if not outputs <= graphs.used_names(self.values.source.model.graph):
             return True
         inside, from_outside = set(outputs), (stored & self.names) - outputs
         for node in reversed(self._nodes):

@@ -10,18 +10,18 @@ from typing import Collection
 import numpy as np
 
 from .autocast import MOVES, PERIODIC, Values
-from .exact_values import Edge
+from .exact_values import Edge, ExactValues
 from .graphs import Editor
-from .source import FLOATS, ONNX_TYPES, Source
+from .source import FLOATS, ONNX_TYPES
 
 _FLOAT, _BOOL = ONNX_TYPES["float32"], ONNX_TYPES["bool"]
 
 
-def separated(source: Source, kept: Collection[str], edges: Collection[Edge]) -> tuple[Source, set[str]]:
-    """Returns an equivalent graph with the operator on each of the edges, and its nodes in fp32."""
+def separated(exact: ExactValues, edges: Collection[Edge]) -> ExactValues:
+    """Returns the exact values of an equivalent graph, which has the operator on each of the edges."""
     if not edges:
-        return source, set(kept)
-    source, kept, types = source.copy(), set(kept), Values(source).types
+        return exact
+    source, kept, types = exact.values.source.copy(), set(exact.kept), exact.values.types
     editor = Editor(source.model.graph)
     copies: dict[str, str] = {}
     for node in editor.graph.node:
@@ -30,7 +30,7 @@ def separated(source: Source, kept: Collection[str], edges: Collection[Edge]) ->
             copies[name] = copies.get(name) or _pass_on(editor, name, types[name], kept)
         editor.keep(node).input[:] = [copies[name] if name in passed else name for name in node.input]
     editor.finish()
-    return source, kept
+    return ExactValues(source, kept)
 
 
 def _pass_on(editor: Editor, value: str, kind: int, kept: set[str]) -> str:
@@ -44,13 +44,13 @@ def _pass_on(editor: Editor, value: str, kind: int, kept: set[str]) -> str:
     return passed
 
 
-def around_transformer(source: Source, kept: Collection[str], exact: set[str]) -> set[Edge]:
-    """Finds the edges between a transformer and the `kept` nodes at its two ends.
+def around_transformer(exact: ExactValues) -> set[Edge]:
+    """Finds the edges between a transformer and the kept nodes at its two ends.
 
     Without the operator there, those nodes join its foreign node. That then needs fp32 tensors, and runs in TF32.
     """
-    values = Values(source)
-    leading, trailing = _leading_nodes(values, kept, exact), _trailing_nodes(values, kept, exact)
+    values, kept = exact.values, exact.kept
+    leading, trailing = _leading_nodes(values, kept, exact.names), _trailing_nodes(values, kept, exact.names)
     if not any(node.op_type == "Softmax" for node in values.nodes) or _has_a_residual_in_fp32(values, trailing):
         return set()
     outer = [node for node in values.nodes if node.name in leading or node.name in trailing]

@@ -74,7 +74,7 @@ def _compile(source: Source, request: Request, device: driver.Device | None) -> 
             stack.callback(memory.free)
             planning.calibrate_in(memory)
         # TensorRT-RTX times nothing, and cannot even attach a cache without a GPU. An algorithm selector excludes one.
-        takes_timings = not (tensorrt.is_rtx() or rounding.needs_a_selector(request.protected))
+        takes_timings = not (tensorrt.is_rtx() or rounding.foreign_nodes_among(request.protected))
         has_timings = request.config.cache and device and takes_timings
         timing_name = cache.key(device, []) + ".timing" if has_timings else None
         timings = _attach_timings(planning.builder_config, timing_name) if timing_name else None
@@ -95,8 +95,8 @@ class _Planning:
 
     def __init__(self, source: Source, request: Request, device: driver.Device | None) -> None:
         config, kept, self._precautions = request.config, request.kept, None
-        if kept and precision.may_round_fp32_values(source, config) and (exact := ExactValues(source, kept).names):
-            self._precautions = rounding.Precautions(source, kept, exact, request.protected)
+        if kept and precision.may_round_fp32_values(source, config) and (exact := ExactValues(source, kept)).names:
+            self._precautions = rounding.Precautions(exact, request.protected)
             source, kept = self._precautions.source, self._precautions.kept
         self._source, self._request = source, request
         self._builder = networks.create_builder()

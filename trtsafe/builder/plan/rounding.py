@@ -30,12 +30,12 @@ class Precautions:
         kept: Its nodes in fp32.
     """
 
-    def __init__(self, source: Source, kept: Collection[str], exact: set[str], protected: Collection[str]) -> None:
-        source, kept = separation.separated(source, kept, separation.around_transformer(source, kept, exact))
-        shared = ExactValues(source, kept).edges_with_fp16()
-        edges = {edge for name in protected for edge in shared.get(name, ())}
-        self.source, self.kept = separation.separated(source, kept, edges)
-        self._foreign_nodes = tuple(name for name in protected if name.startswith(_FOREIGN))
+    def __init__(self, exact: ExactValues, protected: Collection[str]) -> None:
+        exact = separation.separated(exact, separation.around_transformer(exact))
+        shared = exact.edges_with_fp16()
+        self._exact = separation.separated(exact, {edge for name in protected for edge in shared.get(name, ())})
+        self.source, self.kept = self._exact.values.source, self._exact.kept
+        self._foreign_nodes = foreign_nodes_among(protected)
 
     def configure(self, builder_config: IBuilderConfig) -> None:
         builder_config.profiling_verbosity = tensorrt.bindings().ProfilingVerbosity.DETAILED
@@ -44,7 +44,7 @@ class Precautions:
 
     def inspect(self, plan: bytes, network: INetworkDefinition, device: driver.Device) -> dict[str, str]:
         """Returns the formats of each foreign node that needs fp32 tensors, and of each value that may be rounded."""
-        layers, exact = _layers(plan, self.source, device), ExactValues(self.source, self.kept)
+        layers, exact = _layers(plan, self.source, device), self._exact
         origins = _origins(network, self.source)
         return {**dict(_foreign_nodes(layers, origins, exact)), **dict(_stored_values(layers, self.source, exact))}
 
@@ -63,8 +63,9 @@ def require_none(formats: dict[str, str], label: str) -> None:
         )
 
 
-def needs_a_selector(protected: Collection[str]) -> bool:
-    return any(name.startswith(_FOREIGN) for name in protected)
+def foreign_nodes_among(protected: Collection[str]) -> tuple[str, ...]:
+    """Returns the names for which a build needs an algorithm selector."""
+    return tuple(name for name in protected if name.startswith(_FOREIGN))
 
 
 def _layers(plan: bytes, source: Source, device: driver.Device) -> list[Layer]:
